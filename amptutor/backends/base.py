@@ -1,0 +1,96 @@
+"""What the engine asks of a back end."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from amptutor.core.dtypes import DType, HostArray, Shape
+from amptutor.core.primitives import Schedule
+
+# A flat, dense array in a back end's own form. Only that back end looks inside.
+DeviceArray = Any
+
+
+class Report(Protocol):
+    """One call's `Schedule.report`, which may still be on its way from the device."""
+
+    def is_ready(self) -> bool:
+        """Whether `read` would return at once. It never waits."""
+
+    def read(self) -> HostArray:
+        """The float64 vector, after waiting if need be. It may be read again at any time."""
+
+
+class Executable(ABC):
+    """A schedule bound to its state and to planned memory, ready to run any number of times."""
+
+    @abstractmethod
+    def launch(
+        self,
+        inputs: Sequence[DeviceArray | HostArray],
+        reports: deque[tuple[Any, Report]],
+        tag: Any,
+    ) -> list[DeviceArray]:
+        """Runs the schedule and returns outputs that later calls leave alone.
+
+        An input is an array of this back end, or a NumPy array of any shape, layout and dtype
+        that is converted; the caller may overwrite it as soon as this returns.
+
+        If the schedule has a report, `(tag, report)` joins `reports`. That and the commits happen
+        together or not at all, even under a KeyboardInterrupt. A failed check either raises here
+        and adds no report, or shows in the report.
+        """
+
+
+class Backend(ABC):
+    """Work that a back end is given takes effect in the order given, from whichever thread."""
+
+    device: str  # "cpu", "cuda" for the first GPU, then "cuda:1" and so on
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device as people know it, for dashboards and logs."""
+
+    @abstractmethod
+    def upload(self, array: HostArray, dtype: DType) -> DeviceArray:
+        """A copy of `array` in row-major order, converted to `dtype`."""
+
+    @abstractmethod
+    def download(self, array: DeviceArray, dtype: DType) -> HostArray:
+        """A flat copy of dtype `dtype.numpy`."""
+
+    @abstractmethod
+    def copy(self, array: DeviceArray) -> DeviceArray: ...
+
+    @abstractmethod
+    def assign(self, pairs: Sequence[tuple[DeviceArray, DeviceArray]]) -> None:
+        """Overwrites each first array with the second: all of them or, if interrupted, none."""
+
+    @abstractmethod
+    def run(self, schedule: Schedule, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Runs an eager op's schedule, which has no state, into new arrays.
+
+        A failed check raises at once. The same schedule object comes again for the same op.
+        """
+
+    @abstractmethod
+    def load(self, schedule: Schedule, state: Sequence[DeviceArray]) -> Executable:
+        """Binds `schedule.state` to these arrays, which commits then overwrite in place.
+
+        Raises `DeviceError`, before it allocates, if the planned memory exceeds the device's.
+        """
+
+    @abstractmethod
+    def export(self, array: DeviceArray, shape: Shape, dtype: DType, **options: Any) -> Any:
+        """A DLPack capsule of a copy. `options` are the arguments of `__dlpack__`."""
+
+    @abstractmethod
+    def dlpack_device(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def adopt(self, source: Any) -> tuple[DeviceArray, Shape, DType]:
+        """A dense copy of a DLPack object that lives on this device."""
+
+    def __deepcopy__(self, memo: object) -> "Backend":
+        return self

@@ -1,0 +1,126 @@
+"""Collects kernels while a program is lowered, and closes them into a `Schedule`.
+
+A kernel that is asked for twice is emitted once. So a gradient may simply compute a mean again
+that its forward op had, and the two share it.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
+
+from amptutor.core.dtypes import DType, Shape
+from amptutor.core.primitives import (
+    Buffer,
+    Formula,
+    Kernel,
+    Map,
+    Operand,
+    Reduce,
+    Step,
+    Store,
+    read,
+    written,
+)
+from amptutor.core.strides import Strides, merge_axes
+
+
+def join_formulas(formulas: Sequence[Formula]) -> tuple[Formula, tuple[int, ...]]:
+    """One formula with the steps of all, each once, and where each one's last step went."""
+    positions: dict[Step, int] = {}
+    results = []
+    for formula in formulas:
+        moved: list[int] = []
+        for step in formula:
+            if step.arguments:
+                step = step._replace(arguments=tuple(moved[i] for i in step.arguments))
+            moved.append(positions.setdefault(step, len(positions)))
+        results.append(moved[-1])
+    return tuple(positions), tuple(results)
+
+
+def _simplify(
+    shape: Shape, kept: int, formula: Formula, targets: Sequence[Operand]
+) -> tuple[Shape, int, Formula, list[Operand]]:
+    """The same loop over the fewest axes, with the first `kept` in the target's memory order."""
+    operands = [step.operand for step in formula if step.operand is not None]
+    order = sorted(range(kept), key=lambda axis: -targets[0].strides[axis])
+    outer_shape, outer = merge_axes(
+        tuple(shape[axis] for axis in order),
+        [tuple(operand.strides[axis] for axis in order) for operand in (*operands, *targets)],
+    )
+    inner_shape, inner = merge_axes(shape[kept:], [operand.strides[kept:] for operand in operands])
+    merged = {
+        operand: operand._replace(strides=outer[i] + inner[i]) for i, operand in enumerate(operands)
+    }
+    return (
+        outer_shape + inner_shape,
+        len(outer_shape),
+        tuple(s._replace(operand=merged[s.operand]) if s.operand else s for s in formula),
+        [t._replace(strides=s) for t, s in zip(targets, outer[len(operands) :], strict=True)],
+    )
+
+
+class KernelList:
+    def __init__(self) -> None:
+        self._kernels: list[Kernel] = []
+        self._known: dict[Hashable, Buffer] = {}
+        self.checks: dict[Buffer, str] = {}
+        self.subject = ""  # names the op being lowered, for the messages of its checks
+
+    def emit(
+        self, key: Hashable, size: int, dtype: DType, make: Callable[[Buffer], Kernel]
+    ) -> Buffer:
+        """The buffer that `make(buffer)` fills. Equal keys stand for equal contents."""
+        buffer = self._known.get((key, dtype))
+        if buffer is None:
+            buffer = self._known[key, dtype] = Buffer(size, dtype)
+            if size:
+                self._kernels.append(make(buffer))
+        return buffer
+
+    def write(self, shape: Shape, formulas: Sequence[Formula], targets: Sequence[Operand]) -> None:
+        """Emits one map that stores each formula to a part of an existing buffer."""
+        if math.prod(shape):
+            self._kernels.append(_make_map(shape, formulas, targets))
+
+    def map(self, shape: Shape, formula: Formula, dtype: DType, strides: Strides) -> Operand:
+        def make(buffer: Buffer) -> Map:
+            return _make_map(shape, [formula], [Operand(buffer, strides)])
+
+        return Operand(self.emit((shape, formula, strides), math.prod(shape), dtype, make), strides)
+
+    def reduce(
+        self,
+        function: Literal["sum", "max", "min"],
+        shape: Shape,
+        formula: Formula,
+        strides: Strides,
+    ) -> Operand:
+        """Reduces the trailing axes: those that the result's `strides` do not cover."""
+
+        def make(buffer: Buffer) -> Reduce:
+            target = Operand(buffer, strides)
+            lengths, kept, steps, (target,) = _simplify(shape, len(strides), formula, [target])
+            return Reduce(function, lengths, kept, steps, target)
+
+        size = math.prod(shape[: len(strides)])
+        key = (function, shape, formula, strides)
+        return Operand(self.emit(key, size, formula[-1].dtype, make), strides)
+
+    def add_check(self, worst: Buffer, message: str) -> None:
+        self.checks.setdefault(worst, f"{self.subject}: {message}")
+
+    def needed_for(self, results: Sequence[Buffer]) -> tuple[Kernel, ...]:
+        needed = set(results)
+        kept = []
+        for kernel in reversed(self._kernels):
+            if not needed.isdisjoint(written(kernel)):
+                needed.update(read(kernel))
+                kept.append(kernel)
+        return tuple(reversed(kept))
+
+
+def _make_map(shape: Shape, formulas: Sequence[Formula], targets: Sequence[Operand]) -> Map:
+    formula, results = join_formulas(formulas)
+    shape, _, formula, targets = _simplify(shape, len(shape), formula, targets)
+    return Map(shape, formula, tuple(map(Store, results, targets)))
