@@ -1,0 +1,1 @@
+"""From data to pictures. Nothing here computes a number that the engine did not."""

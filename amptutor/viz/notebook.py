@@ -1,0 +1,40 @@
+"""The little that pictures need to know about the notebook around them, if there is one."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def notebook_shell() -> Any | None:
+    """The IPython shell of a Jupyter kernel; None in a script or a terminal."""
+    # If nobody has imported IPython, there is no shell, and no reason to pay for the import.
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+def after_each_cell(action: Callable[[], None]) -> Callable[[], None]:
+    """Call `action` whenever a cell ends, however it ends. Returns the function that stops this."""
+    shell = notebook_shell()
+    if shell is None:
+        return lambda: None
+
+    def callback(result: object) -> None:
+        action()
+
+    def stop() -> None:
+        if callback in shell.events.callbacks["post_run_cell"]:
+            shell.events.unregister("post_run_cell", callback)
+
+    shell.events.register("post_run_cell", callback)
+    return stop
+
+
+def after_this_cell(action: Callable[[], None]) -> None:
+    """Call `action` once, when the running cell ends. Outside a notebook, never."""
+
+    def once() -> None:
+        stop()
+        action()
+
+    stop = after_each_cell(once)
