@@ -36,9 +36,11 @@ native/intrinsics.h lists the built-in functions. As on a GPU, float32 subnormal
 and `a * b + c` may be fused. Shared memory and fresh device memory hold NaN.
 
 **What is missing.** Dynamic shared memory, `__device__` variables, and CuPy's own kernels (`a + 1`,
-`astype`, strided copies) don't run. The emulator can't show speed, races between blocks, the
-rounding of tensor cores or of CUDA's math library, an overrun of a local array, or a shared array
-that lacks its `__align__`. Unlike a GPU, it flushes float64 subnormals too.
+`astype`, `ndarray.copy`; use `data.copy_from_device_async`) don't run.
+
+The emulator can't show speed, races between blocks, the rounding of tensor cores or of CUDA's math
+library, an overrun of a local array through a pointer, or a shared array that lacks its
+`__align__`. Unlike a GPU, it flushes float64 subnormals too.
 
 Builds are cached in `$CUDA_ON_CPU_CACHE`, by default ~/.cache/cuda_on_cpu. `install` points
 `CUPY_CACHE_DIR` and `AMPTUTOR_CACHE_DIR` there as well, to keep clear of the user's own caches.

@@ -4,8 +4,6 @@ The emulator needs source, and the driver is given a cubin. So each cubin carrie
 options after its last byte, where they survive any disk cache.
 """
 
-# ruff: noqa: N802
-
 import ctypes
 import json
 import sys
@@ -51,8 +49,8 @@ class DriverApi:
             raise driver_error(Status.NO_BINARY_FOR_GPU, detail=detail)
         if "#include <cupy/carray.cuh>" in source:
             raise BuildError(
-                "CuPy's own kernels (arithmetic, astype, fill, strided copies) don't run on the "
-                "emulator. Keep to allocation, contiguous copies, views and RawModule."
+                "CuPy's own kernels (arithmetic, astype, fill, ndarray.copy) don't run on the "
+                "emulator. Keep to allocation, views, get, set, data.copy_from_* and RawModule."
             )
         return self._device.register(Module(source, arch=arch, options=options))
 

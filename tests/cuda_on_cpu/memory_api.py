@@ -3,8 +3,6 @@
 When a copy blocks the host follows "API synchronization behavior" in the runtime's manual.
 """
 
-# ruff: noqa: N802
-
 import ctypes
 
 from .device import Device

@@ -43,8 +43,8 @@ def environment(*, sanitize: bool = False) -> dict[str, str]:
 def settle_sanitizers() -> None:
     """Spare children such as g++ the sanitizers, and keep reports clear of pytest's capture."""
     os.environ.pop("LD_PRELOAD", None)
-    terminal = ctypes.c_void_p(os.dup(2))
     for name in ("libasan.so", "libubsan.so"):
+        terminal = ctypes.c_void_p(os.dup(2))  # One each, since UBSan's start closes ASan's.
         ctypes.CDLL(_library(name))["__sanitizer_set_report_fd"](terminal)
 
 

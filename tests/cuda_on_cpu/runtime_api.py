@@ -1,7 +1,5 @@
 """Devices, streams, events and graphs of the CUDA runtime, under the names of CuPy's bindings."""
 
-# ruff: noqa: N802
-
 import time
 
 from .device import Device

@@ -242,7 +242,7 @@ extern "C" const char* emulator_launch(const Kernel* function, const Launch* set
   size_t block_count = size_t(grid_size.x) * grid_size.y * grid_size.z;
   for (size_t i = 0; i < block_count && !*error; i++) {
     block_index = unravel(launch.reverse ? block_count - 1 - i : i, grid_size);
-    if (i == 0 || block_has_waited) poison_shared_memory();
+    poison_shared_memory();
     run_block();
   }
   set_float_control(host_control);
