@@ -18,6 +18,8 @@
 
 Queued work runs only when the host waits for it, so a missing wait reads stale data. A kernel's
 fault is a `KernelError` at that wait. Child processes, pytest-xdist's too, are not on the stand-in.
+Under `--sanitize` CuPy's pools are off, so every array is a driver allocation of its exact size,
+and running out of memory raises `CUDARuntimeError` instead of `OutOfMemoryError`.
 
 **One kernel**, on NumPy arrays and without importing CuPy::
 

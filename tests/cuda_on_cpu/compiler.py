@@ -18,7 +18,7 @@ NATIVE = Path(__file__).with_name("native")
 
 _FLAGS = (
     "-std=c++17",
-    "-O1",  # -O2 compiles much longer for little gain, and -O0 runs several times slower.
+    "-O1",  # The quickest to build: -O0 keeps all of the half headers, and -O2 gains nothing.
     "-fPIC",
     "-pipe",
     "-w",

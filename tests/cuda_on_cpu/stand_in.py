@@ -1,10 +1,12 @@
 """Puts the emulated device under the real CuPy wheel."""
 
+import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from . import cache, hooks, nvrtc
 from .device import Device
@@ -75,10 +77,22 @@ def _binding(device: Device, apis: list[object], name: str) -> Callable | None:
             raise runtime_error(Status.NO_DEVICE)
         if method is None:
             raise NotImplementedError(f"The CUDA stand-in has no {name}. Add it to its API class.")
-        with _lock:
+        with _lock, _collector_paused():
             return method(*args, **kwargs)
 
     return call
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection could free an array, and so run queued work, in the middle of other work."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _intercept_nvrtc(device: Device) -> None:

@@ -1,6 +1,7 @@
 """Tests that need a process on the stand-in. test_stand_in.py runs them in one."""
 
 import ctypes
+import gc
 
 import cupy
 import cupyx
@@ -11,7 +12,7 @@ from cupy.cuda import Event, Stream, runtime
 from cupy.cuda.runtime import CUDARuntimeError
 from cupy_backends.cuda.api.driver import CUDADriverError
 
-from . import BuildError, KernelError, installed_device
+from . import BuildError, KernelError, installed_device, is_sanitized
 
 device = installed_device()
 module = cupy.RawModule(
@@ -57,7 +58,9 @@ def test_fresh_memory_is_nan_and_the_limit_is_real():
     array = cupy.empty(1 << 16, dtype=np.float16)
     assert np.isnan(array.get()).all()
     assert runtime.memGetInfo()[0] == free_before - array.nbytes
-    with device.configured(memory_limit=1 << 20), pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+    # It is the pool that turns the runtime's error into CuPy's own.
+    error = CUDARuntimeError if is_sanitized() else cupy.cuda.memory.OutOfMemoryError
+    with device.configured(memory_limit=1 << 20), pytest.raises(error, match="(?i)out of memory"):
         cupy.empty(1 << 21, dtype=np.uint8)
 
 
@@ -206,6 +209,22 @@ def test_a_graph_does_not_keep_its_memory_alive():
     graph.launch(stream=stream)
     with pytest.raises(KernelError, match="freed"):
         stream.synchronize()
+
+
+def test_garbage_collection_does_not_reorder_queued_work():
+    order = []
+
+    def first_callback(_):
+        cycle = [cupy.cuda.Memory(16)]
+        cycle.append(cycle)
+        del cycle
+        crowd = [[] for _ in range(2 * gc.get_threshold()[0])]  # Enough to start a collection.
+        order.append(len(crowd) > 0)
+
+    Stream.null.launch_host_func(first_callback, None)
+    Stream.null.launch_host_func(order.append, "second")
+    Stream.null.synchronize()
+    assert order == [True, "second"]
 
 
 def test_elapsed_time_needs_finished_events():

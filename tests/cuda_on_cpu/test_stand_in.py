@@ -1,11 +1,13 @@
 """The command line, the caches and NVRTC. Each test has its own process, as CuPy needs."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from . import cache, run
+from .processes import environment
 
 HERE = Path(__file__).parent
 PYTEST = ("-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider")
@@ -56,6 +58,29 @@ def test_a_sanitized_pytest_run_reports_an_overrun_of_one_element(tmp_path):
 def test_an_old_device_and_the_exit_status():
     code = "import cupy; raise SystemExit(int(cupy.cuda.Device().compute_capability))"
     assert run("-c", code, arch="sm_70").returncode == 70
+
+
+@pytest.mark.slow
+def test_a_notebook_kernel_runs_on_the_stand_in(tmp_path):
+    from jupyter_client import KernelManager
+
+    manager = KernelManager(connection_file=str(tmp_path / "kernel.json"))
+    manager.kernel_spec.argv = [
+        *(sys.executable, "-m", "tests.cuda_on_cpu", "--arch", "sm_75"),
+        *("-m", "ipykernel_launcher", "-f", "{connection_file}"),
+    ]
+    manager.start_kernel(env=environment())
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=120)
+        reply = client.execute_interactive(
+            FILL, user_expressions={"x": "int(fill(5))"}, timeout=120
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["user_expressions"]["x"]["data"]["text/plain"] == "750"
 
 
 def test_portable_fibers():

@@ -55,9 +55,15 @@ void enter(int thread) {
   lane = thread % warp_size;
 }
 
+// Goes straight to the warp's next lane where it can, which halves the number of switches.
 void suspend(State state) {
-  threads[current].state = state;
-  threads[current].fiber.switch_to(scheduler);
+  Thread& own = threads[current];
+  own.state = state;
+  int next = current + (launch.reverse ? -1 : 1);
+  bool same_warp = next >= 0 && next < thread_count && next / warp_size == current / warp_size;
+  bool direct = same_warp && threads[next].state == State::ready && !*error;
+  if (direct) enter(next);
+  own.fiber.switch_to(direct ? threads[next].fiber : scheduler);
 }
 
 void record_error(const char* reason) {
