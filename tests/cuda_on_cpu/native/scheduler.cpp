@@ -245,10 +245,12 @@ extern "C" const char* emulator_launch(const Kernel* function, const Launch* set
   FaultHandlers handlers;
   unsigned host_control = float_control();
   set_float_control(host_control | flush_bits);  // CuPy always compiles with -ftz=true.
+  // Shared memory is that of the whole module, and a map should not pay for the GEMMs beside it.
+  bool cheap_to_poison = kernel->shared_end - kernel->shared_begin <= 16 << 10;
   size_t block_count = size_t(grid_size.x) * grid_size.y * grid_size.z;
   for (size_t i = 0; i < block_count && !*error; i++) {
     block_index = unravel(launch.reverse ? block_count - 1 - i : i, grid_size);
-    poison_shared_memory();
+    if (i == 0 || block_has_waited || cheap_to_poison) poison_shared_memory();
     run_block();
   }
   set_float_control(host_control);
