@@ -1,8 +1,9 @@
 """What the engine asks of a back end."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from amptutor.core.dtypes import DType, HostArray, Shape
@@ -10,6 +11,11 @@ from amptutor.core.primitives import Schedule
 
 # A flat, dense array in a back end's own form. Only that back end looks inside.
 DeviceArray = Any
+
+
+def call_atomically(calls: Iterable[Callable[[], object]]) -> None:
+    """Python raises KeyboardInterrupt only between bytecodes, and this loop is all in C."""
+    deque(map(operator.call, list(calls)), maxlen=0)
 
 
 class Report(Protocol):

@@ -3,13 +3,13 @@
 import operator
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from amptutor.backends.base import Backend, Executable, Report
+from amptutor.backends.base import Backend, Executable, Report, call_atomically
 from amptutor.backends.numpy.kernels import bind
 from amptutor.core import dtypes
 from amptutor.core.dtypes import DType, HostArray, Shape
@@ -25,11 +25,6 @@ def _allocate(buffer: Buffer) -> HostArray:
 
 def _copier(target: HostArray, source: HostArray) -> Callable[[], None]:
     return partial(operator.setitem, target, slice(None), source)
-
-
-def _call_atomically(calls: Iterable[Callable[[], None]]) -> None:
-    """Python raises KeyboardInterrupt only between bytecodes, and this loop is all in C."""
-    deque(map(operator.call, list(calls)), maxlen=0)
 
 
 def physical_memory() -> int | None:
@@ -87,7 +82,7 @@ class NumpyExecutable(Executable):
             values = arrays[schedule.report].copy()
             raise_failed_check(schedule.checks, values)
             commits = [*commits, partial(reports.append, (tag, _FinishedReport(values)))]
-        _call_atomically(commits)
+        call_atomically(commits)
         return outputs
 
 
@@ -108,7 +103,7 @@ class NumpyBackend(Backend):
         return array.copy()
 
     def assign(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> None:
-        _call_atomically(_copier(target, source) for target, source in pairs)
+        call_atomically(_copier(target, source) for target, source in pairs)
 
     def run(self, schedule: Schedule, inputs: Sequence[HostArray]) -> list[HostArray]:
         arrays = dict(zip(schedule.inputs, inputs, strict=True))
