@@ -1,0 +1,81 @@
+"""Cutting arrays into batches, in an order that depends on the seed alone."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Batch = tuple[NDArray[Any], NDArray[Any]]
+
+
+class Batches:
+    """Pairs (x, y). Like a DataLoader it has a length, and each loop over it starts afresh."""
+
+    def __init__(
+        self,
+        x: NDArray[Any],
+        y: NDArray[Any],
+        batch_size: int,
+        *,
+        steps: int | None,
+        epochs: int | None,
+        seed: int,
+        shuffle: bool,
+    ) -> None:
+        if steps is not None and epochs is not None:
+            raise ValueError(f"Give steps or epochs, not both; got {steps=} and {epochs=}.")
+        self._x, self._y = x, y
+        self._batch_size = whole_number("batch_size", batch_size, at_least=1)
+        self._steps = None if steps is None else whole_number("steps", steps, at_least=0)
+        self._epochs = 1 if epochs is None else whole_number("epochs", epochs, at_least=0)
+        self._seed = whole_number("seed", seed, at_least=0)
+        self._shuffle = shuffle
+        self._cursor: Iterator[Batch] | None = None
+
+    def __len__(self) -> int:
+        if self._steps is not None:
+            return self._steps
+        return self._epochs * len(range(0, len(self._x), self._batch_size))
+
+    def __iter__(self) -> Iterator[Batch]:
+        chosen = self._by_epochs() if self._steps is None else self._by_steps(self._steps)
+        return ((self._x[rows], self._y[rows]) for rows in chosen)
+
+    def __next__(self) -> Batch:
+        """One batch after another, for stepping by hand. Loops keep their own place."""
+        self._cursor = self._cursor or iter(self)
+        return next(self._cursor)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} batches of {self._batch_size:,}>"
+
+    def _orders(self) -> Iterator[NDArray[np.intp]]:
+        generator = np.random.default_rng(self._seed)
+        while True:
+            yield generator.permutation(len(self._x)) if self._shuffle else np.arange(len(self._x))
+
+    def _by_epochs(self) -> Iterator[NDArray[np.intp]]:
+        for _, order in zip(range(self._epochs), self._orders(), strict=False):
+            for start in range(0, len(order), self._batch_size):
+                yield order[start : start + self._batch_size]
+
+    def _by_steps(self, steps: int) -> Iterator[NDArray[np.intp]]:
+        # A batch runs on into the next epoch, so that all have one shape and a graph compiles once.
+        orders = self._orders()
+        waiting = next(orders)
+        for _ in range(steps):
+            while len(waiting) < self._batch_size:
+                waiting = np.concatenate([waiting, next(orders)])
+            yield waiting[: self._batch_size]
+            waiting = waiting[self._batch_size :]
+
+
+def whole_number(name: str, value: Any, *, at_least: int) -> int:
+    """The argument as an int, or an error that names it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if value < at_least:
+        raise ValueError(f"{name} must be at least {at_least}, got {value}.")
+    return operator.index(value)

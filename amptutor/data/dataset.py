@@ -1,0 +1,69 @@
+"""Examples and their targets, as two NumPy arrays."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from amptutor.data.batches import Batches
+
+if TYPE_CHECKING:
+    from amptutor.nn import Graph, Module
+
+
+class Dataset:
+    """Inputs `x` and targets `y`, with one example along the first axis of each.
+
+    float64 becomes float32, and integer or boolean targets become int64. Other arrays are kept as
+    they are, without a copy.
+    """
+
+    def __init__(self, x: ArrayLike, y: ArrayLike) -> None:
+        self.x = _examples("x", x)
+        self.y = _examples("y", y)
+        if self.y.dtype.kind in "biu":
+            self.y = self.y.astype(np.int64, copy=False)
+        if len(self.x) != len(self.y):
+            raise ValueError(
+                f"x has {len(self.x):,} examples (shape {self.x.shape}) but y has {len(self.y):,} "
+                f"(shape {self.y.shape}). Put the examples along the first axis of both."
+            )
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __repr__(self) -> str:
+        return f"Dataset(x: {self.x.dtype} {self.x.shape}, y: {self.y.dtype} {self.y.shape})"
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+    ) -> Batches:
+        """Pairs (x, y) for so many `steps`, or so many `epochs`, or else for one epoch.
+
+        With `steps` every batch is full. With `epochs` the last of each epoch may be shorter.
+        """
+        return Batches(
+            self.x, self.y, batch_size, steps=steps, epochs=epochs, seed=seed, shuffle=shuffle
+        )
+
+
+def _examples(name: str, values: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"The examples in {name} differ in shape. Pad them to one.") from error
+    # The kind of bfloat16 is "V", which it shares with records.
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise TypeError(
+            f"{name} must hold real numbers, got {array.dtype}. To number named classes, use "
+            "np.unique(names, return_inverse=True)."
+        )
+    if array.ndim == 0 or len(array) == 0:
+        raise ValueError(f"{name} must hold at least one example, got shape {array.shape}.")
+    return array.astype(np.float32) if array.dtype == np.float64 else array
