@@ -1,0 +1,143 @@
+"""A schedule as one CUDA graph.
+
+A graph replays its kernels with the addresses that they were captured with. So every buffer has
+a fixed place in one arena, and a call copies its inputs in and its outputs out.
+"""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from amptutor.backends.base import Executable, Report, call_atomically
+from amptutor.backends.cuda.gpu import CudaArray, Gpu, on_gpu
+from amptutor.backends.cuda.launches import Launch
+from amptutor.backends.cuda.pinned import Ring, RingReport, aligned, write_converted
+from amptutor.backends.cuda.planning import commit_table, plan_commit, plan_kernel, size_in_bytes
+from amptutor.backends.cuda.products import UsesTensorCores
+from amptutor.core.dtypes import HostArray
+from amptutor.core.errors import DeviceError
+from amptutor.core.memory import plan_memory
+from amptutor.core.primitives import Buffer, Schedule
+
+
+def _append(offsets: dict[Buffer, int], buffers: Sequence[Buffer], start: int) -> int:
+    """Places the buffers one after another, and returns where the last one ends."""
+    for buffer in buffers:
+        offsets[buffer] = start
+        start += aligned(size_in_bytes(buffer))
+    return start
+
+
+def _require_memory(gpu: Gpu, needed: int) -> None:
+    if needed > (total := runtime.memGetInfo()[1]):
+        raise DeviceError(
+            f"One call needs {needed / 2**30:.3g} GiB of memory, but the {gpu.name} has "
+            f"{total / 2**30:.3g} GiB. Use a smaller batch or model."
+        )
+
+
+def _capture(gpu: Gpu, launches: Sequence[Launch], addresses: Mapping[Buffer, int]) -> Any:
+    # On a stream of its own, so that no other work is recorded. The stricter modes would make
+    # it an error for another thread, or for the garbage collector, to allocate or free meanwhile.
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        try:
+            stream.begin_capture(runtime.streamCaptureModeRelaxed)
+            for launch in launches:
+                gpu.launcher(launch, addresses)()
+            return stream.end_capture()
+        except BaseException:
+            # A capture left open would make every later wait for the device fail.
+            with contextlib.suppress(RuntimeError):
+                stream.end_capture()
+            raise
+
+
+class CudaExecutable(Executable):
+    def __init__(
+        self,
+        gpu: Gpu,
+        schedule: Schedule,
+        state: Sequence[CudaArray],
+        uses_tensor_cores: UsesTensorCores,
+    ) -> None:
+        self.gpu, self._schedule = gpu, schedule
+        self._state = tuple(state)  # A graph does not keep its memory alive.
+        addresses = {
+            buffer: gpu.address_of(array, size_in_bytes(buffer))
+            for buffer, array in zip(schedule.state, state, strict=True)
+        }
+        state_bytes = sum(array.nbytes for array in state)
+        offsets, end = plan_memory(schedule, lambda dtype: dtype.itemsize)
+        commit, table = plan_commit(schedule)
+        end = scratch = _append(offsets, [*schedule.inputs, table], end)
+        _require_memory(gpu, end + state_bytes)
+
+        launches: list[Launch] = []
+        for kernel in schedule.kernels:
+            group = plan_kernel(kernel, uses_tensor_cores)
+            used = dict.fromkeys(pointer.buffer for launch in group for pointer in launch.pointers)
+            own = [buffer for buffer in used if buffer not in offsets and buffer not in addresses]
+            end = max(end, _append(offsets, own, scratch))
+            launches += group
+        launches += commit
+        _require_memory(gpu, end + state_bytes)
+
+        self._arena = gpu.allocate(end)
+        addresses |= {buffer: self._arena.address + offset for buffer, offset in offsets.items()}
+        self._addresses = addresses
+        gpu.compile(launch.function for launch in launches)
+        rows = commit_table(schedule, addresses)
+        call_atomically(
+            [gpu.copier(addresses[table], rows.ctypes.data, rows.nbytes), gpu.stream.synchronize]
+        )
+        self._replay = partial(_capture(gpu, launches, addresses).launch, gpu.stream)
+
+        sizes = (aligned(size_in_bytes(buffer)) for buffer in schedule.inputs)
+        self._staging_offsets = list(itertools.accumulate(sizes, initial=0))
+        self._staging: Ring | None = None  # Inputs that are on the device need none.
+        self._reports = schedule.report and Ring(gpu, size_in_bytes(schedule.report))
+
+    @on_gpu
+    def launch(
+        self,
+        inputs: Sequence[CudaArray | HostArray],
+        reports: deque[tuple[Any, Report]],
+        tag: Any,
+    ) -> list[CudaArray]:
+        gpu, schedule, addresses = self.gpu, self._schedule, self._addresses
+        calls = [*self._input_copies(inputs), self._replay]
+        if schedule.report is not None and self._reports is not None:
+            slot = self._reports.acquire()
+            calls += [
+                gpu.copier(slot.address, addresses[schedule.report], slot.data.nbytes),
+                slot.release,
+                partial(reports.append, (tag, RingReport(gpu, slot))),
+            ]
+        outputs = [gpu.allocate(size_in_bytes(buffer)) for buffer in schedule.outputs]
+        for buffer, output in zip(schedule.outputs, outputs, strict=True):
+            calls.append(gpu.copier(output.address, addresses[buffer], output.nbytes))
+        # Up to here the device has been told nothing, so an error leaves the state as it was.
+        call_atomically(calls)
+        return outputs
+
+    def _input_copies(self, inputs: Sequence[CudaArray | HostArray]) -> list[Any]:
+        copies, slot = [], None
+        for i, (buffer, given) in enumerate(zip(self._schedule.inputs, inputs, strict=True)):
+            nbytes = size_in_bytes(buffer)
+            if isinstance(given, CudaArray):
+                source = self.gpu.address_of(given, nbytes)
+            else:
+                self._staging = self._staging or Ring(self.gpu, self._staging_offsets[-1])
+                slot = slot or self._staging.acquire()
+                start = self._staging_offsets[i]
+                write_converted(slot.data[start : start + nbytes], np.asarray(given), buffer.dtype)
+                source = slot.address + start
+            copies.append(self.gpu.copier(self._addresses[buffer], source, nbytes))
+        return copies if slot is None else [*copies, slot.release]

@@ -1,0 +1,105 @@
+"""Map kernels: one thread for each pack of elements."""
+
+import math
+from collections.abc import Callable
+
+from amptutor.backends.cuda.formulas import Loop, loads_of, pack_width
+from amptutor.backends.cuda.launches import (
+    MAX_PARAMETER_BYTES,
+    Launch,
+    TooManyParametersError,
+    block_for,
+    ceil_divide,
+)
+from amptutor.core.dtypes import Shape
+from amptutor.core.primitives import Buffer, Formula, Map, Operand, Step, Store
+from amptutor.core.strides import dense_strides
+
+# From this length on, a vector is worth a second launch for the elements beyond its last pack.
+_LONG_VECTOR = 1 << 16
+
+
+def move_operands(formula: Formula, move: Callable[[Operand], Operand]) -> Formula:
+    return tuple(
+        step._replace(operand=move(step.operand)) if step.operand else step for step in formula
+    )
+
+
+def load(operand: Operand) -> Step:
+    return Step("load", operand.buffer.dtype.compute, (), operand)
+
+
+def _moved(kernel: Map, shape: Shape, move: Callable[[Operand], Operand]) -> Map:
+    stores = tuple(Store(step, move(target)) for step, target in kernel.stores)
+    return Map(shape, move_operands(kernel.formula, move), stores)
+
+
+def plan_map(kernel: Map) -> list[Launch]:
+    if not kernel.shape:
+        kernel = _moved(kernel, (1,), lambda operand: operand._replace(strides=(0,)))
+    length, tail = kernel.shape[0], kernel.shape[0] % 8
+    if len(kernel.shape) == 1 and length > _LONG_VECTOR and tail:
+        start = length - tail
+        rest = _moved(kernel, (tail,), lambda o: o._replace(offset=o.offset + start * o.strides[0]))
+        return plan_map(kernel._replace(shape=(start,))) + plan_map(rest)
+    try:
+        return [_launch(kernel)]
+    except TooManyParametersError:
+        return [_launch(piece) for piece in _cut(kernel)]
+
+
+def _launch(kernel: Map) -> Launch:
+    shape, formula, stores = kernel
+    targets = [store.target for store in stores]
+    axis = len(shape) - 1
+    width = pack_width(shape, axis, loads_of(formula) + targets)
+    loop = Loop(shape, axis, width, [step.operand for step in formula if step.operand] + targets)
+    count = math.prod(loop.shape)
+    loop.signature.add(loop.index, "count", count)
+    opening = [
+        f"{loop.index} item = blockIdx.x * static_cast<{loop.index}>(blockDim.x) + threadIdx.x;",
+        "if (item >= count) return;",
+        *loop.coordinates("item", range(len(shape))),
+    ]
+    loop.evaluate(formula, targets)
+    for number, (step, target) in enumerate(stores):
+        loop.store(number, step, target)
+    block = block_for(count)
+    grid = (ceil_divide(count, block), 1)
+    return loop.signature.launch("map", opening + loop.body(), grid=grid, block=block)
+
+
+def _cut(kernel: Map) -> list[Map]:
+    """Short maps that do the work of a long one, and pass values on in temporary buffers.
+
+    The stores come last, because the map may load from its own targets.
+    """
+    shape, formula, stores = kernel
+    # A step brings at most four operands, each with a pointer, a lane step and strides.
+    length = max(1, MAX_PARAMETER_BYTES // (5 * 8 * (len(shape) + 3)))
+    passed_on = {store.step for store in stores} | {
+        argument
+        for i, step in enumerate(formula)
+        for argument in step.arguments
+        if argument // length != i // length
+    }
+    saved = {
+        i: Operand(Buffer(math.prod(shape), formula[i].dtype), dense_strides(shape))
+        for i in passed_on
+    }
+    pieces = []
+    for start in range(0, len(formula), length):
+        own = range(start, min(start + length, len(formula)))
+        earlier = sorted({i for j in own for i in formula[j].arguments if i < start})
+        moved = {old: new for new, old in enumerate([*earlier, *own])}
+        steps = [load(saved[i]) for i in earlier] + [
+            formula[i]._replace(arguments=tuple(moved[j] for j in formula[i].arguments))
+            for i in own
+        ]
+        results = tuple(Store(moved[i], saved[i]) for i in own if i in saved)
+        pieces.append(Map(shape, tuple(steps), results))
+    for start in range(0, len(stores), length):
+        batch = stores[start : start + length]
+        copies = tuple(Store(i, store.target) for i, store in enumerate(batch))
+        pieces.append(Map(shape, tuple(load(saved[store.step]) for store in batch), copies))
+    return pieces

@@ -1,0 +1,111 @@
+"""From a schedule to its launches. Nothing here needs CuPy or a GPU."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from amptutor.backends.cuda.launches import (
+    THREADS,
+    Address,
+    Launch,
+    Signature,
+    ceil_divide,
+    module_source,
+)
+from amptutor.backends.cuda.maps import plan_map
+from amptutor.backends.cuda.products import (
+    UsesTensorCores,
+    has_tensor_cores,
+    plan_convolution,
+    plan_matmul,
+)
+from amptutor.backends.cuda.reductions import plan_reduce
+from amptutor.backends.cuda.scatter import plan_scatter_add
+from amptutor.core.dtypes import HostArray, int64
+from amptutor.core.primitives import (
+    Buffer,
+    Convolution,
+    Kernel,
+    Map,
+    Matmul,
+    Reduce,
+    ScatterAdd,
+    Schedule,
+)
+
+_PIECE_BYTES = 1 << 15
+
+
+def size_in_bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
+
+
+def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
+    """A buffer of these launches that the kernel does not name is needed only among them."""
+    match kernel:
+        case Map():
+            return plan_map(kernel)
+        case Reduce():
+            return plan_reduce(kernel)
+        case Matmul():
+            return plan_matmul(kernel, uses_tensor_cores)
+        case Convolution():
+            return plan_convolution(kernel, uses_tensor_cores)
+        case ScatterAdd():
+            return plan_scatter_add(kernel)
+
+
+def plan_commit(schedule: Schedule) -> tuple[list[Launch], Buffer]:
+    """The launch that makes all commits, if there are any, and the buffer for `commit_table`."""
+    pieces = sum(ceil_divide(size_in_bytes(state), _PIECE_BYTES) for state, _ in schedule.commits)
+    table = Buffer(3 * pieces, int64)
+    if not pieces:
+        return [], table
+    signature = Signature()
+    signature.add("const long long*", "pieces", Address(table))
+    signature.add("const bool*", "fault", schedule.fault and Address(schedule.fault))
+    body = ["commit(pieces, fault);"]
+    launch = signature.launch("commit", body, grid=(pieces, 1), block=THREADS, files=("commit",))
+    return [launch], table
+
+
+def commit_table(schedule: Schedule, addresses: Mapping[Buffer, int]) -> HostArray:
+    rows = [
+        (addresses[state] + start, addresses[source] + start, min(_PIECE_BYTES, size - start))
+        for state, source in schedule.commits
+        for size in [size_in_bytes(state)]
+        for start in range(0, size, _PIECE_BYTES)
+    ]
+    return np.array(rows, np.int64)
+
+
+class LaunchSummary(NamedTuple):
+    name: str
+    grid: tuple[int, int]
+    block: int
+    source: str  # of this kernel's entry point alone
+
+
+class LaunchDescription(NamedTuple):
+    source: str  # compiles as it is: the .cu files, then each kernel once
+    launches: tuple[LaunchSummary, ...]
+
+
+def describe_launches(
+    schedule: Schedule, capability: tuple[int, int] = (8, 0)
+) -> LaunchDescription:
+    """The CUDA source and the launches of `schedule` on a GPU of this compute capability."""
+    uses_tensor_cores = functools.partial(has_tensor_cores, capability)
+    launches = [
+        launch for kernel in schedule.kernels for launch in plan_kernel(kernel, uses_tensor_cores)
+    ]
+    launches += plan_commit(schedule)[0]
+    return LaunchDescription(
+        module_source(launch.function for launch in launches),
+        tuple(
+            LaunchSummary(function.name, grid, block, function.text)
+            for function, grid, block, *_ in launches
+        ),
+    )

@@ -1,0 +1,59 @@
+"""Every kind of kernel against NumPy."""
+
+import numpy as np
+import pytest
+
+from amptutor.backends import CPU
+from amptutor.backends.cuda import describe_launches, launches
+from amptutor.backends.cuda.comparison import Case, integers, reals, reductions
+from amptutor.core import contractions
+from amptutor.core.dtypes import bfloat16, float16, float32
+from tests.backends.cuda import cases
+
+ALL_CASES = [
+    *(pytest.param(case, id=case.name) for case in cases.QUICK),
+    *(pytest.param(case, id=case.name, marks=pytest.mark.slow) for case in cases.SLOW),
+]
+
+
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_equals_numpy(backend, case):
+    assert case.difference(backend) is None
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
+def test_casts_round_every_tie_as_numpy_does(backend, dtype):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy).astype(np.float32)
+    normal = np.sort(halves[np.isfinite(halves) & ((halves == 0) | (abs(halves) > 1e-37))])
+    ties = (normal[:-1] / 2 + normal[1:] / 2)[abs(normal[1:]) > 1e-36]
+    values = np.concatenate([normal, ties, *(np.nextafter(ties, end) for end in (-np.inf, np.inf))])
+    case = Case(name="cast", function=lambda x: [x.stored(dtype=dtype)], inputs=[values])
+    assert case.run(backend)[0].tobytes() == case.run(CPU)[0].tobytes()
+
+
+def test_sums_of_real_numbers_are_accurate_and_repeatable(backend):
+    generator = np.random.default_rng(seed=0)
+    left, right = (generator.random(size=(rows, 4001)).astype(np.float16) for rows in (5, 3))
+    case = Case(
+        name="sums",
+        function=lambda a, b: [contractions.matmul(a, b.swap(), rounded=False), a.sum()],
+        inputs=[left, right],
+    )
+    product, total = case.run(backend)
+    exact = left.astype(np.float64) @ right.astype(np.float64).T
+    # Tensor cores truncate their sums. Accumulating in float16 would be off by over 1e-3.
+    np.testing.assert_allclose(product, exact.ravel(), rtol=3e-5)
+    np.testing.assert_allclose(total, left.sum(dtype=np.float64), rtol=1e-6)
+    assert [x.tobytes() for x in case.run(backend)] == [product.tobytes(), total.tobytes()]
+
+
+@pytest.mark.slow
+def test_indices_of_64_bits(backend, monkeypatch):
+    monkeypatch.setattr(launches, "INDEX_LIMIT", 0)
+    for case in (
+        Case(name="views", function=cases.views, inputs=reals(float16, (48, 48), (48, 48))),
+        Case(name="sums", function=reductions, inputs=integers(float32, (300, 264))),
+    ):
+        for launch in describe_launches(case.schedule()).launches:
+            assert "unsigned long long count" in launch.source
+        assert case.difference(backend) is None
