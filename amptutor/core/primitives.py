@@ -8,8 +8,8 @@ No kernel has a length of 0.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -223,6 +223,9 @@ class Schedule:
         """The buffers that are still needed after the last kernel."""
         extras = [buffer for buffer in (self.fault, self.report) if buffer is not None]
         return [*self.outputs, *(commit.source for commit in self.commits), *extras]
+
+    def with_kernels(self, kernels: Iterable[Kernel]) -> Schedule:
+        return replace(self, kernels=tuple(kernels))
 
 
 def raise_failed_check(checks: tuple[str, ...], report: Any) -> None:

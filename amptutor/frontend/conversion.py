@@ -1,0 +1,84 @@
+"""Takes in data from outside: lists, NumPy arrays and DLPack objects."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import amptutor.frontend.tensor as tensors
+from amptutor.backends import CPU, get_backend
+from amptutor.core import dtypes
+from amptutor.core.dtypes import DType, HostArray, TensorType
+from amptutor.core.errors import DeviceError
+from amptutor.core.source import locate
+
+if TYPE_CHECKING:
+    from amptutor.frontend.tensor import Tensor
+
+# DLPack's device types.
+_HOST, _CUDA, _PINNED_HOST, _MANAGED = 1, 2, 3, 13
+
+
+def is_foreign(data: object) -> bool:
+    """Whether `data` is another library's tensor, to be read through DLPack."""
+    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | tensors.Tensor)
+
+
+def host_array(data: Any) -> HostArray:
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise ValueError(
+            f"This data does not form an array; give all rows one length. ({error}){locate()}"
+        ) from None
+
+
+def input_dtype(array: HostArray) -> DType:
+    """NumPy makes float64 by default, which is rarely what a model's user means."""
+    dtype = dtypes.from_numpy(array.dtype)
+    return dtypes.float32 if dtype is dtypes.float64 else dtype
+
+
+def upload(array: HostArray, dtype: DType, device: object = None) -> Tensor:
+    backend = CPU if device is None else get_backend(device)
+    kind = TensorType(array.shape, dtype)
+    return tensors.Tensor._wrap(kind, backend, backend.upload(array, dtype))
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A copy of another library's tensor, on the same device."""
+    if isinstance(source, tensors.Tensor):
+        return source.detach()
+    if getattr(source, "requires_grad", False):
+        source = source.detach()
+    device_type, index = source.__dlpack_device__()
+    if device_type not in (_HOST, _CUDA, _PINNED_HOST, _MANAGED):
+        raise DeviceError(f"DLPack device type {device_type} is not supported. Move it to the CPU.")
+    backend = CPU if device_type in (_HOST, _PINNED_HOST) else get_backend(f"cuda:{index}")
+    array, shape, dtype = backend.adopt(source)
+    return tensors.Tensor._wrap(TensorType(tuple(shape), dtype), backend, array)
+
+
+def as_tensor(data: Any, device: object = None) -> Tensor:
+    """`data` itself if it is a tensor. Else a tensor on `device`, with float64 as float32."""
+    if isinstance(data, tensors.Tensor):
+        return data
+    if is_foreign(data):
+        return from_dlpack(data)._moved(device)
+    array = host_array(data)
+    return upload(array, input_dtype(array), device)
+
+
+def device_and_dtype(
+    targets: tuple[Any, ...], device: object, dtype: DType | None
+) -> tuple[object, DType | None]:
+    """Sorts out the arguments of `to`: a device, a dtype, both, or a tensor that has both."""
+    for target in targets:
+        if isinstance(target, tensors.Tensor):
+            device, dtype = target.device, target.dtype
+        elif isinstance(target, DType | type | np.dtype) or "dtype" in type(target).__name__:
+            dtype = dtypes.check_dtype(target)
+        elif target is not None:
+            device = target
+    return device, dtype and dtypes.check_dtype(dtype)

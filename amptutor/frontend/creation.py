@@ -1,0 +1,159 @@
+"""Makes tensors. Inside `build` the results are constants, but for the random ones."""
+
+from __future__ import annotations
+
+import operator
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from amptutor.core import dtypes
+from amptutor.core.checks import check_integer
+from amptutor.core.dtypes import DType, HostArray, Scalar, Shape, check_dtype, float32, int64
+from amptutor.core.errors import GraphError
+from amptutor.core.op import Op
+from amptutor.frontend import conversion, tracing
+from amptutor.frontend.dispatch import apply
+from amptutor.frontend.tensor import Tensor
+from amptutor.ops import random
+
+Size = int | Sequence[int]
+
+
+class _Randomness:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.generator = np.random.default_rng(seed)
+
+
+randomness = _Randomness(secrets.randbits(63))
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds `rand`, `randn`, initialization, dropout, and graphs that have not yet been called."""
+    randomness.seed = check_integer("seed", seed) % 2**63
+    randomness.generator = np.random.default_rng(randomness.seed)
+
+
+def random_key() -> dict[str, Any]:
+    """The `seed`, `step` and `stream` arguments for one random op."""
+    trace = tracing.current.trace
+    if trace is None:
+        seed = tensor(int(randomness.generator.integers(2**63)), dtype=int64)
+        return {"seed": seed, "step": seed, "stream": 0}
+    if trace.bindings.random_key is None:
+        raise GraphError("A custom op cannot draw random numbers. Pass them in as an input.")
+    seed, step = trace.bindings.random_key()
+    trace.random_ops += 1
+    return {"seed": seed, "step": step, "stream": trace.random_ops}
+
+
+def _finish(array: HostArray, dtype: DType, device: object, requires_grad: bool) -> Tensor:
+    return conversion.upload(array, check_dtype(dtype), device).requires_grad_(requires_grad)
+
+
+def _shape(size: tuple[Size, ...]) -> Shape:
+    lengths = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    return tuple(check_integer("Each size", length, at_least=0) for length in lengths)
+
+
+def tensor(
+    data: Any, dtype: DType | None = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
+    """A copy of `data`. Arrays keep their dtype; Python floats give float32, and integers int64."""
+    if isinstance(data, Tensor) or conversion.is_foreign(data):
+        copy = conversion.from_dlpack(data)
+        return copy.to(device=device, dtype=dtype).requires_grad_(requires_grad)
+    array = conversion.host_array(data)
+    is_numpy = isinstance(data, np.ndarray | np.generic)
+    own = dtypes.from_numpy(array.dtype) if is_numpy else conversion.input_dtype(array)
+    return _finish(array, own if dtype is None else dtype, device, requires_grad)
+
+
+def full(
+    size: Size,
+    fill_value: Scalar,
+    *,
+    dtype: DType | None = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor in which every element is `fill_value`, rounded to `dtype`."""
+    value = np.asarray(fill_value)
+    own = conversion.input_dtype(value)
+    return _finish(np.broadcast_to(value, _shape((size,))), dtype or own, device, requires_grad)
+
+
+def zeros(
+    *size: Size, dtype: DType | None = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return full(_shape(size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def ones(
+    *size: Size, dtype: DType | None = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return full(_shape(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def full_like(input: Tensor, fill_value: Scalar, *, dtype: DType | None = None) -> Tensor:
+    """`full` with the shape, device and by default the dtype of `input`."""
+    return full(input.shape, fill_value, dtype=dtype or input.dtype, device=input.device)
+
+
+def zeros_like(input: Tensor, *, dtype: DType | None = None) -> Tensor:
+    """`zeros` with the shape, device and by default the dtype of `input`."""
+    return full_like(input, 0, dtype=dtype)
+
+
+def ones_like(input: Tensor, *, dtype: DType | None = None) -> Tensor:
+    """`ones` with the shape, device and by default the dtype of `input`."""
+    return full_like(input, 1, dtype=dtype)
+
+
+def arange(
+    start: float,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """From `start` up to but not including `end`; with one argument, from 0 up to that."""
+    if step == 0:
+        raise ValueError("step must not be 0.")
+    array = np.arange(0, start, step) if end is None else np.arange(start, end, step)
+    return _finish(array, dtype or conversion.input_dtype(array), device, requires_grad)
+
+
+def _draw(
+    op: Op, method: str, shape: Shape, dtype: DType | None, device: object, requires_grad: bool
+) -> Tensor:
+    dtype = check_dtype(dtype or float32)
+    if not dtype.is_floating_point:
+        raise TypeError(f"{op.name} needs a floating-point dtype, but got {dtype}.")
+    if tracing.current.trace is not None:
+        return apply(op, **random_key(), shape=shape, dtype=dtype)
+    values = operator.methodcaller(method, shape, dtype.compute.numpy)(randomness.generator)
+    if op is random.rand and dtype.is_half:
+        values = np.minimum(values, random.BELOW_ONE)
+    return _finish(np.asarray(values), dtype, device, requires_grad)
+
+
+def rand(
+    *size: Size, dtype: DType | None = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
+    """Uniform on [0, 1). Inside `build`, each call of the graph draws anew."""
+    return _draw(random.rand, "random", _shape(size), dtype, device, requires_grad)
+
+
+def randn(
+    *size: Size, dtype: DType | None = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
+    """Standard normal. Inside `build`, each call of the graph draws anew."""
+    return _draw(random.randn, "standard_normal", _shape(size), dtype, device, requires_grad)

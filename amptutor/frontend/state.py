@@ -1,0 +1,96 @@
+"""State: the few tensors whose contents may change.
+
+Parameters, buffers, and the variables of optimizers, schedules and scalers own their memory.
+Writes go into that memory, and graphs bind it, so every user of it always sees the same values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from amptutor.core import revision
+from amptutor.core.dtypes import DType, Scalar
+from amptutor.core.errors import CheckpointError
+from amptutor.core.grad_mode import no_grad
+from amptutor.frontend import creation, tracing
+from amptutor.frontend.tensor import Tensor
+
+Writes = list[tuple[Tensor, Tensor]]  # pairs of a state tensor and its next value
+
+
+class Parameter(Tensor):
+    """A module's trainable tensor. It holds a copy of `data`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        tracing.refuse_inside_build("A parameter was created", "Create layers in __init__.")
+        super().__init__(data)
+        make_state(self).requires_grad_(requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+def make_state(tensor: Tensor) -> Tensor:
+    """Gives `tensor` memory of its own, which may be written from now on."""
+    if not tensor._is_state:
+        tensor._check_real()
+        tensor._array, tensor._is_state = tensor._backend.copy(tensor._array), True
+        revision.bump()
+    return tensor
+
+
+def variable(value: Scalar, dtype: DType) -> Tensor:
+    return make_state(creation.tensor(value, dtype=dtype))
+
+
+def relocate(state: Tensor, device: object = None, dtype: DType | None = None) -> None:
+    """Moves or converts a state tensor. Graphs that bound its old memory compile again."""
+    with tracing.active(None), no_grad():
+        moved = state.to(device=device, dtype=dtype)
+        if moved is not state:
+            gradient = None if state.grad is None else state.grad.to(device=device, dtype=dtype)
+            state._type, state._backend, state._array = moved._type, moved._backend, moved._array
+            state.grad = gradient
+            revision.bump()
+
+
+def write(writes: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Makes all the writes or, if one cannot be made, none. Values broadcast and convert."""
+    trace = tracing.current.trace
+    by_backend: dict[Any, list[tuple[Any, Any]]] = {}
+    for state, value in writes:
+        value = (value if trace is None else trace.lift(value))._snapshot()
+        value = value.to(state.device, None if value.dtype is state.dtype else state.dtype)
+        value = value if value.shape == state.shape else value.expand(state.shape)
+        if trace is not None:
+            trace.write(state, value)
+        else:
+            value._check_real()
+            by_backend.setdefault(state._backend, []).append((state._array, value._array))
+    for backend, pairs in by_backend.items():
+        backend.assign(pairs)
+
+
+def saved_entry(saved: Any, key: str, owner: str) -> Any:
+    if not isinstance(saved, Mapping) or key not in saved:
+        raise CheckpointError(
+            f"The saved state of {owner} has no {key!r}. Pass what its state_dict() returned."
+        )
+    return saved[key]
+
+
+def restoring(state: Tensor, saved: Any, name: str) -> tuple[Tensor, Tensor]:
+    """The write that loads `saved` into `state`, once it is known to fit."""
+    try:
+        value = creation.tensor(saved, dtype=state.dtype if isinstance(saved, float) else None)
+    except (TypeError, ValueError):
+        raise CheckpointError(f"{name} must be a tensor, but got {type(saved).__name__}.") from None
+    if value.shape != state.shape:
+        raise CheckpointError(
+            f"{name} has shape {state.shape} here, but {value.shape} in the saved state. "
+            "Build the model as it was when the state was saved."
+        )
+    return state, value

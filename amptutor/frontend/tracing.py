@@ -1,0 +1,239 @@
+"""A `Trace` turns tensor code into a `Program`: while it is active, ops are written, not run.
+
+The user's `build` is traced, and so is the engine's own tensor code for gradients, optimizers,
+schedules and the scaler. Real tensors that such code touches are *bound*: they become named
+nodes, and the program reads (and may update) their memory on every call.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import amptutor.frontend.tensor as tensors
+from amptutor.backends.base import Backend
+from amptutor.core import regions
+from amptutor.core.dtypes import TensorType
+from amptutor.core.errors import GraphError
+from amptutor.core.op import Call
+from amptutor.core.program import CONSTANT, INPUT, STATE, Node, Phase, Program
+from amptutor.core.regions import Region
+from amptutor.core.source import Source, calling_line, locate
+
+if TYPE_CHECKING:
+    from amptutor.frontend.tensor import Tensor
+
+MAX_NODES = 200_000
+
+
+class _Current(threading.local):
+    trace: Trace | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def outside_regions() -> Iterator[None]:
+    outer, regions.current.region = regions.current.region, None
+    try:
+        yield
+    finally:
+        regions.current.region = outer
+
+
+@contextmanager
+def active(trace: Trace | None) -> Iterator[None]:
+    """Makes `trace` this thread's trace. A region around it does not reach inside."""
+    outer, current.trace = current.trace, trace
+    try:
+        with outside_regions():
+            yield
+    finally:
+        current.trace = outer
+
+
+def bookkeeping(result: Tensor) -> AbstractContextManager[None]:
+    """For ops that update a layer's statistics, next to the op that made `result`.
+
+    They are no part of the colored forward graph, and see their inputs as that op does.
+    """
+    if current.trace is None or result._node is None:
+        return outside_regions()
+    return current.trace.on_behalf_of(result._node, "update")
+
+
+def section(name: str) -> AbstractContextManager[None]:
+    """Groups the engine's own ops under a module path, so that views can fold them."""
+    return nullcontext() if current.trace is None else current.trace.inside(name)
+
+
+def refuse_inside_build(what: str, cure: str) -> None:
+    if current.trace is not None:
+        raise GraphError(f"{what} inside build. {cure}{locate()}")
+
+
+@dataclass
+class Bindings:
+    """The real tensors behind a program's nodes. All passes of one compilation share it."""
+
+    backend: Backend
+    # By id: the name and node type of a tensor that the graph knows, and the path of a module.
+    known: dict[int, tuple[str, str]] = field(default_factory=dict)
+    module_paths: dict[int, str] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    modules: dict[int, Any] = field(default_factory=dict)  # those that were called
+    random_key: Callable[[], tuple[Tensor, Tensor]] | None = None  # gives the seed and the step
+
+
+class Stamp(NamedTuple):
+    """What new nodes say about themselves, when the call stack and the region do not."""
+
+    phase: Phase
+    origin: str | None = None
+    source: Source | None = None
+    region: Region | None = None
+    name: str | None = None
+
+
+class Trace:
+    def __init__(self, bindings: Bindings, start: Program | None = None) -> None:
+        """With `start`, new nodes follow that program's."""
+        self.bindings = bindings
+        self.nodes: dict[str, Node] = dict(start.by_name) if start else {}
+        self.module = ""
+        self.stamp: Stamp | None = None
+        self.losses: list[Tensor] = []
+        self.updates: dict[str, Tensor] = {}  # the latest values of bound tensors
+        self.random_ops = 0
+        self._counts: Counter[str] = Counter()
+        self._names = {id(tensor): name for name, tensor in bindings.tensors.items()}
+        self._leaves: dict[str, Tensor] = {}
+
+    def value(self, name: str) -> Tensor:
+        """A tensor that stands for an existing node, with no history."""
+        node = self.nodes[name]
+        tensor = tensors.Tensor._wrap(node.type, self.bindings.backend, None)
+        tensor._node, tensor._trace = node, self
+        return tensor
+
+    def leaf(self, node: Node) -> Tensor:
+        """The one tensor that stands for an input or a bound node, and collects its gradient."""
+        if node.name not in self._leaves:
+            self.nodes.setdefault(node.name, node)
+            self._leaves[node.name] = self.value(node.name)
+            self._leaves[node.name]._requires_grad = node.requires_grad
+        return self._leaves[node.name]
+
+    def add_input(self, name: str, kind: TensorType) -> Tensor:
+        return self.leaf(Node(self._unique(name), INPUT, kind))
+
+    def bind(self, tensor: Tensor) -> Tensor:
+        """The leaf for a real tensor: its value when the call begins."""
+        if id(tensor) not in self._names:
+            op = STATE if tensor._is_state else CONSTANT
+            name, op = self.bindings.known.get(id(tensor)) or (self._numbered(op), op)
+            self._names[id(tensor)] = name = self._unique(name)
+            self.bindings.tensors[name] = tensor
+        name = self._names[id(tensor)]
+        if name in self.nodes:
+            return self.leaf(self.nodes[name])
+        _, op = self.bindings.known.get(id(tensor), ("", STATE if tensor._is_state else CONSTANT))
+        is_known = id(tensor) in self.bindings.known and op != STATE
+        return self.leaf(
+            Node(
+                name,
+                op,
+                tensor._type,
+                requires_grad=tensor.requires_grad and tensor._is_state,
+                module=name.rpartition(".")[0] if is_known else self.module,
+                phase="update" if self.stamp and self.stamp.phase == "update" else "forward",
+            )
+        )
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        if tensor._trace is self:
+            return tensor
+        tensor._check_real()
+        leaf = self.bind(tensor)
+        return self.updates.get(leaf._name, leaf)
+
+    def add(
+        self, call: Call, inputs: Sequence[Tensor], kind: TensorType, requires_grad: bool
+    ) -> Tensor:
+        if self.stamp is None and len(self.nodes) >= MAX_NODES:
+            raise too_many_ops()
+        stamp = self.stamp or Stamp("forward", None, calling_line(), regions.current.region)
+        # The gradient of a cast is a cast too, and must not take a forward op's number.
+        label = "cast_grad" if (call.op.name, stamp.phase) == ("cast", "backward") else call.op.name
+        name = self._unique(stamp.name) if stamp.name else self._numbered(label)
+        self.nodes[name] = Node(
+            name=name,
+            op=call.op.name,
+            type=kind,
+            inputs=tuple([tensor._name for tensor in inputs]),
+            definition=call.op,
+            roles=call.roles,
+            attributes=call.attributes,
+            requires_grad=requires_grad,
+            module=self.module,
+            source=stamp.source,
+            phase=stamp.phase,
+            region=stamp.region,
+            origin=stamp.origin,
+        )
+        return self.value(name)
+
+    def add_loss(self, loss: Tensor) -> None:
+        self.losses.append(self.lift(loss))
+
+    def write(self, state: Tensor, value: Tensor) -> None:
+        self.updates[self.bind(state)._name] = self.lift(value)._snapshot()
+
+    def _numbered(self, label: str) -> str:
+        stem = f"{self.module}/{label}" if self.module else label
+        while (
+            name := f"{stem}_{self._counts[stem]}"
+        ) in self.nodes or name in self.bindings.tensors:
+            self._counts[stem] += 1
+        return name
+
+    def _unique(self, name: str) -> str:
+        while name in self.nodes or name in self.bindings.tensors:
+            name += "'"
+        return name
+
+    @contextmanager
+    def inside(self, module: str, stamp: Stamp | None = None) -> Iterator[None]:
+        outer = self.module, self.stamp
+        self.module, self.stamp = module, stamp or self.stamp
+        try:
+            yield
+        finally:
+            self.module, self.stamp = outer
+
+    def on_behalf_of(self, node: Node, phase: Phase) -> AbstractContextManager[None]:
+        return self.inside(node.module, Stamp(phase, node.name, node.source, node.region))
+
+    def program(self, **roots: Any) -> Program:
+        """The nodes so far. `roots` are the other fields of `Program`, as traced tensors."""
+
+        def names(values: Sequence[Tensor] | Mapping[str, Tensor]) -> Any:
+            if isinstance(values, Mapping):
+                return {key: self.lift(value)._name for key, value in values.items()}
+            return tuple(self.lift(value)._name for value in values)
+
+        fields = {key: names(values) for key, values in roots.items()}
+        return Program(tuple(self.nodes.values()), **fields)
+
+
+def too_many_ops() -> GraphError:
+    return GraphError(
+        f"This graph has more than {MAX_NODES:,} ops. A trace unrolls every Python loop and every "
+        "accumulation step: keep the loop over batches outside build, and use whole-tensor ops in "
+        f"place of loops over elements.{locate()}"
+    )

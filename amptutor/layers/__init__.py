@@ -1,0 +1,1 @@
+"""Modules, and the layers built from them. `amptutor.nn` exports them."""

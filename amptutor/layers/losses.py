@@ -1,0 +1,102 @@
+"""Losses, as functions and as layers. `reduction` is "mean", "sum" or "none"."""
+
+from collections.abc import Callable
+from typing import Any
+
+from amptutor.core.checks import check_choice
+from amptutor.frontend import Tensor
+from amptutor.frontend.dispatch import apply
+from amptutor.layers.configured import Configured
+from amptutor.ops import losses
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """-log softmax(input)[target], for logits (N, C, ...) and labels (N, ...) or probabilities."""
+    return apply(
+        losses.cross_entropy,
+        x=input,
+        target=target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """-input[target], for log-probabilities (N, C, ...) and labels (N, ...)."""
+    return apply(
+        losses.nll_loss,
+        x=input,
+        target=target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+    )
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """(input - target)^2. The shapes must be equal."""
+    return apply(losses.mse_loss, x=input, target=target, reduction=reduction)
+
+
+class Loss(Configured):
+    """Its weights are buffers, so that they follow the module to a device."""
+
+    def __init__(self, function: Callable[..., Tensor], reduction: str, **settings: Any) -> None:
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        super().__init__(function, reduction=reduction, **settings)
+        for name, value in settings.items():
+            if name.endswith("weight"):
+                self.register_buffer(name, value)
+
+
+class CrossEntropyLoss(Loss):
+    """`cross_entropy` as a layer."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(
+            cross_entropy,
+            reduction,
+            weight=weight,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+        )
+
+
+class NLLLoss(Loss):
+    """`nll_loss` as a layer."""
+
+    def __init__(
+        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(nll_loss, reduction, weight=weight, ignore_index=ignore_index)
+
+
+class MSELoss(Loss):
+    """`mse_loss` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(mse_loss, reduction)

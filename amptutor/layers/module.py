@@ -1,0 +1,292 @@
+"""`Module`: a tree of layers that owns parameters and buffers, as in PyTorch."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from amptutor.core import dtypes, revision
+from amptutor.core.checks import check_flag
+from amptutor.core.dtypes import DType
+from amptutor.core.errors import CheckpointError, GraphError
+from amptutor.frontend import Tensor, conversion, creation, state, tracing
+from amptutor.frontend.state import Parameter, Writes
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+class Module:
+    """Subclass it, assign layers and parameters in `__init__`, and write `forward`.
+
+    Children, parameters and buffers are ordinary attributes, found in order of assignment.
+    """
+
+    training: bool
+    _buffers: dict[str, bool]  # whether each is part of the state dict
+
+    def __init__(self) -> None:
+        self.__dict__.update(_buffers={}, training=True)
+
+    def _check_initialized(self) -> None:
+        if "_buffers" not in self.__dict__:
+            raise GraphError(
+                f"{type(self).__name__}.__init__ must call super().__init__() before anything else."
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Module | Parameter):
+            self._check_initialized()
+        old = self.__dict__.get(name)
+        if isinstance(value, Tensor) and not isinstance(value, Parameter):
+            if isinstance(old, Parameter):
+                raise TypeError(
+                    f"{name} is a parameter, and a plain tensor would not be trained. Assign "
+                    f"nn.Parameter(...), or call {name}.copy_(...) under no_grad."
+                )
+            if name in self.__dict__.get("_buffers", ()):
+                # So `self.count += 1` works, eagerly and in a graph.
+                if old is not None and (tracing.current.trace or old._type == value._type):
+                    state.write([(old, value)])
+                    return
+                value = state.make_state(value._snapshot())
+        object.__setattr__(self, name, value)
+        if old is not value:
+            revision.bump()
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._buffers.pop(name, None)
+        revision.bump()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_initialized()
+        if any(isinstance(argument, np.ndarray) for argument in args):
+            device = next((tensor.device for tensor in self.parameters()), None)
+            args = tuple(
+                conversion.as_tensor(a, device) if isinstance(a, np.ndarray) else a for a in args
+            )
+        trace = tracing.current.trace
+        if trace is None:
+            return self.forward(*args, **kwargs)
+        # One made on the fly, such as nn.ReLU()(x), counts as a part of its caller.
+        trace.bindings.modules[id(self)] = self
+        with trace.inside(trace.bindings.module_paths.get(id(self), trace.module)):
+            return self.forward(*args, **kwargs)
+
+    # The tree
+
+    def add_module(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"{name} must be an nn.Module, but got {type(module).__name__}.")
+        self._check_name(name)
+        setattr(self, name, module)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if param is not None and not isinstance(param, Parameter):
+            raise TypeError(f"{name} must be an nn.Parameter, but got {type(param).__name__}.")
+        self._check_name(name)
+        setattr(self, name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Adds state that is not trained. It holds a copy of `tensor`."""
+        self._check_name(name)
+        self._buffers[name] = persistent
+        self.__dict__[name] = None
+        setattr(self, name, None if tensor is None else Tensor(tensor))
+
+    def _check_name(self, name: str) -> None:
+        self._check_initialized()
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ValueError(f"A name must be text with no dot, and no method's, but got {name!r}.")
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, v) for name, v in list(self.__dict__.items()) if isinstance(v, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(
+        self, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        self._check_initialized()
+        seen: set[int] = set()
+        stack: list[tuple[str, Module, tuple[int, ...]]] = [(prefix, self, ())]
+        while stack:
+            path, module, ancestors = stack.pop()
+            if id(module) in (seen if remove_duplicate else ancestors):
+                continue
+            seen.add(id(module))
+            yield path, module
+            children = reversed(list(module.named_children()))
+            stack += [(_join(path, n), child, (*ancestors, id(module))) for n, child in children]
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def get_submodule(self, target: str) -> Module:
+        modules = dict(self.named_modules(remove_duplicate=False))
+        if target not in modules:
+            raise AttributeError(f"{type(self).__name__} has no module {target!r}.")
+        return modules[target]
+
+    def _own_parameters(self) -> list[tuple[str, Any]]:
+        return [(name, v) for name, v in self.__dict__.items() if isinstance(v, Parameter)]
+
+    def _own_buffers(self) -> list[tuple[str, Any]]:
+        return [(name, v) for name in self._buffers if (v := self.__dict__[name]) is not None]
+
+    def _named(
+        self, own: Callable[[Module], list[tuple[str, Any]]], prefix: str, recurse: bool
+    ) -> Iterator[tuple[str, Any]]:
+        seen: set[int] = set()
+        for path, module in self.named_modules(prefix) if recurse else [(prefix, self)]:
+            for name, tensor in own(module):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield _join(path, name), tensor
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Tied weights appear once, under their first name."""
+        return self._named(Module._own_parameters, prefix, recurse)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (tensor for _, tensor in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        return self._named(Module._own_buffers, prefix, recurse)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (tensor for _, tensor in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls `fn` on every module in the tree, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes, devices and dtypes
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = check_flag("mode", mode)
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def to(self, *targets: Any, device: object = None, dtype: DType | None = None) -> Self:
+        """Moves parameters and buffers, and converts the floating ones. They stay the same objects."""
+        tracing.refuse_inside_build("A module was moved", "Call .to() before calling the graph.")
+        device, dtype = conversion.device_and_dtype(targets, device, dtype)
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"A module can only be converted to a floating dtype, not to {dtype}.")
+        for tensor in (*self.parameters(), *self.buffers()):
+            state.relocate(tensor, device, dtype if tensor.dtype.is_floating_point else None)
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    # Saving and loading
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            _join(path, name): tensor
+            for path, module in self.named_modules(remove_duplicate=False)
+            for name, tensor in (*module._own_parameters(), *module._own_buffers())
+            if module._buffers.get(name, True)
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the parameters and buffers: later training does not change them."""
+        return {name: tensor._snapshot() for name, tensor in self._state().items()}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Loads everything, or raises `CheckpointError` and changes nothing."""
+        writes, keys = self._loading(state_dict, strict)
+        state.write(writes)
+        return keys
+
+    def _loading(self, saved: Mapping[str, Any], strict: bool) -> tuple[Writes, IncompatibleKeys]:
+        if not isinstance(saved, Mapping):
+            raise CheckpointError(
+                f"Expected a state dict, but got {type(saved).__name__}. "
+                "To read a file, pass amptutor.load(path)."
+            )
+        own = self._state()
+        keys = IncompatibleKeys(
+            [name for name in own if name not in saved], [name for name in saved if name not in own]
+        )
+        if strict and (keys.missing_keys or keys.unexpected_keys):
+            raise CheckpointError(
+                f"The saved state does not fit this {type(self).__name__}. "
+                f"Missing: {_some(keys.missing_keys)}. Unexpected: {_some(keys.unexpected_keys)}. "
+                "Build the model as it was saved, or pass strict=False to load what fits."
+            )
+        return [state.restoring(own[n], saved[n], n) for n in own if n in saved], keys
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        return describe_tree(type(self).__name__, self.extra_repr(), dict(self.named_children()))
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(str, names[:5])) + more if names else "nothing"
+
+
+def describe_tree(title: str, details: str, children: Mapping[str, object]) -> str:
+    if not children:
+        return f"{title}({details})"
+    lines = [details] * bool(details) + [f"({name}): {child}" for name, child in children.items()]
+    body = textwrap.indent("\n".join(lines), "  ")
+    return f"{title}(\n{body}\n)"
+
+
+def empty_parameter(*shape: int, device: object = None, dtype: DType | None = None) -> Parameter:
+    return Parameter(creation.zeros(shape, device=device, dtype=dtype))

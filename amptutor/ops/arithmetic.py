@@ -1,0 +1,170 @@
+"""Elementwise arithmetic. Either operand of a binary op may be a Python number."""
+
+import math
+from typing import Any
+
+from amptutor.core.dtypes import DType, Scalar, boolean, float64
+from amptutor.core.lazy import Lazy, call, where
+from amptutor.core.op import Call, Lowering, Op, OpClass, floating, promoted
+from amptutor.ops.registry import register
+
+
+def _binary(
+    name: str, op_class: OpClass, lower: Lowering, of_x: Lowering, of_other: Lowering, **fields: Any
+) -> Op:
+    gradients = {"x": of_x, "other": of_other}
+    operands = ("x", "other")
+    return register(
+        name, lower, op_class=op_class, gradients=gradients, scalar_operands=operands, **fields
+    )
+
+
+def unary(name: str, op_class: OpClass, lower: Lowering, gradient: Lowering) -> Op:
+    """An elementwise op of `x` whose result is floating."""
+    return register(name, lower, op_class=op_class, gradients={"x": gradient}, dtype=floating)
+
+
+def _signed(call: Call) -> DType:
+    if (dtype := promoted(call)) is boolean:
+        raise TypeError("booleans have no sign. Use ~ to invert a mask, or convert with .long().")
+    return dtype
+
+
+def _power(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
+    if isinstance(x, Lazy) and not isinstance(other, Lazy):
+        if other in (1, 2, 3):
+            return x if other == 1 else x * x if other == 2 else x * x * x
+        if other == 0.5:
+            return x.then("sqrt")
+        if other < 0 and not x.dtype.is_floating_point:
+            raise ValueError("an integer has no negative integer power. Convert with .float().")
+    operands = [v for v in (x, other) if isinstance(v, Lazy)]
+    if all(operand.dtype.is_floating_point for operand in operands):
+        return call("power", x, other)
+    wide = [v.to(float64) if isinstance(v, Lazy) else v for v in (x, other)]
+    return (call("power", *wide) + 0.5).then("floor")
+
+
+def _power_base_gradient(grad: Lazy, x: Lazy, other: Lazy | Scalar) -> Lazy:
+    exponent = other if isinstance(other, Lazy) else x.constant(other)
+    return where(exponent.equals(0), 0, grad * (exponent * _power(x, other - 1)))
+
+
+def _power_exponent_gradient(grad: Lazy, x: Lazy | Scalar, other: Lazy, result: Lazy) -> Lazy:
+    base = x if isinstance(x, Lazy) else other.constant(x)
+    return grad * where(base.equals(0) & (other >= 0), 0, result * base.then("log"))
+
+
+def _floor_divide(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
+    if all(not v.dtype.is_floating_point for v in (x, other) if isinstance(v, Lazy)):
+        return call("floor_divide", x, other)
+    # In float64, so that a quotient just under an integer does not round up to it.
+    anchor = next(v for v in (x, other) if isinstance(v, Lazy))
+    top, bottom = (v if isinstance(v, Lazy) else anchor.constant(v) for v in (x, other))
+    return (top.to(float64) / bottom.to(float64)).then("floor")
+
+
+def _tie_share(grad: Lazy, mine: Lazy, theirs: Lazy | Scalar, loses: Lazy) -> Lazy:
+    return where(loses, 0, where(mine.equals(theirs), grad / 2, grad))
+
+
+def _clamp(x: Lazy, min: Lazy | Scalar | None, max: Lazy | Scalar | None) -> Lazy:
+    if min is None and max is None:
+        raise ValueError("give min, max or both.")
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
+
+
+def _bound(value: Lazy | Scalar | None, default: float) -> Lazy | Scalar:
+    return default if value is None else value
+
+
+add = _binary("add", "gray", lambda x, other: x + other, lambda grad: grad, lambda grad: grad)
+sub = _binary(
+    "sub", "gray", lambda x, other: x - other, lambda grad: grad, lambda grad: -grad, dtype=_signed
+)
+mul = _binary(
+    "mul",
+    "gray",
+    lambda x, other: x * other,
+    lambda grad, other: grad * other,
+    lambda grad, x: grad * x,
+)
+div = _binary(
+    "div",
+    "gray",
+    lambda x, other: x / other,
+    lambda grad, other: grad / other,
+    # Dividing twice, because the divisor's square may overflow.
+    lambda grad, x, other: -grad * (x / other / other),
+    dtype=floating,
+)
+pow = _binary("pow", "black", _power, _power_base_gradient, _power_exponent_gradient)
+floor_divide = register(
+    "floor_divide", _floor_divide, scalar_operands=("x", "other"), dtype=_signed
+)
+remainder = _binary(
+    "remainder",
+    "unlisted",
+    lambda x, other: x - _floor_divide(x, other) * other,
+    lambda grad: grad,
+    lambda grad, x, other: -grad * _floor_divide(x, other),
+    dtype=_signed,
+)
+maximum = _binary(
+    "maximum",
+    "clear",
+    lambda x, other: call("maximum", x, other),
+    lambda grad, x, other: _tie_share(grad, x, other, x < other),
+    lambda grad, x, other: _tie_share(grad, other, x, other < x),
+)
+minimum = _binary(
+    "minimum",
+    "clear",
+    lambda x, other: call("minimum", x, other),
+    lambda grad, x, other: _tie_share(grad, x, other, x > other),
+    lambda grad, x, other: _tie_share(grad, other, x, other > x),
+)
+clamp = register(
+    "clamp",
+    _clamp,
+    scalar_operands=("min", "max"),
+    gradients={
+        "x": lambda grad, x, min, max: where(
+            (x >= _bound(min, -math.inf)) & (x <= _bound(max, math.inf)), grad, 0
+        ),
+        "min": lambda grad, x, min, max: where((x < min) & (min < _bound(max, math.inf)), grad, 0),
+        "max": lambda grad, x, min, max: where((x > max) | (max < _bound(min, -math.inf)), grad, 0),
+    },
+)
+
+neg = register("neg", lambda x: -x, gradients={"x": lambda grad: -grad}, dtype=_signed)
+abs = register(
+    "abs",
+    lambda x: x.then("absolute"),
+    gradients={"x": lambda grad, x: grad * where(x > 0, 1.0, where(x < 0, -1.0, 0.0))},
+    dtype=_signed,
+)
+floor = register(
+    "floor",
+    lambda x: x.then("floor") if x.dtype.is_floating_point else x,
+    gradients={"x": lambda grad: grad.constant(0, shape=grad.shape)},
+)
+square = register(
+    "square", lambda x: x * x, op_class="black", gradients={"x": lambda grad, x: grad * (2 * x)}
+)
+reciprocal = unary(
+    "reciprocal", "black", lambda x: 1 / x, lambda grad, result: -grad * (result * result)
+)
+sqrt = unary("sqrt", "gray", lambda x: x.then("sqrt"), lambda grad, result: grad / (2 * result))
+rsqrt = unary(
+    "rsqrt",
+    "black",
+    lambda x: 1 / x.then("sqrt"),
+    lambda grad, result: -0.5 * grad * (result * result * result),
+)
+exp = unary("exp", "black", lambda x: x.then("exp"), lambda grad, result: grad * result)
+log = unary("log", "black", lambda x: x.then("log"), lambda grad, x: grad / x)
+log1p = unary("log1p", "black", lambda x: x.then("log1p"), lambda grad, x: grad / (1 + x))
+sin = unary("sin", "unlisted", lambda x: x.then("sin"), lambda grad, x: grad * x.then("cos"))
+cos = unary("cos", "unlisted", lambda x: x.then("cos"), lambda grad, x: -grad * x.then("sin"))

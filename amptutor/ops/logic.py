@@ -1,0 +1,68 @@
+"""Comparisons, boolean logic and selection by a mask."""
+
+import math
+
+from amptutor.core import lazy
+from amptutor.core.dtypes import Scalar, boolean
+from amptutor.core.lazy import Lazy
+from amptutor.core.op import Lowering, Op
+from amptutor.ops.registry import define, register
+
+
+def _predicate(name: str, lower: Lowering) -> Op:
+    return register(name, lower, dtype=lambda call: boolean, scalar_operands=("x", "other"))
+
+
+def _truth(value: Lazy | Scalar) -> Lazy | Scalar:
+    return value.to(boolean) if isinstance(value, Lazy) else bool(value)
+
+
+def _real(x: Lazy) -> Lazy:
+    return x if x.dtype.is_floating_point else x * 1.0
+
+
+def _check_mask(mask: Lazy) -> Lazy:
+    if mask.dtype is not boolean:
+        raise TypeError("the mask must be boolean. Make one with a comparison or with .bool().")
+    return mask
+
+
+eq = _predicate("eq", lambda x, other: lazy.call("equal", x, other))
+ne = _predicate("ne", lambda x, other: lazy.call("not_equal", x, other))
+lt = _predicate("lt", lambda x, other: x < other)
+le = _predicate("le", lambda x, other: x <= other)
+gt = _predicate("gt", lambda x, other: x > other)
+ge = _predicate("ge", lambda x, other: x >= other)
+logical_and = _predicate("logical_and", lambda x, other: lazy.call("and", _truth(x), _truth(other)))
+logical_or = _predicate("logical_or", lambda x, other: lazy.call("or", _truth(x), _truth(other)))
+logical_not = _predicate("logical_not", lambda x: ~x.to(boolean))
+isfinite = _predicate("isfinite", lambda x: _real(x).then("is_finite"))
+isnan = _predicate("isnan", lambda x: x.differs(x))
+isinf = _predicate("isinf", lambda x: abs(_real(x)).equals(math.inf))
+
+
+@define(
+    "where",
+    op_class="clear",
+    never_cast=("condition",),
+    scalar_operands=("x", "other"),
+    gradients={
+        "x": lambda grad, condition: lazy.where(condition, grad, 0),
+        "other": lambda grad, condition: lazy.where(condition, 0, grad),
+    },
+)
+def where(condition: Lazy, x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
+    return lazy.where(_check_mask(condition), x, other)
+
+
+@define(
+    "masked_fill",
+    never_cast=("mask", "value"),
+    gradients={
+        "x": lambda grad, mask: lazy.where(mask, 0, grad),
+        "value": lambda grad, mask: lazy.where(mask, grad, 0),
+    },
+)
+def masked_fill(x: Lazy, mask: Lazy, value: Lazy | Scalar) -> Lazy:
+    """The value is rounded to the dtype of x: in float16, -1e9 fills with -inf."""
+    return lazy.where(_check_mask(mask), value, x)

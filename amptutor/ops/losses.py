@@ -1,0 +1,192 @@
+"""Losses. They are black: a sum over a batch, or a log of a small number, needs float32."""
+
+from typing import NamedTuple
+
+from amptutor.core.checks import check_choice, check_number
+from amptutor.core.dtypes import DType
+from amptutor.core.lazy import Lazy, where
+from amptutor.core.op import Call, floating, promoted
+from amptutor.ops.activations import log_probabilities
+from amptutor.ops.registry import define
+
+
+def reduce_losses(losses: Lazy, reduction: str, count: Lazy | int | None = None) -> Lazy:
+    if check_choice("reduction", reduction, ("mean", "sum", "none")) == "none":
+        return losses
+    if not losses.size:
+        raise ValueError("the batch is empty, so it has no loss. Pass at least one example.")
+    total = losses.sum()
+    return total if reduction == "sum" else total / (losses.size if count is None else count)
+
+
+def loss_share(grad: Lazy, reduction: str, count: Lazy | int) -> Lazy:
+    """The gradient that reaches each element's loss."""
+    return grad / count if reduction == "mean" else grad
+
+
+def check_same_shape(x: Lazy, target: Lazy) -> None:
+    # PyTorch broadcasts with a warning, and (N, 1) against (N,) then trains on nonsense.
+    if x.shape != target.shape:
+        raise ValueError(
+            f"the prediction has shape {x.shape} but the target {target.shape}. "
+            "Make them equal with reshape, squeeze or expand."
+        )
+
+
+class _Targets(NamedTuple):
+    axis: int
+    mass: Lazy  # shaped like the scores: how much each class counts for each example
+    total: Lazy  # the mass summed over classes, with that axis kept
+    count: Lazy | int  # what a mean divides by
+
+
+def _targets(
+    x: Lazy, target: Lazy, weight: Lazy | None, ignore_index: int, label_smoothing: float
+) -> _Targets:
+    if not x.ndim:
+        raise ValueError("expected scores of shape (batch, classes), but got a scalar.")
+    axis = min(1, x.ndim - 1)
+    classes = x.shape[axis]
+    label_shape = x.shape[:axis] + x.shape[axis + 1 :]
+    class_weight = x.constant(1)
+    if weight is not None:
+        if weight.shape != (classes,):
+            raise ValueError(f"weight must have shape ({classes},), one entry for each class.")
+        class_weight = weight.reshape((classes,) + (1,) * (x.ndim - axis - 1))
+    smoothing = check_number("label_smoothing", label_smoothing, at_least=0, at_most=1)
+
+    if target.dtype.is_floating_point and target.shape == x.shape:
+        mass = (target.to(x.dtype) * (1 - smoothing) + smoothing / classes) * class_weight
+        return _Targets(axis, mass, mass.sum(axis, keep=True), x.size // max(classes, 1))
+    if not target.dtype.is_integer:
+        raise TypeError("class labels must be integers. Convert them with .long() or .astype(int).")
+    if target.shape != label_shape:
+        raise ValueError(
+            f"scores of shape {x.shape} need labels of shape {label_shape}, one for each example, "
+            f"but got {target.shape}."
+        )
+    labels = target.unsqueeze(axis)
+    counted = labels.differs(ignore_index)
+    labels.require(
+        ~counted | ((labels >= 0) & (labels < classes)),
+        f"labels must be from 0 to {classes - 1} for {classes} classes, but got {{value}}. "
+        "Check the labels and the size of the last layer.",
+    )
+    mass = (x.positions(axis).equals(labels) & counted).to(x.dtype)
+    if weight is None:
+        total = counted.to(x.dtype)
+    else:
+        mass = mass * class_weight
+        total = mass.sum(axis, keep=True)
+    count = total.sum()
+    if smoothing:
+        mass = mass * (1 - smoothing) + where(counted, class_weight * (smoothing / classes), 0)
+        total = mass.sum(axis, keep=True)
+    return _Targets(axis, mass, total, count)
+
+
+def _negative_likelihood(log_probability: Lazy, targets: _Targets, reduction: str) -> Lazy:
+    # A class that is ruled out with -inf, and is not the target, must not give 0 * inf.
+    terms = where(targets.mass.equals(0), 0, -targets.mass * log_probability)
+    return reduce_losses(terms.sum(targets.axis), reduction, targets.count)
+
+
+def _example_share(grad: Lazy, targets: _Targets, reduction: str) -> Lazy:
+    if reduction == "none":
+        return grad.unsqueeze(targets.axis)
+    share = loss_share(grad, reduction, targets.count)
+    # With every label ignored the mean is 0 / 0, and its gradient is 0.
+    return where(targets.count.equals(0), 0, share) if isinstance(targets.count, Lazy) else share
+
+
+def _cross_entropy_gradient(
+    grad: Lazy,
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Lazy:
+    targets = _targets(x, target, weight, ignore_index, label_smoothing)
+    predicted = log_probabilities(x, targets.axis).then("exp")
+    return (predicted * targets.total - targets.mass) * _example_share(grad, targets, reduction)
+
+
+def _soft_target_gradient(
+    grad: Lazy, x: Lazy, target: Lazy, weight: Lazy | None, reduction: str, label_smoothing: float
+) -> Lazy:
+    # The loss is linear in the target, so its slope is the loss's term for a target of ones.
+    targets = _targets(x, target.constant(1, shape=x.shape), weight, -1, 0.0)
+    slope = -targets.mass * (1 - label_smoothing) * log_probabilities(x, targets.axis)
+    return slope * _example_share(grad, targets, reduction)
+
+
+def _scores_dtype(call: Call) -> DType:
+    if not (dtype := promoted(call)).is_floating_point:
+        raise TypeError("the scores must be floating point. Are scores and labels swapped?")
+    return dtype
+
+
+@define(
+    "cross_entropy",
+    op_class="black",
+    dtype=_scores_dtype,
+    never_cast=("target",),
+    gradients={"x": _cross_entropy_gradient, "target": _soft_target_gradient},
+)
+def cross_entropy(
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Lazy:
+    targets = _targets(x, target, weight, ignore_index, label_smoothing)
+    return _negative_likelihood(log_probabilities(x, targets.axis), targets, reduction)
+
+
+def _nll_gradient(
+    grad: Lazy,
+    input_shape: tuple[int, ...],
+    target: Lazy,
+    weight: Lazy | None,
+    ignore_index: int,
+    reduction: str,
+) -> Lazy:
+    targets = _targets(grad.constant(0, shape=input_shape), target, weight, ignore_index, 0.0)
+    return -targets.mass * _example_share(grad, targets, reduction)
+
+
+@define(
+    "nll_loss",
+    op_class="black",
+    dtype=_scores_dtype,
+    never_cast=("target",),
+    gradients={"x": _nll_gradient},
+)
+def nll_loss(x: Lazy, target: Lazy, weight: Lazy | None, ignore_index: int, reduction: str) -> Lazy:
+    if not target.dtype.is_integer:
+        raise TypeError("class labels must be integers. Convert them with .long() or .astype(int).")
+    return _negative_likelihood(x, _targets(x, target, weight, ignore_index, 0.0), reduction)
+
+
+def _squared_error_gradient(grad: Lazy, x: Lazy, target: Lazy, reduction: str) -> Lazy:
+    return 2 * (x - target) * loss_share(grad, reduction, x.size)
+
+
+@define(
+    "mse_loss",
+    op_class="black",
+    dtype=floating,
+    gradients={
+        "x": _squared_error_gradient,
+        "target": lambda grad, x, target, reduction: _squared_error_gradient(
+            grad, target, x, reduction
+        ),
+    },
+)
+def mse_loss(x: Lazy, target: Lazy, reduction: str) -> Lazy:
+    check_same_shape(x, target)
+    return reduce_losses((x - target) * (x - target), reduction)
