@@ -201,8 +201,9 @@ def define(
     parameters: tuple[Parameter, ...],
     body: str,
     files: tuple[str, ...],
-    max_threads: int,
+    bounds: tuple[int, ...],
 ) -> Function:
+    """`bounds` is the most threads in a block, and then the blocks to leave registers for."""
     layout = np.dtype([(name, _numpy_type(c_type)) for c_type, name in parameters], align=True)
     if layout.itemsize > MAX_PARAMETER_BYTES:
         raise TooManyParametersError(f"The parameters of a {kind} take {layout.itemsize} bytes.")
@@ -215,8 +216,8 @@ def define(
     declarations = ",\n".join(f"    {c_type} {name}" for c_type, name in parameters)
     rest = f"(\n{declarations}) {{\n{checks}{textwrap.indent(body, '  ')}\n}}\n"
     name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
-    text = f'extern "C" __global__ void __launch_bounds__({max_threads}) {name}{rest}'
-    return Function(name, text, parameters, files, max_threads)
+    opening = f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))})'
+    return Function(name, f"{opening} {name}{rest}", parameters, files, bounds[0])
 
 
 class Signature:
@@ -239,9 +240,9 @@ class Signature:
         grid: tuple[int, int],
         block: int,
         files: tuple[str, ...] = (),
-        max_threads: int = THREADS,
+        bounds: tuple[int, ...] = (THREADS,),
     ) -> Launch:
-        function = define(kind, tuple(self._parameters), "\n".join(body), files, max_threads)
+        function = define(kind, tuple(self._parameters), "\n".join(body), files, bounds)
         return function.call(grid, block, self._arguments)
 
 

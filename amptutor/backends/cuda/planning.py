@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amptutor.backends.cuda.convolutions import plan_convolution
 from amptutor.backends.cuda.launches import (
     THREADS,
     Address,
@@ -15,12 +16,7 @@ from amptutor.backends.cuda.launches import (
     module_source,
 )
 from amptutor.backends.cuda.maps import plan_map
-from amptutor.backends.cuda.products import (
-    UsesTensorCores,
-    has_tensor_cores,
-    plan_convolution,
-    plan_matmul,
-)
+from amptutor.backends.cuda.products import UsesTensorCores, has_tensor_cores, plan_matmul
 from amptutor.backends.cuda.reductions import plan_reduce
 from amptutor.backends.cuda.scatter import plan_scatter_add
 from amptutor.core.dtypes import HostArray, int64

@@ -1,7 +1,7 @@
-"""Matrix products and convolutions, all as instances of the template in kernels/gemm.cu."""
+"""Launches of the template in kernels/gemm.cu, and the matrix product as the simplest of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from amptutor.backends.cuda.launches import (
@@ -18,8 +18,6 @@ from amptutor.core.dtypes import DType, bfloat16, float16, float64
 from amptutor.core.errors import DeviceError
 from amptutor.core.primitives import (
     Buffer,
-    Convolution,
-    ConvolutionGeometry,
     Map,
     Matmul,
     Operand,
@@ -40,7 +38,7 @@ def has_tensor_cores(capability: tuple[int, int], dtype: DType) -> bool:
     )
 
 
-class _Matrices(NamedTuple):
+class Matrices(NamedTuple):
     """An operand, seen through a struct of kernels/layouts.cu."""
 
     data: Address
@@ -55,125 +53,75 @@ class _Matrices(NamedTuple):
         return widest if math.gcd(self.run, self.data.offset) % widest == 0 else 1
 
 
-def _dense(
+def dense(
     data: Address, batch_stride: int, line_stride: int, line_length: int, *, along_depth: bool
-) -> _Matrices:
+) -> Matrices:
     fields = {"batch_stride": batch_stride, "line_stride": line_stride}
     run = math.gcd(batch_stride, line_stride, line_length)
-    return _Matrices(data, "Dense", fields, along_depth, run)
+    return Matrices(data, "Dense", fields, along_depth, run)
 
 
-class _Product(NamedTuple):
+def grid(
+    batch_stride: int,
+    outer_stride: int,
+    *,
+    size: Sequence[int] = (1, 1),
+    strides: Sequence[int] = (0, 0),
+) -> dict[str, Any]:
+    """The fields of a `Grid`. By default its lines are simply `outer_stride` apart."""
+    return {
+        "batch_stride": batch_stride,
+        "outer_stride": outer_stride,
+        "vertical_stride": strides[0],
+        "horizontal_stride": strides[1],
+        "height": divisor(size[0]),
+        "width": divisor(size[1]),
+    }
+
+
+class Product(NamedTuple):
     batch: int
     rows: int
     columns: int
     depth: int
-    left: _Matrices
-    right: _Matrices
-    target: Buffer
-    batch_stride: int
-    row_stride: int
+    left: Matrices
+    right: Matrices
+    target: Address
+    grid: dict[str, Any]
     bias: Address | None = None
     bias_batch_stride: int = 0
+
+    @property
+    def fills_target(self) -> bool:
+        return self.batch * self.rows * self.columns == self.target.buffer.size
 
 
 def plan_matmul(kernel: Matmul, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
     batch, rows, columns, depth, left, right, bias, target = kernel
 
-    def matrices(operand: Operand, length: int, stride: int, depth_stride: int) -> _Matrices:
+    def matrices(operand: Operand, length: int, stride: int, depth_stride: int) -> Matrices:
         data, batch_stride = Address(operand.buffer, operand.offset), operand.strides[0]
         if depth_stride == 1 or (depth == 1 and stride != 1):
-            return _dense(data, batch_stride, stride, depth, along_depth=True)
+            return dense(data, batch_stride, stride, depth, along_depth=True)
         assert stride == 1 or length == 1, "A matrix must be dense along one of its axes."
-        return _dense(data, batch_stride, depth_stride, length, along_depth=False)
+        return dense(data, batch_stride, depth_stride, length, along_depth=False)
 
     gathering = []
     if bias is not None and columns > 1 and bias.strides != (1,):
         strided, bias = bias, Operand(Buffer(columns, bias.buffer.dtype), (1,))
         gathering = plan_map(Map((columns,), (load(strided),), (Store(0, bias),)))
-    product = _Product(
+    product = Product(
         *(batch, rows, columns, depth),
         left=matrices(left, rows, left.strides[1], left.strides[2]),
         right=matrices(right, columns, right.strides[2], right.strides[1]),
-        target=target,
-        batch_stride=rows * columns,
-        row_stride=columns,
+        target=Address(target),
+        grid=grid(rows * columns, columns),
         bias=None if bias is None else Address(bias.buffer, bias.offset),
     )
-    return gathering + _plan("matmul", product, uses_tensor_cores)
+    return gathering + plan_product("matmul", product, uses_tensor_cores)
 
 
-def _windows(
-    layout: str, buffer: Buffer, geometry: ConvolutionGeometry, channels: int, *, along_depth: bool
-) -> _Matrices:
-    """A tensor as `Patches` or `Readers`. For a pointwise filter both are the tensor itself."""
-    in_group = channels // geometry.groups
-    if (geometry.kernel, geometry.stride, geometry.padding) == ((1, 1), (1, 1), (0, 0)):
-        return _dense(Address(buffer), in_group, channels, in_group, along_depth=along_depth)
-    vertical, horizontal = (
-        {
-            "in_length": divisor(geometry.in_size[axis]),
-            "out_length": divisor(geometry.out_size[axis]),
-            "taps": divisor(geometry.kernel[axis]),
-            "stride": divisor(geometry.stride[axis]),
-            "padding": geometry.padding[axis],
-            "dilation": geometry.dilation[axis],
-        }
-        for axis in range(2)
-    )
-    fields = {
-        "vertical": vertical,
-        "horizontal": horizontal,
-        "group_channels": divisor(in_group),
-        "channels": channels,
-    }
-    return _Matrices(Address(buffer), layout, fields, along_depth, in_group)
-
-
-def plan_convolution(kernel: Convolution, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
-    """Each group is one product of the batch."""
-    computes, geometry, image, weight, result, bias = kernel
-    groups, in_channels, out_channels = geometry.groups, geometry.in_channels, geometry.out_channels
-    channels, filters = in_channels // groups, out_channels // groups
-    in_pixels = geometry.batch * math.prod(geometry.in_size)
-    out_pixels = geometry.batch * math.prod(geometry.out_size)
-    taps = math.prod(geometry.kernel)
-    patch = taps * channels
-    _require_indexable(in_pixels, out_pixels)
-    if computes == "result":
-        product = _Product(
-            *(groups, out_pixels, filters, patch),
-            left=_windows("Patches", image, geometry, in_channels, along_depth=True),
-            right=_dense(Address(weight), filters * patch, patch, patch, along_depth=True),
-            target=result,
-            batch_stride=filters,
-            row_stride=out_channels,
-            bias=None if bias is None else Address(bias),
-            bias_batch_stride=filters,
-        )
-    elif computes == "weight":
-        product = _Product(
-            *(groups, filters, patch, out_pixels),
-            left=_dense(Address(result), filters, out_channels, filters, along_depth=False),
-            right=_windows("Patches", image, geometry, in_channels, along_depth=False),
-            target=weight,
-            batch_stride=filters * patch,
-            row_stride=patch,
-        )
-    else:
-        fields = {"group_filters": divisor(filters), "taps": taps, "group_channels": channels}
-        product = _Product(
-            *(groups, in_pixels, channels, taps * filters),
-            left=_windows("Readers", result, geometry, out_channels, along_depth=True),
-            right=_Matrices(Address(weight), "Filters", fields, along_depth=False, run=channels),
-            target=image,
-            batch_stride=channels,
-            row_stride=in_channels,
-        )
-    return _plan(f"convolution_{computes}", product, uses_tensor_cores)
-
-
-def _require_indexable(*lengths: int) -> None:
+def require_indexable(*lengths: int) -> None:
     if max(lengths) > _LONGEST_AXIS:
         raise DeviceError(
             f"On a GPU, a matrix has at most {_LONGEST_AXIS:,} rows, columns or pixels, but this "
@@ -181,44 +129,46 @@ def _require_indexable(*lengths: int) -> None:
         )
 
 
-def _tiling(product: _Product, tile: int) -> tuple[int, int]:
-    """The number of tiles, and the depth of the parts that they must be split into."""
+def _tiling(product: Product, tile: int) -> tuple[int, int, int]:
+    """The number of tiles, and the number and depth of the parts that each is split into."""
     tiles = product.batch * ceil_divide(product.rows, tile) * ceil_divide(product.columns, tile)
-    splits = max(1, min(_WANTED_BLOCKS // tiles, product.depth // _SHORTEST_SPLIT))
-    return tiles, ceil_divide(product.depth, splits * _SLICE_DEPTH) * _SLICE_DEPTH
+    most = min(_WANTED_BLOCKS // tiles, product.depth // _SHORTEST_SPLIT)
+    if most < 2 or not product.fills_target:
+        return tiles, 1, product.depth
+    split_depth = ceil_divide(product.depth, most * _SLICE_DEPTH) * _SLICE_DEPTH
+    return tiles, ceil_divide(product.depth, split_depth), split_depth
 
 
-def _tile_size(product: _Product) -> int:
+def _tile_size(product: Product) -> int:
     """A large tile loads half as much for each sum, but needs more work and more registers."""
-    tiles, split_depth = _tiling(product, 128)
-    fills_gpu = tiles * ceil_divide(product.depth, split_depth) >= _WANTED_BLOCKS // 2
+    tiles, splits, _ = _tiling(product, 128)
+    fills_gpu = tiles * splits >= _WANTED_BLOCKS // 2
     is_lean = min(product.left.width, product.right.width) > 1
     fits = product.left.data.buffer.dtype is not float64
     return 128 if fills_gpu and is_lean and fits and min(product.rows, product.columns) > 64 else 64
 
 
-def _plan(kind: str, product: _Product, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
-    _require_indexable(product.rows, product.columns, product.depth)
+def plan_product(kind: str, product: Product, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
+    require_indexable(product.rows, product.columns, product.depth)
     dtype, target = product.left.data.buffer.dtype, product.target
     c_type = C_TYPES[dtype]
     tile = _tile_size(product)
-    tiles, split_depth = _tiling(product, tile)
-    splits = ceil_divide(product.depth, split_depth)
-    written = target if splits == 1 else Buffer(splits * target.size, dtype.compute)
+    tiles, splits, split_depth = _tiling(product, tile)
+    written = target
+    if splits > 1:
+        written = Address(Buffer(splits * target.buffer.size, dtype.compute))
 
     signature = Signature()
     for name, side in (("left", product.left), ("right", product.right)):
         signature.add(f"const Pack<{c_type}, {side.width}>* __restrict__", name, side.data)
         signature.add(side.layout, f"{name}_layout", side.fields)
     signature.add(f"const {c_type}* __restrict__", "bias", product.bias)
-    rounded = Address(written) if written.dtype.is_half else None
-    unrounded = None if written.dtype.is_half else Address(written)
+    rounded, unrounded = (written, None) if written.buffer.dtype.is_half else (None, written)
     signature.add(f"{c_type}* __restrict__", "rounded", rounded)
     signature.add(f"{C_TYPES[dtype.compute]}* __restrict__", "unrounded", unrounded)
     sizes = {
-        "batch_stride": product.batch_stride,
-        "row_stride": product.row_stride,
-        "split_stride": target.size,
+        "target": product.grid,
+        "split_stride": target.buffer.size,
         "bias_batch_stride": product.bias_batch_stride,
         "row_tiles": divisor(ceil_divide(product.rows, tile)),
         "column_tiles": divisor(ceil_divide(product.columns, tile)),
@@ -229,9 +179,12 @@ def _plan(kind: str, product: _Product, uses_tensor_cores: UsesTensorCores) -> l
     }
     signature.add("Product", "product", sizes)
 
-    engine, file = (
-        ("TensorCoreEngine", "tensor_cores") if uses_tensor_cores(dtype) else ("FmaEngine", "fma")
-    )
+    # With two blocks on a multiprocessor, one computes while the other waits for memory.
+    # The FMA engine would have to spill registers for that.
+    if uses_tensor_cores(dtype):
+        engine, file, resident_blocks = "TensorCoreEngine", "tensor_cores", 2
+    else:
+        engine, file, resident_blocks = "FmaEngine", "fma", 1
     directions = f"{product.left.along_depth}, {product.right.along_depth}".lower()
     body = [
         f"gemm<{engine}<{c_type}, {tile}>, {directions}>(",
@@ -243,6 +196,6 @@ def _plan(kind: str, product: _Product, uses_tensor_cores: UsesTensorCores) -> l
         grid=(tiles, splits),
         block=2 * tile,
         files=("layouts", "gemm", file),
-        max_threads=2 * tile,
+        bounds=(2 * tile, resident_blocks),
     )
-    return [launch] if splits == 1 else [launch, *add_parts(written, target)]
+    return [launch] if splits == 1 else [launch, *add_parts(written.buffer, target.buffer)]

@@ -17,12 +17,13 @@ struct FmaEngine {
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         const unsigned row = AlongDepth ? line : position + lane;
-        quads[AlongDepth ? position + lane : line][row / 4].lanes[row % 4] = widen(pack.lanes[lane]);
+        const unsigned d = AlongDepth ? position + lane : line;
+        quads[d][row / 4].lanes[row % 4] = widen(pack.lanes[lane]);
       }
     }
   };
 
-  Wide<T> sums[2][squares_across][4][4];
+  Quad sums[2][squares_across][4];
 
   __device__ static unsigned row_quad(int down) { return threadIdx.x / 16 + down * (Tile / 8); }
   __device__ static unsigned column_quad(int across) { return threadIdx.x % 16 + across * 16; }
@@ -39,7 +40,7 @@ struct FmaEngine {
         for (int row = 0; row < 4; ++row) {
 #pragma unroll
           for (int column = 0; column < 4; ++column) {
-            Wide<T>& sum = sums[square % 2][square / 2][row][column];
+            Wide<T>& sum = sums[square % 2][square / 2][row].lanes[column];
             sum = multiply_add(rows.lanes[row], columns.lanes[column], sum);
           }
         }
@@ -47,14 +48,14 @@ struct FmaEngine {
     }
   }
 
-  template <class Output>
-  __device__ __forceinline__ void finish(const Output& output) {
+  // Writes out the upper or the lower half of the tile.
+  template <class Rows>
+  __device__ __forceinline__ void hand_over(int half, Rows& half_tile) const {
 #pragma unroll
-    for (int square = 0; square < 2 * squares_across; ++square) {
+    for (int across = 0; across < squares_across; ++across) {
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
-        output.put(row_quad(square % 2) * 4 + row, column_quad(square / 2) * 4,
-                   sums[square % 2][square / 2][row]);
+        half_tile[row_quad(0) * 4 + row][column_quad(across)] = sums[half][across][row];
       }
     }
   }

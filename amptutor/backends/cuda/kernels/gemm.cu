@@ -5,7 +5,8 @@
 // An Engine (fma.cu or tensor_cores.cu) lays out the slices and multiplies them.
 
 struct Product {
-  long long batch_stride, row_stride, split_stride, bias_batch_stride;  // of target and bias
+  Grid target;
+  long long split_stride, bias_batch_stride;
   Divisor row_tiles, column_tiles;
   unsigned rows, columns, depth, split_depth;
 };
@@ -46,64 +47,44 @@ struct Loader {
   }
 };
 
-// Stores runs of neighboring sums: rounded to T, or else as they are.
-template <class T>
-struct Output {
-  T* rounded;
-  Wide<T>* unrounded;
-  const T* bias;
-  long long start, row_stride;
-  unsigned first_row, first_column, rows, columns;
-
-  template <class Stored, int Width>
-  __device__ __forceinline__ static void store(Stored* target, const Wide<T> (&sums)[Width],
-                                               unsigned room) {
-    Pack<Stored, Width> pack;
+// Stores as many of four neighboring sums as there is room for.
+template <class Stored, class Sum>
+__device__ inline void store_quad(Stored* target, Pack<Sum, 4> sums, unsigned room) {
+  Pack<Stored, 4> quad;
 #pragma unroll
-    for (int lane = 0; lane < Width; ++lane) pack.lanes[lane] = narrow<Stored>(sums[lane]);
-    if (room >= Width && (unsigned long long)target % alignof(Pack<Stored, Width>) == 0) {
-      *reinterpret_cast<Pack<Stored, Width>*>(target) = pack;
-      return;
-    }
-#pragma unroll
-    for (int lane = 0; lane < Width; ++lane) {
-      if (lane < room) target[lane] = pack.lanes[lane];
-    }
+  for (int lane = 0; lane < 4; ++lane) quad.lanes[lane] = narrow<Stored>(sums.lanes[lane]);
+  if (room >= 4 && (unsigned long long)target % alignof(Pack<Stored, 4>) == 0) {
+    *reinterpret_cast<Pack<Stored, 4>*>(target) = quad;
+    return;
   }
-
-  template <int Width>
-  __device__ __forceinline__ void put(unsigned row, unsigned column, Wide<T> (&sums)[Width]) const {
-    row += first_row;
-    column += first_column;
-    if (row >= rows || column >= columns) return;
-    const unsigned room = columns - column;
 #pragma unroll
-    for (int lane = 0; lane < Width; ++lane) {
-      if (bias && lane < room) sums[lane] += widen(bias[column + lane]);
-    }
-    const long long offset = start + row * row_stride + column;
-    if (sizeof(T) == 2 && rounded) {
-      store(rounded + offset, sums, room);
-    } else {
-      store(unrounded + offset, sums, room);
-    }
+  for (int lane = 0; lane < 4; ++lane) {
+    if (lane < room) target[lane] = quad.lanes[lane];
   }
-};
+}
 
 // blockIdx.x is the matrix and the tile. blockIdx.y is the part of the depth: if there are
 // several, each has a target of its own, and another kernel adds those up in a fixed order.
+// The target is `rounded` if that is given, else `unrounded`.
 template <class Engine, bool LeftAlongDepth, bool RightAlongDepth, class T, int LeftWidth,
           class LeftLayout, int RightWidth, class RightLayout>
 __device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLayout left_layout,
                                      const Pack<T, RightWidth>* right_data,
                                      RightLayout right_layout, const T* bias, T* rounded,
                                      Wide<T>* unrounded, Product product) {
-  __shared__ typename Engine::template Slice<LeftAlongDepth> left_slices[2];
-  __shared__ typename Engine::template Slice<RightAlongDepth> right_slices[2];
+  constexpr unsigned tile = Engine::tile, quads_across = tile / 4;
+  using Quad = Pack<Wide<T>, 4>;
+  __shared__ union {
+    struct {
+      typename Engine::template Slice<LeftAlongDepth> left[2];
+      typename Engine::template Slice<RightAlongDepth> right[2];
+    } slices;
+    Quad half_tile[tile / 2][quads_across + 2];  // Spare quads spread the rows over the banks.
+  } shared;
 
   unsigned batch = blockIdx.x;
-  const unsigned first_column = peel(batch, product.column_tiles) * Engine::tile;
-  const unsigned first_row = peel(batch, product.row_tiles) * Engine::tile;
+  const unsigned first_column = peel(batch, product.column_tiles) * tile;
+  const unsigned first_row = peel(batch, product.row_tiles) * tile;
   const unsigned begin = blockIdx.y * product.split_depth;
   const unsigned end = min(begin + product.split_depth, product.depth);
   Loader<Engine, LeftAlongDepth, T, LeftWidth, LeftLayout> left{
@@ -118,20 +99,47 @@ __device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLa
   // the others reach only once they have multiplied it.
 #pragma unroll 1
   for (unsigned depth = begin, turn = 0; depth < end; turn ^= 1) {
-    left.deposit(left_slices[turn]);
-    right.deposit(right_slices[turn]);
+    left.deposit(shared.slices.left[turn]);
+    right.deposit(shared.slices.right[turn]);
     __syncthreads();
     depth += Engine::depth;
     if (depth < end) {
       left.fetch(depth, end);
       right.fetch(depth, end);
     }
-    engine.multiply(left_slices[turn], right_slices[turn]);
+    engine.multiply(shared.slices.left[turn], shared.slices.right[turn]);
   }
 
-  engine.finish(Output<T>{
-      rounded, unrounded,
-      bias && blockIdx.y == 0 ? bias + batch * product.bias_batch_stride : nullptr,
-      batch * product.batch_stride + blockIdx.y * product.split_stride, product.row_stride,
-      first_row, first_column, product.rows, product.columns});
+  // The sums leave through shared memory, so that neighboring threads store neighboring columns.
+  const unsigned quad = threadIdx.x % quads_across, column = first_column + 4 * quad;
+  const unsigned room = column < product.columns ? product.columns - column : 0;
+  Quad added{};
+#pragma unroll
+  for (int lane = 0; lane < 4; ++lane) {
+    if (bias && blockIdx.y == 0 && lane < room) {
+      added.lanes[lane] = widen(bias[batch * product.bias_batch_stride + column + lane]);
+    }
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    __syncthreads();
+    engine.hand_over(half, shared.half_tile);
+    __syncthreads();
+    const unsigned top = first_row + half * (tile / 2);
+#pragma unroll 1
+    for (unsigned row = threadIdx.x / quads_across; row < tile / 2;
+         row += Engine::threads / quads_across) {
+      if (room == 0 || top + row >= product.rows) break;
+      Quad sums = shared.half_tile[row][quad];
+#pragma unroll
+      for (int lane = 0; lane < 4; ++lane) sums.lanes[lane] += added.lanes[lane];
+      const long long offset =
+          blockIdx.y * product.split_stride + product.target.locate(batch, top + row, column);
+      if (sizeof(T) == 2 && rounded) {
+        store_quad(rounded + offset, sums, room);
+      } else {
+        store_quad(unrounded + offset, sums, room);
+      }
+    }
+  }
 }

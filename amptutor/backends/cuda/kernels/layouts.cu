@@ -12,69 +12,57 @@ struct Dense {
   }
 };
 
-// One spatial axis of a convolution.
-struct Axis {
-  Divisor in_length, out_length, taps, stride;
-  unsigned padding, dilation;
+// A window that slides along one spatial axis.
+struct Window {
+  Divisor places, taps;
+  int length, stride, padding, dilation;
 
-  // The input coordinate under a tap. In the padding it wraps or exceeds `in_length`.
-  __device__ unsigned input(unsigned output, unsigned tap) const {
-    return output * stride.value + tap * dilation - padding;
-  }
-
-  // The output coordinate that read `input` with this tap; at least `out_length` if none did.
-  __device__ unsigned output(unsigned input, unsigned tap) const {
-    unsigned start = input + padding - tap * dilation;
-    const bool is_inside = int(start) >= 0;
-    return peel(start, stride) == 0 && is_inside ? start : ~0u;
+  // The coordinate under a tap. In the padding it exceeds `length`, if need be by wrapping.
+  __device__ unsigned coordinate(unsigned place, unsigned tap) const {
+    return place * stride + tap * dilation - padding;
   }
 };
 
-// The image, with a line for each pixel of the result: the patch under the filter, by tap and
+// Channels-last images, with a line for each place of the window: the patch under it, by tap and
 // then by channel. The batch is the group.
 struct Patches {
-  Axis vertical, horizontal;
+  Window vertical, horizontal;
   Divisor group_channels;
   unsigned channels;
 
-  __device__ long long locate(unsigned group, unsigned pixel, unsigned position) const {
+  __device__ long long locate(unsigned group, unsigned line, unsigned position) const {
     const unsigned channel = peel(position, group_channels) + group * group_channels.value;
-    const unsigned column = peel(pixel, horizontal.out_length);
-    const unsigned row = peel(pixel, vertical.out_length);
-    const unsigned x = horizontal.input(column, peel(position, horizontal.taps));
-    const unsigned y = vertical.input(row, position);
-    const unsigned height = vertical.in_length.value, width = horizontal.in_length.value;
+    const unsigned column = peel(line, horizontal.places), row = peel(line, vertical.places);
+    const unsigned x = horizontal.coordinate(column, peel(position, horizontal.taps));
+    const unsigned y = vertical.coordinate(row, position);
+    const unsigned height = vertical.length, width = horizontal.length;
     if (y >= height || x >= width) return ZERO;
-    return (long long)((pixel * height + y) * width + x) * channels + channel;
+    return (long long)((line * height + y) * width + x) * channels + channel;
   }
 };
 
-// The result's gradient, with a line for each pixel of the image: the results that it went
-// into, by tap and then by channel.
-struct Readers {
-  Axis vertical, horizontal;
-  Divisor group_channels;
-  unsigned channels;
-
-  __device__ long long locate(unsigned group, unsigned pixel, unsigned position) const {
-    const unsigned channel = peel(position, group_channels) + group * group_channels.value;
-    const unsigned column = peel(pixel, horizontal.in_length);
-    const unsigned row = peel(pixel, vertical.in_length);
-    const unsigned x = horizontal.output(column, peel(position, horizontal.taps));
-    const unsigned y = vertical.output(row, position);
-    const unsigned height = vertical.out_length.value, width = horizontal.out_length.value;
-    if (y >= height || x >= width) return ZERO;
-    return (long long)((pixel * height + y) * width + x) * channels + channel;
-  }
-};
-
-// The weight, with its lines of input channels in the order of `Readers`.
+// The weight, with a line of input channels for each tap and filter: the order in which
+// `Patches` reads the result's gradient.
 struct Filters {
-  Divisor group_filters;
-  unsigned taps, group_channels;
+  Divisor group_filters, taps_across;
+  unsigned filter_stride, vertical_stride, horizontal_stride;
 
   __device__ long long locate(unsigned group, unsigned line, unsigned channel) const {
     const unsigned filter = peel(line, group_filters) + group * group_filters.value;
-    return ((long long)filter * taps + line) * group_channels + channel;
+    const unsigned across = peel(line, taps_across);
+    const unsigned in_filter = line * vertical_stride + across * horizontal_stride + channel;
+    return (long long)filter * filter_stride + in_filter;
+  }
+};
+
+// The target. Its lines are the points of a grid, such as every other pixel of some images.
+struct Grid {
+  long long batch_stride, outer_stride, vertical_stride, horizontal_stride;
+  Divisor height, width;
+
+  __device__ long long locate(unsigned batch, unsigned line, unsigned position) const {
+    const unsigned x = peel(line, width), y = peel(line, height);
+    return batch * batch_stride + line * outer_stride + y * vertical_stride +
+           x * horizontal_stride + position;
   }
 };

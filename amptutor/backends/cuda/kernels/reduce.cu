@@ -11,7 +11,8 @@ struct Team {
   __device__ unsigned member() const { return (threadIdx.x >> stride_bits) & (size() - 1); }
   __device__ unsigned per_block() const { return blockDim.x >> size_bits; }
   __device__ unsigned number() const {
-    return (threadIdx.x >> (size_bits + stride_bits) << stride_bits) + (threadIdx.x & (stride() - 1));
+    const unsigned span = threadIdx.x >> (size_bits + stride_bits);
+    return span * stride() + (threadIdx.x & (stride() - 1));
   }
 };
 

@@ -113,17 +113,20 @@ struct TensorCoreEngine {
     }
   }
 
-  template <class Output>
-  __device__ __forceinline__ void finish(const Output& output) {
-    const unsigned row = warp_row() + threadIdx.x % 32 / 4;
-    const unsigned column = warp_column() + threadIdx.x % 4 * 2;
+  // Writes out the upper or the lower half of the tile.
+  template <class Rows>
+  __device__ __forceinline__ void hand_over(int half, Rows& half_tile) const {
+    if (warp_row() != half * (Tile / 2)) return;
 #pragma unroll
-    for (int eighth = 0; eighth < 2 * fragments_down; ++eighth) {
+    for (int down = 0; down < fragments_down; ++down) {
 #pragma unroll
       for (int across = 0; across < 4; ++across) {
-        const float(&c)[4] = sums[eighth / 2][across];
-        float pair[2] = {c[eighth % 2 * 2], c[eighth % 2 * 2 + 1]};
-        output.put(row + 8 * eighth, column + 8 * across, pair);
+        const unsigned column = warp_column() + 8 * across + threadIdx.x % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const unsigned row = 16 * down + i / 2 * 8 + threadIdx.x % 32 / 4;
+          half_tile[row][column / 4].lanes[column % 4 + i % 2] = sums[down][across][i];
+        }
       }
     }
   }
