@@ -162,13 +162,16 @@ class CudaBackend(Backend):
         return self.download(product, float32)
 
     @on_gpu
-    def export(self, array: CudaArray, shape: Shape, dtype: DType, **options: Any) -> Any:
+    def export(self, /, array: CudaArray, shape: Shape, dtype: DType, **options: Any) -> Any:
         self.gpu.address_of(array, math.prod(shape) * dtype.itemsize)
         return exchange.export(array, shape, dtype, options)
 
     def dlpack_device(self) -> tuple[int, int]:
         return (exchange.DLPACK_CUDA, self.gpu.index)
 
-    @on_gpu
     def adopt(self, source: Any) -> tuple[CudaArray, Shape, DType]:
-        return exchange.adopt(self.gpu, source)
+        return self._copy_in(exchange.borrow(self.gpu, source))
+
+    @on_gpu
+    def _copy_in(self, view: Any) -> tuple[CudaArray, Shape, DType]:
+        return exchange.copy_in(self.gpu, view)

@@ -102,7 +102,7 @@ class CudaExecutable(Executable):
         sizes = (aligned(size_in_bytes(buffer)) for buffer in schedule.inputs)
         self._staging_offsets = list(itertools.accumulate(sizes, initial=0))
         self._staging: Ring | None = None  # Inputs that are on the device need none.
-        self._reports = schedule.report and Ring(gpu, size_in_bytes(schedule.report))
+        self._reports = Ring(gpu, size_in_bytes(schedule.report)) if schedule.report else None
 
     @on_gpu
     def launch(

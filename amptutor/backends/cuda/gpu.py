@@ -14,12 +14,9 @@ import cupy
 from cupy.cuda import runtime
 
 from amptutor.backends.cuda.discovery import Capability, driver_version, install_command
-from amptutor.backends.cuda.launches import Function, Launch, module_source
+from amptutor.backends.cuda.launches import COMPILER_OPTIONS, Function, Launch, module_source
 from amptutor.core.errors import DeviceError
 from amptutor.core.primitives import Buffer
-
-# Without fused multiply-adds, + - * / and sqrt give NumPy's bits.
-COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _OUT_OF_MEMORY = 2  # in both the driver's and the runtime's statuses
 CUDA_ERRORS = (

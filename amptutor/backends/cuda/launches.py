@@ -30,15 +30,21 @@ C_TYPES = {
     dtypes.float32: "float",
     dtypes.float64: "double",
 }
+# Without fused multiply-adds, + - * / and sqrt give NumPy's bits.
+COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 THREADS = 256
 MAX_PARAMETER_BYTES = 4096
 MAX_GRID = (2**31 - 1, 65535)
 # Below this, positions fit the 32-bit arithmetic of `Divisor`.
 INDEX_LIMIT = 2**31
 
+# The most threads in a block, and perhaps how many blocks to leave registers for.
+Bounds = tuple[int] | tuple[int, str]
+
 # In the order of their dependencies.
 _FILES = ("common", "reduce", "layouts", "gemm", "fma", "tensor_cores", "scatter", "commit")
-_SCALARS = {name: dtype.numpy for dtype, name in C_TYPES.items() if not dtype.is_half} | {
+_SCALARS: dict[str, np.dtype[Any]] = {
+    **{name: dtype.numpy for dtype, name in C_TYPES.items() if not dtype.is_half},
     "unsigned": np.dtype(np.uint32),
     "unsigned long long": np.dtype(np.uint64),
 }
@@ -201,9 +207,8 @@ def define(
     parameters: tuple[Parameter, ...],
     body: str,
     files: tuple[str, ...],
-    bounds: tuple[int, ...],
+    bounds: Bounds,
 ) -> Function:
-    """`bounds` is the most threads in a block, and then the blocks to leave registers for."""
     layout = np.dtype([(name, _numpy_type(c_type)) for c_type, name in parameters], align=True)
     if layout.itemsize > MAX_PARAMETER_BYTES:
         raise TooManyParametersError(f"The parameters of a {kind} take {layout.itemsize} bytes.")
@@ -240,7 +245,7 @@ class Signature:
         grid: tuple[int, int],
         block: int,
         files: tuple[str, ...] = (),
-        bounds: tuple[int, ...] = (THREADS,),
+        bounds: Bounds = (THREADS,),
     ) -> Launch:
         function = define(kind, tuple(self._parameters), "\n".join(body), files, bounds)
         return function.call(grid, block, self._arguments)

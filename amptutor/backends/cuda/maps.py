@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from amptutor.backends.cuda.formulas import Loop, loads_of, pack_width
 from amptutor.backends.cuda.launches import (
+    C_TYPES,
     MAX_PARAMETER_BYTES,
+    Address,
     Launch,
+    Signature,
     TooManyParametersError,
     block_for,
     ceil_divide,
@@ -17,6 +23,7 @@ from amptutor.core.strides import dense_strides
 
 # From this length on, a vector is worth a second launch for the elements beyond its last pack.
 _LONG_VECTOR = 1 << 16
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 
 
 def move_operands(formula: Formula, move: Callable[[Operand], Operand]) -> Formula:
@@ -103,3 +110,33 @@ def _cut(kernel: Map) -> list[Map]:
         copies = tuple(Store(i, store.target) for i, store in enumerate(batch))
         pieces.append(Map(shape, tuple(load(saved[store.step]) for store in batch), copies))
     return pieces
+
+
+def plan_gather(
+    shape: Shape,
+    byte_strides: tuple[int, ...],
+    element: np.dtype[Any],
+    source: Buffer,
+    target: Buffer,
+) -> Launch:
+    """A dense copy of a foreign array, which may have negative strides and narrow integers."""
+    c_type = stored = C_TYPES[target.dtype]
+    if element.kind in "iu":
+        c_type = f"{'un' * (element.kind == 'u')}signed {_INTEGERS[element.itemsize]}"
+    signature = Signature()
+    signature.add("const void*", "source", Address(source))
+    signature.add(f"{stored}*", "target", Address(target))
+    signature.add("unsigned long long", "count", target.size)
+    body = [
+        "const unsigned long long item = 1ull * blockIdx.x * blockDim.x + threadIdx.x;",
+        "if (item >= count) return;",
+        "unsigned long long position = item;",
+        "const char* element = static_cast<const char*>(source);",
+    ]
+    for axis in reversed(range(len(shape))):
+        length = signature.add("unsigned long long", f"length{axis}", shape[axis])
+        stride = signature.add("long long", f"stride{axis}", byte_strides[axis])
+        body.append(f"element += static_cast<long long>(peel(position, {length})) * {stride};")
+    body.append(f"target[item] = *reinterpret_cast<const {c_type}*>(element);")
+    block = block_for(target.size)
+    return signature.launch("gather", body, grid=(ceil_divide(target.size, block), 1), block=block)

@@ -179,12 +179,10 @@ def plan_product(kind: str, product: Product, uses_tensor_cores: UsesTensorCores
     }
     signature.add("Product", "product", sizes)
 
-    # With two blocks on a multiprocessor, one computes while the other waits for memory.
-    # The FMA engine would have to spill registers for that.
     if uses_tensor_cores(dtype):
-        engine, file, resident_blocks = "TensorCoreEngine", "tensor_cores", 2
-    else:
-        engine, file, resident_blocks = "FmaEngine", "fma", 1
+        engine, file, resident_blocks = "TensorCoreEngine", "tensor_cores", "RESIDENT_BLOCKS"
+    else:  # For a second block, this engine would have to spill registers.
+        engine, file, resident_blocks = "FmaEngine", "fma", "1"
     directions = f"{product.left.along_depth}, {product.right.along_depth}".lower()
     body = [
         f"gemm<{engine}<{c_type}, {tile}>, {directions}>(",

@@ -48,6 +48,10 @@ DEFINE_MMA(__nv_bfloat16, "bf16")
 
 #endif
 
+// With two blocks on a multiprocessor, one computes while the other waits for memory. On sm_75,
+// shared memory holds only one large tile.
+constexpr int RESIDENT_BLOCKS = __CUDA_ARCH__ >= 800 ? 2 : 1;
+
 // The warps stand in two rows, and each keeps half the tile's rows by 32 of its columns.
 template <class T, int Tile>
 struct TensorCoreEngine {

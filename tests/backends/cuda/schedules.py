@@ -1,0 +1,60 @@
+"""A small schedule with every part that a training step has."""
+
+from collections import deque
+
+import numpy as np
+
+from amptutor.core import contractions
+from amptutor.core.dtypes import float32, float64
+from amptutor.core.kernel_list import KernelList
+from amptutor.core.lazy import Lazy
+from amptutor.core.primitives import Buffer, Commit, Schedule
+
+
+def accumulating_schedule(*, size=8, dtype=float32):
+    """total += x, unless an x is negative. It outputs the new total and reports its sum."""
+    kernels = KernelList()
+    kernels.subject = "add"
+    x_buffer, total_buffer = Buffer(size=size, dtype=dtype), Buffer(size=size, dtype=dtype)
+    x, total = (Lazy.load(kernels, shape=(size,), source=b) for b in (x_buffer, total_buffer))
+    x.require(holds=x >= 0, message="got {value}")
+    new_total = (total + x).stored(dtype=dtype)
+    ((worst_buffer, message),) = kernels.checks.items()
+    worst = Lazy.load(kernels, shape=(1,), source=worst_buffer)
+    pieces = [
+        (lambda whole: whole.narrow(0, 0, 1), worst),
+        (lambda whole: whole.narrow(0, 1, 1), new_total.to(dtype=float64).sum(keep=True)),
+    ]
+    result = new_total.dense()
+    report = contractions.paste(shape=(2,), dtype=float64, pieces=pieces).dense()
+    fault = worst.differs(-np.inf).dense()
+    return Schedule(
+        inputs=(x_buffer,),
+        state=(total_buffer,),
+        kernels=kernels.needed_for(results=[result, report, fault]),
+        outputs=(result,),
+        commits=(Commit(state=total_buffer, source=result),),
+        checks=(message,),
+        fault=fault,
+        report=report,
+    )
+
+
+class Accumulator:
+    """That schedule, loaded on a back end."""
+
+    def __init__(self, backend, *, size=8, dtype=float32):
+        self.backend, self.dtype = backend, dtype
+        self.state = backend.upload(np.zeros(shape=size), dtype=dtype)
+        schedule = accumulating_schedule(size=size, dtype=dtype)
+        self.executable = backend.load(schedule, state=[self.state])
+        self.reports = deque()
+
+    def add(self, x, *, tag=None):
+        return self.executable.launch([x], reports=self.reports, tag=tag)[0]
+
+    def total(self):
+        return self.backend.download(self.state, dtype=self.dtype)
+
+    def sums(self):
+        return [report.read()[1] for _, report in self.reports]
