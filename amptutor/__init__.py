@@ -3,7 +3,7 @@
 Import it as OneFlow is imported: `import amptutor as flow`.
 """
 
-from amptutor import cuda, data, models, nn
+from amptutor import _C, amp, cuda, data, models, nn, optim
 from amptutor.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from amptutor.core.dtypes import boolean as bool
 from amptutor.core.errors import CheckpointError, DeviceError, GraphError
@@ -29,6 +29,18 @@ from amptutor.frontend.creation import (
     tensor,
     zeros,
     zeros_like,
+)
+from amptutor.frontend.custom import custom_op
+from amptutor.frontend.functions.assembly import (
+    cat,
+    chunk,
+    narrow,
+    repeat_interleave,
+    split,
+    stack,
+    tril,
+    triu,
+    unbind,
 )
 from amptutor.frontend.functions.elementwise import (
     abs,
@@ -71,6 +83,7 @@ from amptutor.frontend.functions.elementwise import (
     tanh,
     where,
 )
+from amptutor.frontend.functions.indexing import flip, gather, index_select
 from amptutor.frontend.functions.linear_algebra import bmm, matmul, mm
 from amptutor.frontend.functions.reductions import (
     all,
@@ -99,8 +112,10 @@ from amptutor.frontend.functions.views import (
     transpose,
     unsqueeze,
 )
+from amptutor.runtime.recording import record
 
 __all__ = [
+    "_C",
     "CheckpointError",
     "DType",
     "DeviceError",
@@ -111,6 +126,7 @@ __all__ = [
     "all",
     "amax",
     "amin",
+    "amp",
     "any",
     "arange",
     "argmax",
@@ -118,9 +134,12 @@ __all__ = [
     "bfloat16",
     "bmm",
     "bool",
+    "cat",
+    "chunk",
     "clamp",
     "cos",
     "cuda",
+    "custom_op",
     "data",
     "default_device",
     "div",
@@ -128,6 +147,7 @@ __all__ = [
     "eq",
     "exp",
     "flatten",
+    "flip",
     "float16",
     "float32",
     "float64",
@@ -136,8 +156,10 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "gather",
     "ge",
     "gt",
+    "index_select",
     "inference_mode",
     "int32",
     "int64",
@@ -165,6 +187,7 @@ __all__ = [
     "mm",
     "models",
     "mul",
+    "narrow",
     "ne",
     "neg",
     "nn",
@@ -172,22 +195,27 @@ __all__ = [
     "norm",
     "ones",
     "ones_like",
+    "optim",
     "permute",
     "pow",
     "rand",
     "randn",
     "reciprocal",
+    "record",
     "relu",
     "remainder",
+    "repeat_interleave",
     "reshape",
     "rsqrt",
     "set_grad_enabled",
     "sigmoid",
     "sin",
     "softmax",
+    "split",
     "sqrt",
     "square",
     "squeeze",
+    "stack",
     "std",
     "sub",
     "sum",
@@ -195,6 +223,9 @@ __all__ = [
     "tanh",
     "tensor",
     "transpose",
+    "tril",
+    "triu",
+    "unbind",
     "unsqueeze",
     "var",
     "where",

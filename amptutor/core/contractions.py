@@ -7,7 +7,7 @@ from typing import Literal
 from amptutor.core.dtypes import DType, Scalar, Shape, int64, widest
 from amptutor.core.lazy import Lazy
 from amptutor.core.primitives import (
-    Buffer,
+    COUNTING,
     Convolution,
     ConvolutionGeometry,
     Matmul,
@@ -119,14 +119,25 @@ def paste(
     *,
     fill: Scalar | None = None,
     add: bool = False,
+    order: Sequence[int] | None = None,
 ) -> Lazy:
     """A new array put together from pieces, each a view of the whole and the value for it.
 
     Without `fill` the pieces must cover the whole. With `add` they are added to what is there,
-    so pieces may overlap each other (but no view may overlap itself).
+    so pieces may overlap each other (but no view may overlap itself). `order` lists the axes
+    from outermost to innermost in memory.
     """
     kernels = pieces[0][1].kernels
-    whole = Lazy.load(kernels, shape, Buffer(math.prod(shape), dtype))
+    strides = dense_strides(shape, order)
+    probe = Lazy.load(kernels, shape, Operand(COUNTING, strides))
+    contents = tuple(
+        (select(probe).shape, select(probe).operand, v.formula) for select, v in pieces
+    )
+    key = ("paste", shape, strides, repr(fill), add, contents)
+    buffer, is_new = kernels.reserve(key, math.prod(shape), dtype)
+    whole = Lazy.load(kernels, shape, Operand(buffer, strides))
+    if not is_new:
+        return whole
     if fill is not None:
         pieces = [(lambda view: view, whole.constant(fill, shape=shape)), *pieces]
     for position, (select, value) in enumerate(pieces):

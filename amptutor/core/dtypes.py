@@ -42,6 +42,10 @@ class DType(enum.Enum):
         """The format that arithmetic is done in: half values are widened to float32."""
         return DType.float32 if self.is_half else self
 
+    @property
+    def smallest_normal(self) -> float:
+        return float(np.finfo(self.compute.numpy if self is DType.bfloat16 else self.numpy).tiny)
+
     def __str__(self) -> str:
         return self.name
 

@@ -71,12 +71,17 @@ class KernelList:
         self, key: Hashable, size: int, dtype: DType, make: Callable[[Buffer], Kernel]
     ) -> Buffer:
         """The buffer that `make(buffer)` fills. Equal keys stand for equal contents."""
-        buffer = self._known.get((key, dtype))
-        if buffer is None:
-            buffer = self._known[key, dtype] = Buffer(size, dtype)
-            if size:
-                self._kernels.append(make(buffer))
+        buffer, is_new = self.reserve(key, size, dtype)
+        if is_new and size:
+            self._kernels.append(make(buffer))
         return buffer
+
+    def reserve(self, key: Hashable, size: int, dtype: DType) -> tuple[Buffer, bool]:
+        """The buffer for `key`, and whether it is new: the caller then has to fill it."""
+        is_new = (key, dtype) not in self._known
+        if is_new:
+            self._known[key, dtype] = Buffer(size, dtype)
+        return self._known[key, dtype], is_new
 
     def write(self, shape: Shape, formulas: Sequence[Formula], targets: Sequence[Operand]) -> None:
         """Emits one map that stores each formula to a part of an existing buffer."""

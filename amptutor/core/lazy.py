@@ -204,14 +204,20 @@ class Lazy:
         """A buffer of `dtype` that holds exactly these elements, in row-major order."""
         dtype = dtype or self.storage
         strides = dense_strides(self.shape)
-        if (operand := self.operand) and operand == (operand.buffer, strides, 0):
-            if operand.buffer.dtype is dtype and operand.buffer.size == self.size:
-                return operand.buffer
+        if (operand := self.operand) and operand[1:] == (strides, 0):
+            buffer = operand.buffer
+            if (buffer.size, buffer.dtype) == (self.size, dtype):
+                return buffer
         return self._store(dtype, strides).buffer
 
     def _store(self, dtype: DType, strides: Strides) -> Operand:
         formula = self.to(dtype.compute).formula
         return self.kernels.map(self.shape, formula, dtype, strides)
+
+    def layout(self) -> list[int]:
+        """An order of axes for a larger array like this. Those of length 1 keep their places."""
+        order = (axis for axis in self._memory_order() if self.shape[axis] != 1)
+        return [axis if length == 1 else next(order) for axis, length in enumerate(self.shape)]
 
     def _memory_order(self) -> list[int]:
         """Axes from outermost to innermost in the first load that is not broadcast."""

@@ -50,6 +50,17 @@ def _lower_alone(call: Call, attributes_text: str) -> LoweredCall:
     return LoweredCall(TensorType(result.shape, dtype), schedule, same_as)
 
 
+def lower_inline(program: Program, given: dict[str, Lazy]) -> list[Lazy]:
+    """The outputs of a small program, as a part of the op that it is the body of."""
+    values = dict(given)
+    for node in program.nodes:
+        if node.definition is not None:
+            inputs = [values[name] for name in node.inputs]
+            result = lower_call(node.call(program.by_name), inputs, node.dtype)
+            values[node.name] = result.stored(node.dtype)
+    return [values[name] for name in program.outputs]
+
+
 def lower_program(program: Program) -> Schedule:
     """The schedule's inputs and state are the program's, in the order of its nodes."""
     kernels = KernelList()

@@ -1,8 +1,8 @@
 """An op is one record: how it lowers, its result's dtype, its gradients and its AMP class.
 
 Arguments go by name. Those that are tensors are the op's *inputs*, and their names their
-*roles*; the rest are *attributes*. So `x * 2.0` and `x * y` are the same op. The role "tensors"
-may repeat, and arrives as a list.
+*roles*; the rest are *attributes*. So `x * 2.0` and `x * y` are the same op. The roles in `LISTS`
+may repeat, and arrive as lists.
 
 The lowering doubles as the shape rule: run on placeholders, it yields the result's shape or
 raises the error that the user sees.
@@ -22,6 +22,7 @@ from amptutor.core.lazy import Lazy
 
 OpClass = Literal["white", "black", "gray", "clear", "unlisted"]
 OP_CLASSES: tuple[OpClass, ...] = ("white", "black", "gray", "clear", "unlisted")
+LISTS = ("tensors", "constants")
 Attributes = tuple[tuple[str, Any], ...]
 Lowering = Callable[..., Lazy]
 
@@ -38,7 +39,7 @@ class Call(NamedTuple):
         """Keyword arguments, with `inputs` standing in for the tensors."""
         arguments = dict(self.attributes)
         for role, value in zip(self.roles, inputs, strict=True):
-            if role == "tensors":
+            if role in LISTS:
                 arguments.setdefault(role, []).append(value)
             else:
                 arguments[role] = value

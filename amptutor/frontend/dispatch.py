@@ -16,7 +16,7 @@ from amptutor.core.dtypes import DType
 from amptutor.core.errors import DeviceError
 from amptutor.core.grad_mode import is_grad_enabled
 from amptutor.core.lowering import LoweredCall, lower_alone
-from amptutor.core.op import Attributes, Call, Op, dtype_mismatch
+from amptutor.core.op import LISTS, Attributes, Call, Op, dtype_mismatch
 from amptutor.core.source import locate
 from amptutor.frontend import conversion, tape, tracing
 from amptutor.ops import casts
@@ -31,7 +31,7 @@ def apply(op: Op, /, **arguments: Any) -> Tensor:
     inputs: list[Any] = []
     attributes = []
     for name, value in arguments.items():
-        if name == "tensors":
+        if name in LISTS:
             roles += [name] * len(value)
             inputs += value
         elif isinstance(value, tensors.Tensor | np.ndarray | list):

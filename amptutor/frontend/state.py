@@ -6,8 +6,8 @@ Writes go into that memory, and graphs bind it, so every user of it always sees 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from amptutor.core import revision
 from amptutor.core.dtypes import DType, Scalar
@@ -72,6 +72,20 @@ def write(writes: Iterable[tuple[Tensor, Tensor]]) -> None:
             by_backend.setdefault(state._backend, []).append((state._array, value._array))
     for backend, pairs in by_backend.items():
         backend.assign(pairs)
+
+
+class Restoration(NamedTuple):
+    """Saved state that has been checked, and not yet put in place."""
+
+    writes: Writes
+    afterwards: list[Callable[[], None]]  # for settings that are not tensors
+
+
+def restore(*parts: Restoration) -> None:
+    write(pair for part in parts for pair in part.writes)
+    for part in parts:
+        for action in part.afterwards:
+            action()
 
 
 def saved_entry(saved: Any, key: str, owner: str) -> Any:

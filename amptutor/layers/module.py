@@ -201,7 +201,7 @@ class Module:
             parameter.grad = None
 
     def to(self, *targets: Any, device: object = None, dtype: DType | None = None) -> Self:
-        """Moves parameters and buffers, and converts the floating ones. They stay the same objects."""
+        """Moves parameters and buffers, in place, and converts the floating ones."""
         tracing.refuse_inside_build("A module was moved", "Call .to() before calling the graph.")
         device, dtype = conversion.device_and_dtype(targets, device, dtype)
         if dtype is not None and not dtype.is_floating_point:

@@ -13,36 +13,75 @@ from amptutor.layers.activations import (
     Softplus,
     Tanh,
 )
+from amptutor.layers.attention import Embedding
 from amptutor.layers.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from amptutor.layers.convolution import Conv2d
 from amptutor.layers.linear import Dropout, Flatten, Identity, Linear
-from amptutor.layers.losses import CrossEntropyLoss, MSELoss, NLLLoss
+from amptutor.layers.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
 from amptutor.layers.module import Module
-from amptutor.nn import functional, init
+from amptutor.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from amptutor.layers.pooling import (
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool2d,
+    AvgPool2d,
+    Maxout,
+    MaxPool2d,
+)
+from amptutor.nn import functional, init, utils
+from amptutor.nn.graph import Graph
+from amptutor.nn.train_graph import TrainGraph
 
 __all__ = [
     "ELU",
     "GELU",
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool2d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Embedding",
     "Flatten",
+    "Graph",
+    "GroupNorm",
     "Identity",
+    "L1Loss",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool2d",
+    "Maxout",
     "Module",
     "ModuleDict",
     "ModuleList",
     "NLLLoss",
     "Parameter",
     "ParameterList",
+    "RMSNorm",
     "ReLU",
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SmoothL1Loss",
     "Softmax",
     "Softplus",
     "Tanh",
+    "TrainGraph",
     "functional",
     "init",
+    "utils",
 ]

@@ -2,81 +2,190 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from amptutor.core.op import Op
 from amptutor.frontend import dispatch
 from amptutor.ops import activations, arithmetic, logic
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from amptutor.frontend.tensor import Tensor
 
 Operand: TypeAlias = "Tensor | float"
 
 
-class _Named(Protocol):
-    __name__: str
-    __qualname__: str
+def add(input: Operand, other: Operand) -> Tensor:
+    """input + other."""
+    return dispatch.apply(arithmetic.add, x=input, other=other)
 
 
-def _describe(function: _Named, op: Op, text: str) -> None:
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = text
+def sub(input: Operand, other: Operand) -> Tensor:
+    """input - other."""
+    return dispatch.apply(arithmetic.sub, x=input, other=other)
 
 
-def _unary(op: Op, text: str) -> Callable[[Tensor], Tensor]:
-    def function(input: Tensor) -> Tensor:
-        return dispatch.apply(op, x=input)
-
-    _describe(function, op, text)
-    return function
+def mul(input: Operand, other: Operand) -> Tensor:
+    """input * other."""
+    return dispatch.apply(arithmetic.mul, x=input, other=other)
 
 
-def _binary(op: Op, text: str) -> Callable[[Operand, Operand], Tensor]:
-    def function(input: Operand, other: Operand) -> Tensor:
-        return dispatch.apply(op, x=input, other=other)
-
-    _describe(function, op, text)
-    return function
+def div(input: Operand, other: Operand) -> Tensor:
+    """input / other. Integers give float32."""
+    return dispatch.apply(arithmetic.div, x=input, other=other)
 
 
-add = _binary(arithmetic.add, "input + other.")
-sub = _binary(arithmetic.sub, "input - other.")
-mul = _binary(arithmetic.mul, "input * other.")
-div = _binary(arithmetic.div, "input / other. Integers give float32.")
-floor_divide = _binary(arithmetic.floor_divide, "input / other, rounded down.")
-remainder = _binary(arithmetic.remainder, "input % other, with the sign of other.")
-maximum = _binary(arithmetic.maximum, "The larger operand, or NaN if either is NaN.")
-minimum = _binary(arithmetic.minimum, "The smaller operand, or NaN if either is NaN.")
-eq = _binary(logic.eq, "input == other.")
-ne = _binary(logic.ne, "input != other.")
-lt = _binary(logic.lt, "input < other.")
-le = _binary(logic.le, "input <= other.")
-gt = _binary(logic.gt, "input > other.")
-ge = _binary(logic.ge, "input >= other.")
-logical_and = _binary(logic.logical_and, "Where both operands are not zero.")
-logical_or = _binary(logic.logical_or, "Where either operand is not zero.")
-logical_not = _unary(logic.logical_not, "Where input is zero.")
-isfinite = _unary(logic.isfinite, "Where input is neither infinite nor NaN.")
-isnan = _unary(logic.isnan, "Where input is NaN.")
-isinf = _unary(logic.isinf, "Where input is inf or -inf.")
-neg = _unary(arithmetic.neg, "-input.")
-abs = _unary(arithmetic.abs, "|input|.")
-floor = _unary(arithmetic.floor, "The largest whole number that is not above input.")
-square = _unary(arithmetic.square, "input * input. In float16 it overflows from 256 on.")
-reciprocal = _unary(arithmetic.reciprocal, "1 / input.")
-sqrt = _unary(arithmetic.sqrt, "The square root.")
-rsqrt = _unary(arithmetic.rsqrt, "1 / sqrt(input).")
-exp = _unary(arithmetic.exp, "e ** input. In float16 it overflows just above 11.")
-log = _unary(arithmetic.log, "The natural logarithm.")
-log1p = _unary(arithmetic.log1p, "log(1 + input), accurate near 0.")
-sin = _unary(arithmetic.sin, "The sine.")
-cos = _unary(arithmetic.cos, "The cosine.")
-tanh = _unary(activations.tanh, "The hyperbolic tangent.")
-sigmoid = _unary(activations.sigmoid, "1 / (1 + exp(-input)).")
-relu = _unary(activations.relu, "max(input, 0). A NaN stays NaN.")
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """input / other, rounded down."""
+    return dispatch.apply(arithmetic.floor_divide, x=input, other=other)
+
+
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """input % other, with the sign of other."""
+    return dispatch.apply(arithmetic.remainder, x=input, other=other)
+
+
+def maximum(input: Operand, other: Operand) -> Tensor:
+    """The larger operand, or NaN if either is NaN."""
+    return dispatch.apply(arithmetic.maximum, x=input, other=other)
+
+
+def minimum(input: Operand, other: Operand) -> Tensor:
+    """The smaller operand, or NaN if either is NaN."""
+    return dispatch.apply(arithmetic.minimum, x=input, other=other)
+
+
+def eq(input: Operand, other: Operand) -> Tensor:
+    """input == other."""
+    return dispatch.apply(logic.eq, x=input, other=other)
+
+
+def ne(input: Operand, other: Operand) -> Tensor:
+    """input != other."""
+    return dispatch.apply(logic.ne, x=input, other=other)
+
+
+def lt(input: Operand, other: Operand) -> Tensor:
+    """input < other."""
+    return dispatch.apply(logic.lt, x=input, other=other)
+
+
+def le(input: Operand, other: Operand) -> Tensor:
+    """input <= other."""
+    return dispatch.apply(logic.le, x=input, other=other)
+
+
+def gt(input: Operand, other: Operand) -> Tensor:
+    """input > other."""
+    return dispatch.apply(logic.gt, x=input, other=other)
+
+
+def ge(input: Operand, other: Operand) -> Tensor:
+    """input >= other."""
+    return dispatch.apply(logic.ge, x=input, other=other)
+
+
+def logical_and(input: Operand, other: Operand) -> Tensor:
+    """Where both operands are not zero."""
+    return dispatch.apply(logic.logical_and, x=input, other=other)
+
+
+def logical_or(input: Operand, other: Operand) -> Tensor:
+    """Where either operand is not zero."""
+    return dispatch.apply(logic.logical_or, x=input, other=other)
+
+
+def logical_not(input: Tensor) -> Tensor:
+    """Where input is zero."""
+    return dispatch.apply(logic.logical_not, x=input)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    """Where input is neither infinite nor NaN."""
+    return dispatch.apply(logic.isfinite, x=input)
+
+
+def isnan(input: Tensor) -> Tensor:
+    """Where input is NaN."""
+    return dispatch.apply(logic.isnan, x=input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    """Where input is inf or -inf."""
+    return dispatch.apply(logic.isinf, x=input)
+
+
+def neg(input: Tensor) -> Tensor:
+    """-input."""
+    return dispatch.apply(arithmetic.neg, x=input)
+
+
+def abs(input: Tensor) -> Tensor:
+    """|input|."""
+    return dispatch.apply(arithmetic.abs, x=input)
+
+
+def floor(input: Tensor) -> Tensor:
+    """The largest whole number that is not above input."""
+    return dispatch.apply(arithmetic.floor, x=input)
+
+
+def square(input: Tensor) -> Tensor:
+    """input * input. In float16 it overflows from 256 on."""
+    return dispatch.apply(arithmetic.square, x=input)
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    """1 / input."""
+    return dispatch.apply(arithmetic.reciprocal, x=input)
+
+
+def sqrt(input: Tensor) -> Tensor:
+    """The square root."""
+    return dispatch.apply(arithmetic.sqrt, x=input)
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    """1 / sqrt(input)."""
+    return dispatch.apply(arithmetic.rsqrt, x=input)
+
+
+def exp(input: Tensor) -> Tensor:
+    """e ** input. In float16 it overflows just above 11."""
+    return dispatch.apply(arithmetic.exp, x=input)
+
+
+def log(input: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return dispatch.apply(arithmetic.log, x=input)
+
+
+def log1p(input: Tensor) -> Tensor:
+    """log(1 + input), accurate near 0."""
+    return dispatch.apply(arithmetic.log1p, x=input)
+
+
+def sin(input: Tensor) -> Tensor:
+    """The sine."""
+    return dispatch.apply(arithmetic.sin, x=input)
+
+
+def cos(input: Tensor) -> Tensor:
+    """The cosine."""
+    return dispatch.apply(arithmetic.cos, x=input)
+
+
+def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return dispatch.apply(activations.tanh, x=input)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    """1 / (1 + exp(-input))."""
+    return dispatch.apply(activations.sigmoid, x=input)
+
+
+def relu(input: Tensor) -> Tensor:
+    """max(input, 0). A NaN stays NaN."""
+    return dispatch.apply(activations.relu, x=input)
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:

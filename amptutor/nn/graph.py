@@ -1,0 +1,263 @@
+"""`nn.Graph`: write one step in `build`, and the graph compiles and runs all of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from amptutor.amp.scaler import Scaler
+from amptutor.compiler.binding import model_backend
+from amptutor.compiler.setup import Counters, Optimization, Setup
+from amptutor.compiler.stage import Stage
+from amptutor.compiler.statistics import TensorStatistics
+from amptutor.core import revision
+from amptutor.core.checks import check_integer
+from amptutor.core.errors import GraphError
+from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.layers.module import Module, describe_tree
+from amptutor.nn.graph_config import GraphConfig
+from amptutor.optim.optimizer import Optimizer
+from amptutor.optim.schedule import LRScheduler
+from amptutor.runtime import debugging, graph_state
+from amptutor.runtime.events import Hook, HookHandle, StepEvent
+from amptutor.runtime.executor import CompiledStep, Executor
+
+if TYPE_CHECKING:
+    from amptutor.analysis.plan import Plan
+
+
+class _Parts:
+    """The graph's own members, under one name so that a subclass's attributes cannot clash."""
+
+    def __init__(self) -> None:
+        self.config = GraphConfig()
+        self.optimizations: list[Optimization] = []
+        self.scaler: Scaler | None = None
+        self.counters = Counters.start()
+        self.executor = Executor()
+        self.has_seed = False
+        self.debug_level = -1
+
+
+class Graph:
+    """Subclass it, assign modules in `__init__`, write `build`, and call the instance.
+
+    `build` runs once for each kind of input, on stand-ins, to record its ops. With an optimizer,
+    each call then runs a whole training step: forward, backward from `loss.backward()`, loss
+    scaling, the update and the schedule. Modules, optimizers and scalers keep their own state,
+    so eager code and other graphs always see the same weights.
+    """
+
+    def __init__(self) -> None:
+        self.__dict__["_graph_parts"] = _Parts()
+
+    @property
+    def _parts(self) -> _Parts:
+        if "_graph_parts" not in self.__dict__:
+            raise GraphError(
+                f"{type(self).__name__}.__init__ must call super().__init__() before anything else."
+            )
+        parts: _Parts = self.__dict__["_graph_parts"]
+        return parts
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Module):
+            self._parts  # noqa: B018
+        if name in ("config", "training", "device", "grad_scaler", "is_compiled"):
+            raise GraphError(f"nn.Graph uses the name {name!r}. Give your attribute another one.")
+        object.__setattr__(self, name, value)
+        revision.bump()
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """One step, written on tensors. To train, call `backward` on the loss."""
+        raise GraphError(
+            f"{type(self).__name__} has no build method. Define `def build(self, x, ...)`, "
+            "which is to a graph what forward is to a module."
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tracing.refuse_inside_build("A graph was called", "Call its modules instead.")
+        return self._parts.executor.call(self, args, kwargs)
+
+    # Setting up
+
+    @property
+    def config(self) -> GraphConfig:
+        return self._parts.config
+
+    def add_optimizer(self, optim: Optimizer, *, lr_sch: LRScheduler | None = None) -> None:
+        """Makes this a training graph. It advances `lr_sch` once for each applied update."""
+        tracing.refuse_inside_build("add_optimizer was called", "Call it in __init__.")
+        if not isinstance(optim, Optimizer):
+            raise TypeError(f"optim must be one of amptutor.optim, but got {type(optim)}.")
+        if lr_sch is not None and not isinstance(lr_sch, LRScheduler):
+            raise TypeError(f"lr_sch must be one of optim.lr_scheduler, but got {type(lr_sch)}.")
+        if lr_sch is not None and lr_sch.optimizer is not optim:
+            raise ValueError("lr_sch belongs to another optimizer. Make it for this one.")
+        if not set(self._setup().trained).isdisjoint(optim._parameters()):
+            raise ValueError(
+                "This optimizer has parameters that the graph already updates. Give each "
+                "parameter to one optimizer, or make a new graph for the new optimizer."
+            )
+        if lr_sch is not None:
+            lr_sch._take_charge()
+            lr_sch._drivers.append(weakref.ref(self))
+        self._parts.optimizations.append(Optimization(optim, lr_sch is not None))
+        revision.bump()
+
+    def set_grad_scaler(self, scaler: Scaler | None = None) -> None:
+        """Sets the `amp.GradScaler` or `amp.StaticGradScaler` that the graph schedules."""
+        tracing.refuse_inside_build("set_grad_scaler was called", "Call it in __init__.")
+        if scaler is not None and not isinstance(scaler, Scaler):
+            raise TypeError(
+                f"Expected amp.GradScaler(...) or StaticGradScaler, but got {scaler!r}."
+            )
+        self._parts.scaler = scaler
+        revision.bump()
+
+    @property
+    def grad_scaler(self) -> Scaler | None:
+        return self._parts.scaler
+
+    @property
+    def training(self) -> bool:
+        """Whether the graph has an optimizer."""
+        return bool(self._parts.optimizations)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._parts.executor.latest is not None
+
+    @property
+    def device(self) -> str:
+        """Where the parameters are, and so where the graph runs."""
+        latest = self._parts.executor.latest
+        backend = model_backend(self._setup()) or (latest.backend if latest else None)
+        return backend.device if backend else "cpu"
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_graph_parts"}
+
+    def _setup(self) -> Setup:
+        parts = self._parts
+        return Setup(
+            attributes={n: v for n, v in vars(self).items() if isinstance(v, Module | Tensor)},
+            optimizations=tuple(parts.optimizations),
+            scaler=parts.scaler if parts.scaler and parts.scaler.is_enabled() else None,
+            counters=parts.counters,
+            amp_dtype=parts.config.amp_dtype,
+            policy=parts.config.policy,
+            accumulation_steps=parts.config.gradient_accumulation_steps,
+        )
+
+    def _follow_seed(self) -> None:
+        if not self._parts.has_seed:
+            state.write([(self._parts.counters.seed, creation.tensor(creation.randomness.seed))])
+
+    def _before_running(self, step: CompiledStep) -> None:
+        self._follow_seed()
+        self._parts.has_seed = True
+        if self._parts.debug_level >= 0:
+            print(debugging.describe(type(self).__name__, step, self._parts.debug_level))
+
+    # Looking inside
+
+    def explain(self, *args: Any, **kwargs: Any) -> Plan:
+        """Traces and colors these inputs, without running. With none, describes the latest call."""
+        from amptutor.analysis.plan import Plan
+
+        executor = self._parts.executor
+        if not args and not kwargs and executor.latest is not None:
+            return Plan(executor.latest.compilation)
+        if not args and not kwargs and debugging.needs_arguments(self.build):
+            raise GraphError(
+                "This graph has not been called yet. Pass a batch: graph.explain(x, y)."
+            )
+        return Plan(executor.explain(self, args, kwargs))
+
+    def debug(self, v_level: int = 0) -> None:
+        """Prints each compilation from the next call on.
+
+        0 lists the passes, 1 adds each op's precision, 2 the whole step, and 3 every stage and
+        the kernels. -1 or False turns it off.
+        """
+        level = int(v_level) - 1 if isinstance(v_level, bool) else v_level
+        self._parts.debug_level = check_integer("v_level", level, at_least=-1)
+        if level >= 0:
+            self._parts.executor.forget()
+
+    def _register(self, hooks: dict[object, Hook], hook: Hook) -> HookHandle:
+        """A hook hears of just the calls from now until its removal, however late they report."""
+        if not callable(hook.function):
+            raise TypeError(f"A hook must be a function, but got {hook.function!r}.")
+        self.flush()
+        key = object()
+        hooks[key] = hook
+
+        def remove() -> None:
+            try:
+                self.flush()
+            finally:
+                del hooks[key]
+
+        return HookHandle(remove)
+
+    def register_pass_hook(self, fn: Callable[[str, Stage], object]) -> HookHandle:
+        """Calls `fn(name, stage)` after each compiler pass."""
+        return self._register(self._parts.executor.pass_hooks, Hook(fn))
+
+    def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle:
+        """Calls `fn(event)` once for each training call, in order; on a GPU, perhaps late."""
+        return self._register(self._parts.executor.events.step_hooks, Hook(fn))
+
+    def register_tensor_hook(
+        self, fn: Callable[[int, tuple[TensorStatistics, ...]], object], every: int = 1
+    ) -> HookHandle:
+        """Calls `fn(step, stats)` for each step that `every` divides. Other steps cost no more."""
+        hook = Hook(fn, check_integer("every", every, at_least=1))
+        return self._register(self._parts.executor.events.tensor_hooks, hook)
+
+    def flush(self) -> None:
+        """Waits for the device, and delivers all events that are still on their way."""
+        with self._parts.executor.lock:
+            self._parts.executor.events.deliver(wait=True)
+
+    def inject_overflow(self) -> None:
+        """Puts a real inf into the next step's gradients. With no scaler it reaches the weights."""
+        if not self.training:
+            raise GraphError("Only a training graph has gradients. Call add_optimizer first.")
+        with self._parts.executor.lock:
+            state.write([(self._parts.counters.inject, creation.tensor(True))])
+
+    # Saving and loading
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that an exact resume needs. A module's state is under its name."""
+        with self._parts.executor.lock:
+            self.flush()
+            self._follow_seed()
+            return graph_state.save_state(self._setup(), self._parts.scaler)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads everything, or raises `CheckpointError` and changes nothing."""
+        parts = self._parts
+        with parts.executor.lock:
+            self.flush()
+            graph_state.load_state(self._setup(), parts.scaler, state_dict)
+            parts.has_seed = True
+            parts.executor.events.calls_seen = parts.counters.calls.item()
+
+    def __repr__(self) -> str:
+        setup, latest = self._setup(), self._parts.executor.latest
+        members: dict[str, object] = {"config": self.config}
+        members |= {n: v if isinstance(v, Module) else v._type for n, v in setup.attributes.items()}
+        for number, (optimizer, _) in enumerate(setup.optimizations):
+            members[f"optimizer {number}"] = optimizer
+            if optimizer._schedule is not None:
+                members[f"scheduler {number}"] = optimizer._schedule
+        if self.grad_scaler is not None:
+            members["scaler"] = self.grad_scaler
+        members |= debugging.describe_dtypes(setup, latest)
+        mode = "training" if self.training else "inference"
+        return describe_tree(type(self).__name__, f"{mode}, on {self.device}", members)

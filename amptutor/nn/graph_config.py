@@ -1,0 +1,48 @@
+"""`graph.config`: the switches of one graph. A change takes effect at the next call."""
+
+from amptutor.amp.policy import Policy, as_policy
+from amptutor.core import revision
+from amptutor.core.checks import check_flag, check_integer
+from amptutor.core.dtypes import DType, check_half, float16
+
+
+class GraphConfig:
+    __slots__ = ("_accumulation_steps", "_amp_dtype", "_policy")
+
+    def __init__(self) -> None:
+        self._amp_dtype: DType | None = None
+        self._policy: Policy | str = "default"
+        self._accumulation_steps = 1
+
+    def enable_amp(
+        self, mode: bool = True, *, dtype: DType = float16, policy: Policy | str = "default"
+    ) -> None:
+        """Turns automatic mixed precision on or off. `policy` may be a preset's name."""
+        check_flag("mode", mode)
+        check_half(dtype)
+        as_policy(policy)
+        self._amp_dtype, self._policy = dtype if mode else None, policy
+        revision.bump()
+
+    def set_gradient_accumulation_steps(self, value: int) -> None:
+        """Splits each call's batch in `value` along axis 0, and averages their gradients."""
+        self._accumulation_steps = check_integer("The number of steps", value, at_least=1)
+        revision.bump()
+
+    @property
+    def amp_dtype(self) -> DType | None:
+        """The half dtype, or None while AMP is off."""
+        return self._amp_dtype
+
+    @property
+    def policy(self) -> Policy:
+        return as_policy(self._policy)
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation_steps
+
+    def __repr__(self) -> str:
+        policy = repr(self._policy) if isinstance(self._policy, str) else "custom"
+        amp = f"{self._amp_dtype}, policy={policy}" if self._amp_dtype else "off"
+        return f"GraphConfig(amp={amp}, gradient_accumulation_steps={self._accumulation_steps})"

@@ -1,0 +1,8 @@
+"""Optimizers and learning-rate schedules, written once as tensor code for eager and graph mode."""
+
+from amptutor.optim import lr_scheduler
+from amptutor.optim.adam import Adam, AdamW
+from amptutor.optim.optimizer import Optimizer
+from amptutor.optim.sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]

@@ -1,0 +1,92 @@
+"""A parameter group: a dict of settings whose rate lives in a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from amptutor.core import revision
+from amptutor.core.checks import check_flag, check_number
+from amptutor.core.dtypes import float64
+from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.optim.clipping import check_norm_type
+
+if TYPE_CHECKING:
+    from amptutor.optim.optimizer import Optimizer
+
+
+def _not_negative(name: str, value: object) -> float:
+    return check_number(name, value, at_least=0)
+
+
+def _betas(name: str, value: Any) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair of numbers, but got {value!r}.")
+    return tuple(check_number(f"Each of {name}", beta, at_least=0, below=1) for beta in value)
+
+
+CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("lr", "momentum", "dampening", "weight_decay", "eps"), _not_negative),
+    "nesterov": check_flag,
+    "amsgrad": check_flag,
+    "betas": _betas,
+    "clip_grad_max_norm": lambda name, value: None if value is None else _not_negative(name, value),
+    "clip_grad_norm_type": check_norm_type,
+}
+
+
+class ParamGroup(MutableMapping[str, Any]):
+    """Reading "lr" gives the next update's rate. Writing it sets the base that a schedule scales.
+
+    A new rate is only a write to a tensor. Any other new setting makes graphs compile again.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, params: list[Tensor], given: Mapping[str, Any]
+    ) -> None:
+        self._optimizer = optimizer
+        self.params = params
+        self.base_rate = state.variable(0.0, float64)
+        self.settings: dict[str, Any] = {}
+        self.extras: dict[str, Any] = {}  # the user's own keys, such as "name"
+        self.update(given)
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "params":
+            return list(self.params)
+        if key == "lr":
+            with tracing.active(None):
+                return float(self._optimizer._rate(self).item())
+        return self.settings[key] if key in self.settings else self.extras[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "params":
+            raise TypeError("A group's parameters are fixed. Use optimizer.add_param_group.")
+        if key == "lr":
+            tracing.refuse_inside_build("A rate was set", "Set it between calls of the graph.")
+            state.write([(self.base_rate, creation.tensor(CHECKS[key](key, value), dtype=float64))])
+        elif key in self._optimizer.defaults:
+            self.settings[key] = CHECKS[key](key, value)
+            revision.bump()
+        elif key in CHECKS:
+            raise ValueError(f"{type(self._optimizer).__name__} has no setting {key!r}.")
+        else:
+            self.extras[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.extras[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("params", "lr", *self.settings, *self.extras))
+
+    def __len__(self) -> int:
+        return 2 + len(self.settings) + len(self.extras)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{key}={self[key]!r}" for key in self if key != "params")
+        return f"<{len(self.params)} parameters: {shown}>"

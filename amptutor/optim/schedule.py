@@ -1,0 +1,110 @@
+"""A schedule is a closed form: the rate as a function of the base rate and a position t.
+
+With no hidden history, the same tensor code serves eager mode and the graph, and a skipped step
+holds the schedule simply by not advancing t.
+"""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from amptutor.core import revision
+from amptutor.core.checks import check_integer
+from amptutor.core.dtypes import float64, int64
+from amptutor.core.errors import CheckpointError, GraphError
+from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.optim.groups import ParamGroup
+from amptutor.optim.optimizer import Optimizer
+
+
+class LRScheduler(ABC):
+    """The base of the schedulers. An optimizer follows the one that was made for it last.
+
+    In eager code t counts `step()` calls. Passed to a graph as `lr_sch`, it counts applied updates.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        """Subclasses check and store their settings first, so a mistake leaves no trace."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"Expected an optimizer, but got {type(optimizer).__name__}.")
+        self.optimizer = optimizer
+        self._position = state.variable(0, int64)
+        self._drivers: list[weakref.ref[Any]] = []
+        self._take_charge()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        revision.bump()
+
+    def _take_charge(self) -> None:
+        self.optimizer._schedule = self
+        revision.bump()
+
+    @abstractmethod
+    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+        """Both arguments are float64 scalars."""
+
+    def _current_rate(self, group: ParamGroup) -> Tensor:
+        base = group.base_rate
+        return self._rate(base, self._position.to(base.device, float64))
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            name: value._describe() if isinstance(value, LRScheduler) else value
+            for name, value in vars(self).items()
+            if not name.startswith("_") and name != "optimizer"
+        }
+
+    def _describe(self) -> str:
+        shown = ", ".join(f"{name}={value}" for name, value in self._settings().items())
+        return f"{type(self).__name__}({shown})"
+
+    @property
+    def last_step(self) -> int:
+        """The position t."""
+        return int(self._position.item())
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's rate for the next update."""
+        with tracing.active(None):
+            return [self._current_rate(group).item() for group in self.optimizer.param_groups]
+
+    def step(self) -> None:
+        """Advances t by one."""
+        if tracing.current.trace is not None or any(graph() for graph in self._drivers):
+            raise GraphError(
+                "A graph advances its scheduler by itself, once for each applied update. Pass it "
+                "to add_optimizer as lr_sch, and remove the call of step(). To step it by hand "
+                "between calls, leave out lr_sch."
+            )
+        if self.optimizer._schedule is not self:
+            raise RuntimeError(
+                f"The optimizer follows {self.optimizer._schedule}, which was made later. "
+                "Call step() on that one only."
+            )
+        state.write([(self._position, self._position + 1)])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position. The base rates belong to the optimizer's state."""
+        return {"type": type(self).__name__, "last_step": self.last_step}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes up the saved position. The settings stay those of this scheduler."""
+        state.restore(self._loading(state_dict))
+
+    def _loading(self, saved: Mapping[str, Any]) -> state.Restoration:
+        name = type(self).__name__
+        kind, position = (state.saved_entry(saved, key, name) for key in ("type", "last_step"))
+        if kind != name:
+            raise CheckpointError(f"The saved state is a {kind}'s. Load it into one, not a {name}.")
+        try:
+            position = check_integer("last_step", position, at_least=0)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"The scheduler's saved state is not valid. {error}") from None
+        return state.Restoration([(self._position, creation.tensor(position))], [])
+
+    def __repr__(self) -> str:
+        return self._describe()

@@ -1,0 +1,51 @@
+"""Stochastic gradient descent."""
+
+from amptutor.frontend import Tensor
+from amptutor.frontend.functions.elementwise import where
+from amptutor.optim.optimizer import Optimizer, Parameters, Settings
+
+
+class SGD(Optimizer):
+    """With g = gradient + weight_decay * w:
+
+    velocity = momentum * velocity + (1 - dampening) * g     (g itself on the first step)
+    w -= lr * velocity, or with `nesterov`, lr * (g + momentum * velocity)
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        settings = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **settings})
+
+    def _slots(self, settings: Settings) -> tuple[str, ...]:
+        if settings["nesterov"] and (not settings["momentum"] or settings["dampening"]):
+            raise ValueError("nesterov=True needs a momentum above 0 and no dampening.")
+        if not settings["momentum"]:
+            return ()
+        return ("momentum_buffer", "step") if settings["dampening"] else ("momentum_buffer",)
+
+    def _rule(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        rate: Tensor,
+        slots: dict[str, Tensor],
+        settings: Settings,
+    ) -> Tensor:
+        if settings["weight_decay"]:
+            gradient = gradient + settings["weight_decay"] * weight
+        if momentum := settings["momentum"]:
+            push = gradient
+            if settings["dampening"]:
+                push = where(slots["step"] == 0, gradient, (1 - settings["dampening"]) * gradient)
+                slots["step"] = slots["step"] + 1
+            velocity = slots["momentum_buffer"] = momentum * slots["momentum_buffer"] + push
+            gradient = gradient + momentum * velocity if settings["nesterov"] else velocity
+        return weight - rate * gradient

@@ -1,0 +1,1 @@
+"""What happens around a compiled step: inputs, the cache, events, recordings and checkpoints."""

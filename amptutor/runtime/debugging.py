@@ -1,0 +1,73 @@
+"""The text of `graph.debug()`, and the dtypes in a graph's `repr`."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from amptutor.compiler.pipeline import Compilation
+from amptutor.compiler.setup import Setup
+from amptutor.compiler.stage import Stage, format_table
+from amptutor.core.dtypes import DType
+from amptutor.core.primitives import Map, Reduce, written
+from amptutor.layers.module import Module
+from amptutor.runtime.executor import CompiledStep
+
+
+def needs_arguments(build: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(build).bind()
+    except TypeError:
+        return True
+    return False
+
+
+def _tally(dtypes: Iterable[DType]) -> str:
+    return ", ".join(f"{count} {dtype}" for dtype, count in Counter(dtypes).items()) or "none"
+
+
+def describe_dtypes(setup: Setup, latest: CompiledStep | None) -> dict[str, str]:
+    modules = [value for value in setup.attributes.values() if isinstance(value, Module)]
+    lines = {"parameters": _tally(p.dtype for module in modules for p in module.parameters())}
+    if latest is not None:
+        nodes = latest.compilation.stages["colored"].nodes
+        casts = sum(node.is_inserted_cast for node in nodes)
+        lines["inputs"] = ", ".join(map(str, latest.signature.types))
+        lines["ops"] = f"{_tally(n.dtype for n in nodes if n.is_user_op)}; {casts} casts"
+        lines["outputs"] = ", ".join(map(str, latest.output_types))
+    return lines
+
+
+def coloring_table(compilation: Compilation) -> str:
+    nodes = compilation.stages["colored"].by_name
+    rows = [
+        (name, decision.op_class, nodes[name].type, decision.reason)
+        for name, decision in compilation.coloring.decisions.items()
+    ]
+    return format_table(("op", "class", "result", "reason"), rows)
+
+
+def _kernel_table(step: CompiledStep) -> str:
+    rows = []
+    for kernel in step.schedule.kernels:
+        steps = kernel.formula if isinstance(kernel, Map | Reduce) else ()
+        results = ", ".join(f"{buffer.dtype}[{buffer.size}]" for buffer in written(kernel))
+        rows.append(
+            (type(kernel).__name__, results, " ".join(s.function for s in steps if s.arguments))
+        )
+    return format_table(("kernel", "writes", "computes"), rows)
+
+
+def describe(name: str, step: CompiledStep, level: int) -> str:
+    compilation = step.compilation
+    inputs = ", ".join(map(str, step.signature.types))
+    lines = [f"{name} compiled for ({inputs}) on {step.backend.describe()}"]
+    lines += [f"  {stage}: {len(p.nodes)} nodes" for stage, p in compilation.stages.items()]
+    lines.append(f"  lowered: {len(step.schedule.kernels)} kernels")
+    if level >= 1:
+        lines += ["", coloring_table(compilation)]
+    for stage, program in compilation.stages.items():
+        if level >= 3 or (level == 2 and program is compilation.program):
+            lines += ["", f"Stage {stage}:", repr(Stage(program))]
+    if level >= 3:
+        lines += ["", _kernel_table(step)]
+    return "\n".join(lines)

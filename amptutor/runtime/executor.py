@@ -1,0 +1,192 @@
+"""Runs a graph: finds or compiles the step that fits a call, launches it, and delivers events."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from dataclasses import replace
+from typing import Any, Protocol
+
+from amptutor.backends import CPU
+from amptutor.backends.base import Backend
+from amptutor.compiler.binding import bound_arrays, model_backend
+from amptutor.compiler.pipeline import Compilation, compile_graph
+from amptutor.compiler.setup import Setup
+from amptutor.compiler.stage import Stage
+from amptutor.compiler.structure import unflatten
+from amptutor.core import revision
+from amptutor.core.dtypes import HostArray
+from amptutor.core.lowering import lower_program
+from amptutor.core.program import Program
+from amptutor.core.source import warn
+from amptutor.frontend import Tensor
+from amptutor.layers.module import Module
+from amptutor.runtime.events import EventQueue, Hook, ReportLayout
+from amptutor.runtime.fingerprint import Fingerprint, first_difference, take_fingerprint
+from amptutor.runtime.inputs import Signature, arrays_for, check_signature, read_arguments
+
+CACHE_SIZE = 8
+WARN_AFTER = 5  # compilations in a row
+
+
+class Traceable(Protocol):
+    """What the executor needs of `nn.Graph`."""
+
+    def build(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def _setup(self) -> Setup: ...
+
+    def _user_attributes(self) -> dict[str, Any]: ...
+
+    def _before_running(self, step: CompiledStep) -> None: ...
+
+
+class CompiledStep:
+    """One compilation, lowered and loaded onto its device."""
+
+    def __init__(self, compilation: Compilation, signature: Signature) -> None:
+        program, bindings = compilation.program, compilation.bindings
+        self.compilation = compilation
+        self.signature = signature
+        self.fingerprint: Fingerprint = {}
+        self.backend = bindings.backend
+        self.schedule = lower_program(program)
+        self.executable = self.backend.load(self.schedule, bound_arrays(program, bindings))
+        self.layout = ReportLayout(compilation, self.schedule.checks)
+        self.output_types = [program.by_name[name].type for name in program.outputs]
+        self._memory = [(t, t._array) for t in bindings.tensors.values() if t._is_state]
+
+    def is_still_bound(self) -> bool:
+        """False once state has moved, as a scaler does that graphs on two devices share."""
+        return all(tensor._array is array for tensor, array in self._memory)
+
+
+class Executor:
+    def __init__(self) -> None:
+        self.events = EventQueue()
+        self.pass_hooks: dict[object, Hook] = {}
+        self.lock = threading.RLock()
+        self.latest: CompiledStep | None = None
+        self._cache: list[CompiledStep] = []  # the most recently chosen last
+        # The steps that are known to be valid at `_revision`: the path of an ordinary call.
+        self._valid: dict[tuple[Signature, bool, Backend | None], CompiledStep] = {}
+        self._revision = -1
+        self._has_model = True
+        self._strangers: weakref.WeakValueDictionary[int, Module | Tensor]
+        self._strangers = weakref.WeakValueDictionary()
+        self._compilations_in_a_row = 0
+        self._has_warned = False
+
+    def call(self, graph: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature, data = read_arguments(args, kwargs)
+        with self.lock:
+            step = self._step_for(graph, signature, data)
+            events, backend = self.events, step.backend
+            arrays = step.executable.launch(arrays_for(backend, data), events.reports, step.layout)
+            self.latest = step
+            # Training may learn of a bad label late, as its update is skipped. Inference may not.
+            events.deliver(wait=bool(step.layout.checks) and not step.layout.is_training)
+        pairs = zip(step.output_types, arrays, strict=True)
+        outputs = (Tensor._wrap(kind, backend, array) for kind, array in pairs)
+        return unflatten(step.compilation.result, outputs)
+
+    def explain(
+        self, graph: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Compilation:
+        signature, data = read_arguments(args, kwargs)
+        with self.lock:
+            setup = graph._setup()
+            return self._compile(graph, setup, signature, model_backend(setup) or _backend_of(data))
+
+    def forget(self) -> None:
+        with self.lock:
+            self._cache.clear()
+            self._valid.clear()
+
+    def _step_for(
+        self, graph: Traceable, signature: Signature, data: list[Tensor | HostArray]
+    ) -> CompiledStep:
+        if self._revision != (current := revision.current):
+            self._valid.clear()
+            self._has_model = model_backend(graph._setup()) is not None
+            self._revision = current
+        observed = bool(self.events.tensor_hooks) and self.events.wants_statistics()
+        key = (signature, observed, None if self._has_model else _backend_of(data))
+        try:
+            step = self._valid.get(key)
+        except TypeError as error:
+            raise TypeError(
+                "A graph takes tensors, arrays, lists, numbers and text, also inside tuples and "
+                f"dicts, but got an {error}."
+            ) from None
+        if step is None:
+            step = self._valid[key] = self._find_or_compile(graph, *key)
+        else:
+            self._compilations_in_a_row = 0
+        return step
+
+    def _fingerprint(self, graph: Traceable) -> Fingerprint:
+        return take_fingerprint(graph._user_attributes(), graph._setup(), self._strangers.values())
+
+    def _find_or_compile(
+        self, graph: Traceable, signature: Signature, observed: bool, backend: Backend | None
+    ) -> CompiledStep:
+        setup = replace(graph._setup(), with_statistics=observed)
+        backend = backend or model_backend(setup) or CPU
+        fingerprint = self._fingerprint(graph)
+        self._cache = [step for step in self._cache if step.is_still_bound()]
+        for step in self._cache:
+            fits = (step.signature, step.compilation.setup.with_statistics, step.backend)
+            if fits == (signature, observed, backend) and step.fingerprint == fingerprint:
+                self._cache.remove(step)
+                self._compilations_in_a_row = 0
+                break
+        else:
+            self._count_compilation(signature, fingerprint)
+            step = CompiledStep(self._compile(graph, setup, signature, backend), signature)
+            # Tracing may have met new modules, and may itself have set attributes.
+            step.fingerprint = self._fingerprint(graph)
+            graph._before_running(step)
+        self._cache = [*self._cache, step][-CACHE_SIZE:]
+        self._valid = {key: kept for key, kept in self._valid.items() if kept in self._cache}
+        return step
+
+    def _compile(
+        self, graph: Traceable, setup: Setup, signature: Signature, backend: Backend
+    ) -> Compilation:
+        def after_pass(name: str, program: Program) -> None:
+            for hook in list(self.pass_hooks.values()):
+                hook.function(name, Stage(program))
+
+        check_signature(signature)
+        compilation = compile_graph(graph.build, setup, *signature, backend, after_pass)
+        bindings = compilation.bindings
+        self._strangers.update(
+            {key: m for key, m in bindings.modules.items() if key not in bindings.module_paths}
+        )
+        for tensor in bindings.tensors.values():
+            if tensor._is_state and id(tensor) not in bindings.known:
+                self._strangers[id(tensor)] = tensor
+        bindings.modules.clear()  # Those that `build` made on the fly are forgotten with this.
+        for message in compilation.warnings:
+            warn(message)
+        return compilation
+
+    def _count_compilation(self, signature: Signature, fingerprint: Fingerprint) -> None:
+        self._compilations_in_a_row += 1
+        if self._compilations_in_a_row < WARN_AFTER or self._has_warned or self.latest is None:
+            return
+        self._has_warned = True
+        if signature.types != self.latest.signature.types:
+            cause = "the inputs' shapes or dtypes keep changing. Pad batches to a few fixed shapes"
+        elif signature != self.latest.signature:
+            cause = "a Python argument keeps changing. Pass it as a tensor or a NumPy scalar"
+        else:
+            changed = first_difference(self.latest.fingerprint, fingerprint) or "the device"
+            cause = f"{changed} keeps changing. Keep a changing value in a buffer or an input"
+        warn(f"This graph compiles again on call after call, which is slow: {cause}.")
+
+
+def _backend_of(data: list[Tensor | HostArray]) -> Backend:
+    """Where a graph with no parameters runs."""
+    return next((v._backend for v in data if isinstance(v, Tensor) and v._backend is not CPU), CPU)

@@ -1,0 +1,65 @@
+"""Sorts a call's arguments into data, which may change freely, and what a trace depends on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amptutor.backends.base import Backend, DeviceArray
+from amptutor.compiler.structure import Structure, flatten
+from amptutor.core.dtypes import HostArray, TensorType
+from amptutor.core.source import locate
+from amptutor.frontend import Tensor, conversion
+
+
+class Signature(NamedTuple):
+    structure: Structure
+    types: tuple[TensorType, ...]
+
+
+def _as_data(value: Any) -> Tensor | HostArray | None:
+    if isinstance(value, np.ndarray | Tensor):
+        return value
+    if isinstance(value, tuple | dict):
+        return None
+    if isinstance(value, np.generic):
+        return np.asarray(value)
+    if isinstance(value, list):
+        is_container = any(isinstance(v, dict) or hasattr(v, "requires_grad") for v in value)
+        is_ragged = len({v.shape for v in value if isinstance(v, np.ndarray)}) > 1
+        return None if is_container or is_ragged else conversion.host_array(value)
+    if conversion.is_foreign(value):
+        return conversion.from_dlpack(value)
+    return conversion.host_array(value) if hasattr(value, "__array__") else None
+
+
+def read_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Signature, list[Tensor | HostArray]]:
+    data: list[Tensor | HostArray] = []
+    structure = flatten((args, kwargs), _as_data, data)
+    types = [
+        v._type if isinstance(v, Tensor) else TensorType(v.shape, conversion.input_dtype(v))
+        for v in data
+    ]
+    return Signature(structure, tuple(types)), data
+
+
+def check_signature(signature: Signature) -> None:
+    for kind in signature.types:
+        if kind.shape[:1] == (0,):
+            raise ValueError(
+                f"The batch is empty: an input has shape {kind.shape}. "
+                f"Pass at least one example, and check where the batch was sliced.{locate()}"
+            )
+
+
+def arrays_for(backend: Backend, data: list[Tensor | HostArray]) -> list[DeviceArray | HostArray]:
+    """A tensor from another device goes by way of the host."""
+    return [
+        v
+        if not isinstance(v, Tensor)
+        else v._array_on(backend)
+        if v._backend is backend
+        else v.numpy()
+        for v in data
+    ]
