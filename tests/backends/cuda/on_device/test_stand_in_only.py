@@ -40,6 +40,7 @@ def test_a_steady_call_is_three_copies_and_one_graph_launch(backend, stand_in):
     assert counts == cuda_on_cpu.Counts(graph_launches=calls, copies=3 * calls)
 
 
+@needs_pool
 def test_a_host_that_is_a_whole_ring_ahead_waits(backend, stand_in):
     accumulator, calls = Accumulator(backend), MOST_SLOTS + 5
     with stand_in.configured(lag_polls=10**9, lag_launches=10**9):
