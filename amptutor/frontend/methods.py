@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amptutor.frontend.functions import elementwise, indexing, linear_algebra, reductions, views
+from amptutor.frontend.functions import (
+    assembly,
+    elementwise,
+    indexing,
+    linear_algebra,
+    reductions,
+    views,
+)
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
@@ -81,7 +88,7 @@ class Methods:
 
     maximum = elementwise.maximum
     minimum = elementwise.minimum
-    clamp = elementwise.clamp
+    clip = clamp = elementwise.clamp
     masked_fill = elementwise.masked_fill
     floor = elementwise.floor
     square = elementwise.square
@@ -125,6 +132,17 @@ class Methods:
     permute = views.permute
     expand = views.expand
     __getitem__ = indexing.getitem
+    gather = indexing.gather
+    index_select = indexing.index_select
+    flip = indexing.flip
+    narrow = assembly.narrow
+    split = assembly.split
+    chunk = assembly.chunk
+    unbind = assembly.unbind
+    repeat = assembly.repeat
+    repeat_interleave = assembly.repeat_interleave
+    tril = assembly.tril
+    triu = assembly.triu
 
     @property
     def T(self: Any) -> Tensor:
@@ -140,3 +158,8 @@ class Methods:
 
     def expand_as(self: Any, other: Tensor) -> Tensor:
         return views.expand(self, other.shape)
+
+    def reshape_as(self: Any, other: Tensor) -> Tensor:
+        return views.reshape(self, other.shape)
+
+    view_as = reshape_as

@@ -1,4 +1,8 @@
-"""Activations, as functions and as layers. Tensors are values, so none has `inplace`."""
+"""Activations, as functions and as layers.
+
+They accept `inplace` where PyTorch's do, so that its models run unchanged. Tensors are values,
+so the input never changes: the result is always the returned tensor.
+"""
 
 from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
@@ -7,13 +11,18 @@ from amptutor.layers.configured import Configured
 from amptutor.ops import activations
 
 
-def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
-    """x where x > 0, else negative_slope * x."""
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """max(x, 0). Even with `inplace`, the result is only the returned tensor."""
+    return elementwise.relu(input)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x where x > 0, else negative_slope * x. For `inplace`, see `relu`."""
     return apply(activations.leaky_relu, x=input, negative_slope=negative_slope)
 
 
-def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
-    """x where x > 0, else alpha * (exp(x) - 1)."""
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where x > 0, else alpha * (exp(x) - 1). For `inplace`, see `relu`."""
     return apply(activations.elu, x=input, alpha=alpha)
 
 
@@ -22,8 +31,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return apply(activations.gelu, x=input, approximate=approximate)
 
 
-def silu(input: Tensor) -> Tensor:
-    """x * sigmoid(x)."""
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x). For `inplace`, see `relu`."""
     return apply(activations.silu, x=input)
 
 
@@ -33,9 +42,9 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 
 class ReLU(Configured):
-    """max(x, 0)."""
+    """max(x, 0). Even with `inplace`, the result is only the returned tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, inplace: bool = False) -> None:
         super().__init__(elementwise.relu)
 
 
@@ -56,7 +65,7 @@ class Sigmoid(Configured):
 class SiLU(Configured):
     """`silu` as a layer."""
 
-    def __init__(self) -> None:
+    def __init__(self, inplace: bool = False) -> None:
         super().__init__(silu)
 
 
@@ -70,14 +79,14 @@ class GELU(Configured):
 class LeakyReLU(Configured):
     """`leaky_relu` as a layer."""
 
-    def __init__(self, negative_slope: float = 0.01) -> None:
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(leaky_relu, negative_slope=negative_slope)
 
 
 class ELU(Configured):
     """`elu` as a layer."""
 
-    def __init__(self, alpha: float = 1.0) -> None:
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(elu, alpha=alpha)
 
 

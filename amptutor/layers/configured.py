@@ -8,7 +8,7 @@ from amptutor.layers.module import Module
 
 
 class Configured(Module):
-    """Calls `function` with its inputs and its settings, which are attributes that may be changed."""
+    """Calls `function` with its inputs and its settings, which are ordinary attributes."""
 
     def __init__(self, function: Callable[..., Tensor], **settings: Any) -> None:
         super().__init__()

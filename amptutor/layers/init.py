@@ -53,7 +53,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 def _fans(tensor: Tensor) -> dict[str, int]:
     if tensor.ndim < 2:
         raise ValueError(
-            f"This initialization needs a weight of two or more dimensions, but got {tensor.shape}. "
+            f"This initialization needs two or more dimensions, but got {tensor.shape}. "
             "Fill a bias with zeros_ or uniform_."
         )
     field = math.prod(tensor.shape[2:])

@@ -62,8 +62,11 @@ class Flatten(Module):
         return input.flatten(self.start_dim, self.end_dim)
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """Zeroes each element with probability `p`, and divides the rest by 1 - p."""
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zeroes each element with probability `p`, and divides the rest by 1 - p.
+
+    Even with `inplace`, the result is only the returned tensor.
+    """
     if not (check_number("p", p, at_least=0, at_most=1) and training):
         return input
     return apply(random.dropout, x=input, **random_key(), p=p)
@@ -72,7 +75,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
 class Dropout(Module):
     """`dropout` while training. In a graph the mask depends on seed, step and op alone."""
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         self.p = check_number("p", p, at_least=0, at_most=1)
 

@@ -55,6 +55,50 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
     return apply(losses.mse_loss, x=input, target=target, reduction=reduction)
 
 
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """|input - target|. The shapes must be equal."""
+    return apply(losses.l1_loss, x=input, target=target, reduction=reduction)
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """d^2 / (2 beta) where d = |input - target| is under `beta`, and d - beta / 2 elsewhere."""
+    return apply(losses.smooth_l1_loss, x=input, target=target, reduction=reduction, beta=beta)
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """-(target log(input) + (1 - target) log(1 - input)), for probabilities.
+
+    A float16 sigmoid is exactly 1 from a logit of about 8.3 on, and its gradient is lost. Under
+    AMP use `binary_cross_entropy_with_logits`.
+    """
+    return apply(
+        losses.binary_cross_entropy, x=input, target=target, weight=weight, reduction=reduction
+    )
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`binary_cross_entropy` of sigmoid(input), without saturating. `pos_weight` weights the 1s."""
+    return apply(
+        losses.binary_cross_entropy_with_logits,
+        x=input,
+        target=target,
+        weight=weight,
+        pos_weight=pos_weight,
+        reduction=reduction,
+    )
+
+
 class Loss(Configured):
     """Its weights are buffers, so that they follow the module to a device."""
 
@@ -100,3 +144,39 @@ class MSELoss(Loss):
 
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__(mse_loss, reduction)
+
+
+class L1Loss(Loss):
+    """`l1_loss` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(l1_loss, reduction)
+
+
+class SmoothL1Loss(Loss):
+    """`smooth_l1_loss` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(smooth_l1_loss, reduction, beta=beta)
+
+
+class BCELoss(Loss):
+    """`binary_cross_entropy` as a layer."""
+
+    def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
+        super().__init__(binary_cross_entropy, reduction, weight=weight)
+
+
+class BCEWithLogitsLoss(Loss):
+    """`binary_cross_entropy_with_logits` as a layer."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        super().__init__(
+            binary_cross_entropy_with_logits, reduction, weight=weight, pos_weight=pos_weight
+        )

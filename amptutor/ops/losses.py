@@ -5,9 +5,9 @@ from typing import NamedTuple
 from amptutor.core.checks import check_choice, check_number
 from amptutor.core.dtypes import DType
 from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Call, floating, promoted
-from amptutor.ops.activations import log_probabilities
-from amptutor.ops.registry import define
+from amptutor.core.op import Call, Lowering, Op, floating, promoted
+from amptutor.ops.activations import log_probabilities, logistic
+from amptutor.ops.registry import define, register
 
 
 def reduce_losses(losses: Lazy, reduction: str, count: Lazy | int | None = None) -> Lazy:
@@ -172,21 +172,101 @@ def nll_loss(x: Lazy, target: Lazy, weight: Lazy | None, ignore_index: int, redu
     return _negative_likelihood(x, _targets(x, target, weight, ignore_index, 0.0), reduction)
 
 
-def _squared_error_gradient(grad: Lazy, x: Lazy, target: Lazy, reduction: str) -> Lazy:
-    return 2 * (x - target) * loss_share(grad, reduction, x.size)
+def _distance(name: str, loss: Lowering, slope: Lowering) -> Op:
+    """A loss of x - target. `loss` and `slope` take that difference and `beta`."""
+
+    def lower(x: Lazy, target: Lazy, reduction: str, beta: float = 0) -> Lazy:
+        check_same_shape(x, target)
+        return reduce_losses(loss(x - target, check_number("beta", beta, at_least=0)), reduction)
+
+    def of_x(grad: Lazy, x: Lazy, target: Lazy, reduction: str, beta: float = 0) -> Lazy:
+        gradient: Lazy = slope(x - target, beta) * loss_share(grad, reduction, x.size)
+        return gradient
+
+    def of_target(grad: Lazy, x: Lazy, target: Lazy, reduction: str, beta: float = 0) -> Lazy:
+        return -of_x(grad, x, target, reduction, beta)
+
+    gradients = {"x": of_x, "target": of_target}
+    return register(name, lower, op_class="black", dtype=floating, gradients=gradients)
+
+
+def _smooth_l1(error: Lazy, beta: float) -> Lazy:
+    if not beta:
+        return abs(error)
+    return where(abs(error) < beta, 0.5 * error * error / beta, abs(error) - 0.5 * beta)
+
+
+def _smooth_l1_slope(error: Lazy, beta: float) -> Lazy:
+    if not beta:
+        return where(error > 0, 1.0, where(error < 0, -1.0, 0.0))
+    return (error / beta).maximum(-1).minimum(1)
+
+
+mse_loss = _distance("mse_loss", lambda error, beta: error * error, lambda error, beta: 2 * error)
+l1_loss = _distance("l1_loss", _smooth_l1, _smooth_l1_slope)
+smooth_l1_loss = _distance("smooth_l1_loss", _smooth_l1, _smooth_l1_slope)
+
+
+def _weighted(value: Lazy, weight: Lazy | None) -> Lazy:
+    return value if weight is None else value * weight.expand(value.shape)
+
+
+def _binary_share(slope: Lazy, grad: Lazy, weight: Lazy | None, reduction: str) -> Lazy:
+    return _weighted(slope, weight) * loss_share(grad, reduction, slope.size)
 
 
 @define(
-    "mse_loss",
+    "binary_cross_entropy",
     op_class="black",
     dtype=floating,
     gradients={
-        "x": _squared_error_gradient,
-        "target": lambda grad, x, target, reduction: _squared_error_gradient(
-            grad, target, x, reduction
+        "x": lambda grad, x, target, weight, reduction: _binary_share(
+            (x - target) / ((1 - x) * x).maximum(1e-12), grad, weight, reduction
+        ),
+        "target": lambda grad, x, weight, reduction: _binary_share(
+            (-x).then("log1p") - x.then("log"), grad, weight, reduction
         ),
     },
 )
-def mse_loss(x: Lazy, target: Lazy, reduction: str) -> Lazy:
+def binary_cross_entropy(x: Lazy, target: Lazy, weight: Lazy | None, reduction: str) -> Lazy:
+    """As in PyTorch, a log is at least -100, so a saturated probability gives a finite loss."""
     check_same_shape(x, target)
-    return reduce_losses((x - target) * (x - target), reduction)
+    # A NaN passes: it comes from an overflow, which is for the scaler to see.
+    x.require(
+        ~((x < 0) | (x > 1)),
+        "probabilities must be from 0 to 1, but got {value}. "
+        "For logits, use binary_cross_entropy_with_logits.",
+    )
+    of_true, of_false = x.then("log").maximum(-100), (-x).then("log1p").maximum(-100)
+    return reduce_losses(_weighted((target - 1) * of_false - target * of_true, weight), reduction)
+
+
+def _log_sigmoid(x: Lazy) -> Lazy:
+    return x.minimum(0) - (-abs(x)).then("exp").then("log1p")
+
+
+def _logits_gradient(
+    grad: Lazy, x: Lazy, target: Lazy, weight: Lazy | None, pos_weight: Lazy | None, reduction: str
+) -> Lazy:
+    positive = _weighted(target, pos_weight)
+    slope = (positive + (1 - target)) * logistic(x) - positive
+    return _binary_share(slope, grad, weight, reduction)
+
+
+@define(
+    "binary_cross_entropy_with_logits",
+    op_class="black",
+    dtype=floating,
+    gradients={
+        "x": _logits_gradient,
+        "target": lambda grad, x, weight, pos_weight, reduction: _binary_share(
+            _log_sigmoid(-x) - _weighted(_log_sigmoid(x), pos_weight), grad, weight, reduction
+        ),
+    },
+)
+def binary_cross_entropy_with_logits(
+    x: Lazy, target: Lazy, weight: Lazy | None, pos_weight: Lazy | None, reduction: str
+) -> Lazy:
+    check_same_shape(x, target)
+    mass = _weighted(target, pos_weight) + (1 - target)
+    return reduce_losses(_weighted((1 - target) * x - mass * _log_sigmoid(x), weight), reduction)

@@ -30,7 +30,7 @@ def _given_dtype(call: Call) -> DType:
     return dtype
 
 
-def _drop(x: Lazy, seed: Lazy, step: Lazy, stream: int, p: float) -> Lazy:
+def drop(x: Lazy, seed: Lazy, step: Lazy, stream: int, p: float) -> Lazy:
     check_number("p", p, at_least=0, at_most=1)
     # A product, not a selection: an inf under a dropped element must still reach the scaler.
     kept = _uniform(x.shape, seed, step, stream) >= p
@@ -42,10 +42,10 @@ def _drop(x: Lazy, seed: Lazy, step: Lazy, stream: int, p: float) -> Lazy:
     op_class="gray",
     dtype=only_floating,
     never_cast=KEY,
-    gradients={"x": lambda grad, seed, step, stream, p: _drop(grad, seed, step, stream, p)},
+    gradients={"x": lambda grad, seed, step, stream, p: drop(grad, seed, step, stream, p)},
 )
 def dropout(x: Lazy, seed: Lazy, step: Lazy, stream: int, p: float) -> Lazy:
-    return _drop(x, seed, step, stream, p)
+    return drop(x, seed, step, stream, p)
 
 
 @define("rand", dtype=_given_dtype, never_cast=KEY)

@@ -80,7 +80,8 @@ def _select(x: Lazy, ranges: Ranges) -> Lazy:
 
 def _slice_gradient(grad: Lazy, input_shape: Shape, ranges: Ranges) -> Lazy:
     piece = grad.reshape(tuple(length for _, length, _ in ranges))
-    return paste(input_shape, grad.storage, [(lambda x: _select(x, ranges), piece)], fill=0)
+    pieces = [(lambda x: _select(x, ranges), piece)]
+    return paste(input_shape, grad.storage, pieces, fill=0, order=piece.layout())
 
 
 reshape = _view("reshape", _reshape, _reshape_back)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
 
 
-def _integers(spread: tuple[int | Sequence[int], ...], named: Sequence[int] | None) -> Shape:
+def integers(spread: tuple[int | Sequence[int], ...], named: Sequence[int] | None) -> Shape:
     """Accepts `f(2, 3)`, `f((2, 3))` and `f(shape=(2, 3))`."""
     given = spread[0] if len(spread) == 1 and isinstance(spread[0], Sequence) else spread
     return tuple(check_integer("Each size or dimension", value) for value in named or given)
@@ -24,7 +24,7 @@ def reshape(
     input: Tensor, *sizes: int | Sequence[int], shape: Sequence[int] | None = None
 ) -> Tensor:
     """The same elements in another shape. One size may be -1."""
-    return dispatch.apply(views.reshape, x=input, shape=_integers(sizes, shape))
+    return dispatch.apply(views.reshape, x=input, shape=integers(sizes, shape))
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -60,9 +60,9 @@ def permute(
     input: Tensor, *order: int | Sequence[int], dims: Sequence[int] | None = None
 ) -> Tensor:
     """Reorders all dimensions."""
-    return dispatch.apply(views.permute, x=input, dims=_integers(order, dims))
+    return dispatch.apply(views.permute, x=input, dims=integers(order, dims))
 
 
 def expand(input: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None) -> Tensor:
     """Repeats dimensions of size 1, and adds leading ones. -1 keeps a size."""
-    return dispatch.apply(views.expand, x=input, shape=_integers(sizes, size))
+    return dispatch.apply(views.expand, x=input, shape=integers(sizes, size))
