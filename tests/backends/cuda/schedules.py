@@ -1,14 +1,29 @@
-"""A small schedule with every part that a training step has."""
+"""Things to run: a training graph, and a small schedule with every part that its step has."""
 
 from collections import deque
 
 import numpy as np
 
+import amptutor as flow
 from amptutor.core import contractions
 from amptutor.core.dtypes import float32, float64
 from amptutor.core.kernel_list import KernelList
 from amptutor.core.lazy import Lazy
 from amptutor.core.primitives import Buffer, Commit, Schedule
+
+DIGITS, _ = flow.data.digits()
+
+
+def make_graph(*, sizes=(64, 64, 10), seed=0):
+    flow.manual_seed(seed)
+    model = flow.models.MLP(sizes=list(sizes)).to(device="cuda")
+    return flow.nn.TrainGraph(
+        model=model,
+        loss_fn=flow.nn.functional.cross_entropy,
+        optimizer=flow.optim.SGD(model.parameters(), lr=0.05, momentum=0.9),
+        scaler=flow.amp.GradScaler(init_scale=1024.0),
+        amp=flow.float16,
+    )
 
 
 def accumulating_schedule(*, size=8, dtype=float32):

@@ -6,6 +6,7 @@ import cupy
 import numpy as np
 import pytest
 
+import amptutor as flow
 import amptutor.backends
 import amptutor.backends.cuda
 from amptutor import cuda
@@ -16,9 +17,14 @@ from amptutor.core.dtypes import bfloat16, float16
 from amptutor.core.errors import DeviceError
 from tests import cuda_on_cpu
 from tests.backends.cuda import cases
-from tests.backends.cuda.schedules import Accumulator
+from tests.backends.cuda.schedules import DIGITS, Accumulator, make_graph
 
-needs_pool = pytest.mark.skipif(cuda_on_cpu.is_sanitized(), reason="ASan runs without the pool")
+
+@pytest.fixture
+def pool():
+    """CuPy's usual allocator, which is off under the sanitizers."""
+    with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        yield
 
 
 @pytest.fixture
@@ -28,8 +34,7 @@ def unopened(monkeypatch):
     monkeypatch.setattr(amptutor.backends, "_cuda_backend", amptutor.backends.cuda.open_backend)
 
 
-@needs_pool
-def test_a_steady_call_is_three_copies_and_one_graph_launch(backend, stand_in):
+def test_a_steady_call_is_three_copies_and_one_graph_launch(pool, backend, stand_in):
     accumulator, calls = Accumulator(backend), 3 * MOST_SLOTS
     accumulator.add(np.ones(shape=8))
     gc.collect()
@@ -40,8 +45,25 @@ def test_a_steady_call_is_three_copies_and_one_graph_launch(backend, stand_in):
     assert counts == cuda_on_cpu.Counts(graph_launches=calls, copies=3 * calls)
 
 
-@needs_pool
-def test_a_host_that_is_a_whole_ring_ahead_waits(backend, stand_in):
+@pytest.mark.parametrize("hidden", [(64,), (64,) * 6], ids=["shallow", "deep"])
+def test_a_steady_step_is_one_graph_launch_with_no_allocation_or_wait(pool, stand_in, hidden):
+    graph = make_graph(sizes=(64, *hidden, 10))
+    run = flow.record(graph)
+    batches = list(DIGITS.batches(batch_size=32, steps=83))
+    for x, y in batches[:3]:
+        graph(x, y)
+    gc.collect()
+    with stand_in.counting() as counts:
+        for x, y in batches[3:]:
+            graph(x, y)
+    counts.queries = 0
+    # Two inputs, the report and the loss.
+    assert counts == cuda_on_cpu.Counts(graph_launches=80, copies=4 * 80)
+    graph.flush()
+    assert run.step.tolist() == list(range(83))
+
+
+def test_a_host_that_is_a_whole_ring_ahead_waits(pool, backend, stand_in):
     accumulator, calls = Accumulator(backend), MOST_SLOTS + 5
     with stand_in.configured(lag_polls=10**9, lag_launches=10**9):
         for step in range(calls):

@@ -1,6 +1,5 @@
 """Training through the public API, against the CPU."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
@@ -9,21 +8,7 @@ import pytest
 
 import amptutor as flow
 from amptutor import doctor
-from tests import cuda_on_cpu
-
-DIGITS, _ = flow.data.digits()
-
-
-def make_graph(*, sizes=(64, 64, 10), seed=0):
-    flow.manual_seed(seed)
-    model = flow.models.MLP(sizes=list(sizes)).to(device="cuda")
-    return flow.nn.TrainGraph(
-        model=model,
-        loss_fn=flow.nn.functional.cross_entropy,
-        optimizer=flow.optim.SGD(model.parameters(), lr=0.05, momentum=0.9),
-        scaler=flow.amp.GradScaler(init_scale=1024.0),
-        amp=flow.float16,
-    )
+from tests.backends.cuda.schedules import DIGITS, make_graph
 
 
 def weights(graph):
@@ -40,26 +25,6 @@ def test_fifty_steps_with_overflows_follow_the_cpu(dtype):
     tolerance = doctor.LOSS_TOLERANCE[dtype]
     np.testing.assert_allclose(found.loss, expected.loss, rtol=0, atol=tolerance)
     assert found.loss[-5:].mean() < found.loss[:5].mean() / 2
-
-
-@pytest.mark.parametrize("hidden", [(64,), (64,) * 6], ids=["shallow", "deep"])
-def test_a_steady_step_is_one_graph_launch_with_no_allocation_or_wait(stand_in, hidden):
-    if stand_in is None or cuda_on_cpu.is_sanitized():
-        pytest.skip("only the stand-in counts driver calls, and only with the pool on")
-    graph = make_graph(sizes=(64, *hidden, 10))
-    run = flow.record(graph)
-    batches = list(DIGITS.batches(batch_size=32, steps=83))
-    for x, y in batches[:3]:
-        graph(x, y)
-    gc.collect()
-    with stand_in.counting() as counts:
-        for x, y in batches[3:]:
-            graph(x, y)
-    counts.queries = 0
-    # Two inputs, the report and the loss.
-    assert counts == cuda_on_cpu.Counts(graph_launches=80, copies=4 * 80)
-    graph.flush()
-    assert run.step.tolist() == list(range(83))
 
 
 def test_a_returned_loss_stays_valid():
