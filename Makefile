@@ -4,6 +4,7 @@
 #   make test        the default tests                       (ARGS="tests/data -x" goes to pytest)
 #   make test-slow   the slow tests
 #   make lint        ruff, mypy and the import layers
+#   make notebooks   rebuild the tutorials' stored outputs   (ARGS="03 04" names some)
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -21,7 +22,7 @@ TEST_CUDA := $(if $(filter cuda12,$(CUDA)),cuda12,test-cuda)
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: lab test test-slow lint
+.PHONY: lab test test-slow lint notebooks
 .NOTPARALLEL:
 
 lab: $(VENV)/has-$(or $(CUDA),base)
@@ -38,6 +39,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+notebooks: $(VENV)/has-test
+	$(BIN)/python -m tests.tutorials.rebuild $(ARGS)
 
 # pip comes last when an environment is made, so one that was left half made is made again.
 $(BIN)/pip:

@@ -1,0 +1,89 @@
+"""Turns a function that examines an answer into an exercise that tells the learner how they did."""
+
+import functools
+import html
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, ParamSpec, TypeVar
+
+Answer = ParamSpec("Answer")
+Value = TypeVar("Value")
+Status = Literal["solved", "mistaken", "unanswered"]
+
+# The colors read on light and dark pages alike, and the words say the same without them.
+_HEADINGS = {
+    "solved": ("✓ Right.", "#009e73"),
+    "mistaken": ("✗ Not yet.", "#d55e00"),
+    "unanswered": ("○ Your turn.", "#8c959f"),
+}
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What a check makes of an answer. Text between backticks is shown as code."""
+
+    status: Status
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.status == "solved"
+
+    def __repr__(self) -> str:
+        return f"{_HEADINGS[self.status][0]} {self.message}"
+
+    def _repr_html_(self) -> str:
+        heading, color = _HEADINGS[self.status]
+        text = re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(self.message))
+        style = f"border-left: 4px solid {color}; padding: 6px 12px; white-space: pre-wrap"
+        return f'<div class="mathjax_ignore" style="{style}"><b>{heading}</b> {text}</div>'
+
+
+class Mistake(Exception):
+    """Ends a check. Its text says what is wrong and where to look, but not the answer."""
+
+
+class _Unanswered(Exception):
+    pass
+
+
+def require(condition: object, mistake: str) -> None:
+    """Ends the check with this feedback, unless the condition holds."""
+    if not condition:
+        raise Mistake(mistake)
+
+
+def given(value: Value) -> Value:
+    """The value, unless it is still the `...` of the exercise's cell, or a container with one."""
+    parts: object = list(value.values()) if isinstance(value, dict) else value
+    if any(part is ... for part in (parts if isinstance(parts, list | tuple | set) else [parts])):
+        raise _Unanswered
+    return value
+
+
+def given_as(value: object, kind: type[Value], description: str) -> Value:
+    """Like `given`, and a mistake if the value is not of this type."""
+    given(value)
+    if not isinstance(value, kind):
+        raise Mistake(f"The answer should be {description}, but it is {type(value).__name__}.")
+    return value
+
+
+def exercise(check: Callable[Answer, str]) -> Callable[Answer, Feedback]:
+    """Decorates a check, which returns its praise or raises `Mistake`."""
+
+    @functools.wraps(check)
+    def judge(*args: Answer.args, **kwargs: Answer.kwargs) -> Feedback:
+        try:
+            for answer in (*args, *kwargs.values()):
+                given(answer)
+            return Feedback("solved", check(*args, **kwargs))
+        except _Unanswered:
+            return Feedback("unanswered", "Replace each `...` and run this cell again.")
+        except Mistake as mistake:
+            return Feedback("mistaken", str(mistake))
+        except Exception as error:  # The check runs the learner's code, which may raise anything.
+            kind = type(error).__name__
+            return Feedback("mistaken", f"Trying your answer raised `{kind}`: {error}")
+
+    return judge

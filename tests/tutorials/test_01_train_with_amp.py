@@ -1,0 +1,68 @@
+"""The how-to's claims."""
+
+import math
+
+import numpy as np
+import pytest
+
+import amptutor as flow
+
+
+def converted(
+    dtype="float16", scaler="flow.amp.GradScaler()", warmup="warmup_factor=0.5, warmup_iters=4"
+):
+    return f"""
+def MyGraph(model):
+    sgd = flow.optim.SGD(model.parameters(), lr=0.05)
+    warmup = {warmup and f"flow.optim.lr_scheduler.WarmUpLR(sgd, {warmup})"}
+    loss = flow.nn.functional.cross_entropy
+    return flow.nn.TrainGraph(model, loss, sgd, amp=flow.{dtype}, scaler={scaler}, lr_sch=warmup)
+"""
+
+
+WRONG_ANSWERS = {
+    "check_scaler": [
+        ("scale, updates = 512, 5", "restarts the count"),
+        ("scale, updates = 1024, 5", "not 1024"),
+        ("scale, updates = 256, 7", "applies no update"),
+    ],
+    "check_conversion": [
+        ("", "AMP is still off"),
+        (converted(dtype="bfloat16"), "in bfloat16"),
+        (converted(scaler=None), "no scaler"),
+        (converted(scaler="flow.amp.StaticGradScaler(scale_factor=8)"), "let it into the weights"),
+        (converted(scaler="flow.amp.GradScaler(init_scale=2.0**90)"), "Lower `init_scale`"),
+        (converted(warmup=None), "never changes"),
+        (converted(warmup="warmup_method='constant'"), "jumps"),
+        (converted(warmup="warmup_factor=0.5, warmup_iters=5"), "0.025, 0.03, 0.035"),
+    ],
+}
+
+
+def test_all_but_the_loss_is_half_and_the_parameters_are_cast(lesson):
+    assert [op.dtype for op in lesson.plan.ops] == [flow.float16] * 5 + [flow.float32]
+    assert [cast.to for cast in lesson.plan.casts] == [flow.float16] * 7 + [flow.float32]
+    assert "Parameters: {'float32'}" in lesson.printed
+
+
+def test_a_scale_saves_a_small_gradient_and_overflows_a_large_one(lesson):
+    assert (lesson.lost, lesson.too_large) == (0, math.inf)
+    assert lesson.kept == pytest.approx(1e-8, rel=1e-3)
+
+
+def test_the_scaler_is_seen_to_search_and_to_find(lesson):
+    assert lesson.opening.skipped[:3].all() and not lesson.opening.skipped.all()
+
+
+def test_the_curves_show_opening_skips_a_saw_tooth_and_the_warm_up(lesson):
+    run = lesson.run
+    first_growth = np.argmax(run.next_loss_scale > run.loss_scale)
+    assert run.skipped[:3].all() and first_growth > 0
+    assert run.skipped[first_growth:].sum() >= 5
+    rates = run.lr[~run.skipped]
+    assert (np.diff(rates[:101]) > 0).all() and (np.diff(rates[100:]) == 0).all()
+
+
+def test_amp_is_as_accurate_as_float32(lesson):
+    assert lesson.amp_accuracy > 0.95
+    assert abs(lesson.amp_accuracy - lesson.float32_accuracy) < 0.02

@@ -1,0 +1,93 @@
+"""What every tutorial must do: run, check its exercises, and be stored fit for a reader."""
+
+import importlib
+import re
+
+import nbformat
+import pytest
+
+from tests.tutorials.rebuild import METADATA, ROOT, execute, find_notebooks
+from tests.tutorials.running import cells_of, exercises_of, run_lesson, tags
+
+NOTEBOOKS = find_notebooks()
+LESSONS = [path for path in NOTEBOOKS if path.stem != "00_index"]
+MOST_BYTES = 400_000
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def speed(path):
+    """Only the how-to runs in the default suite."""
+    return [] if path.name.startswith("01_") else [pytest.mark.slow]
+
+
+def each_exercise():
+    group = pytest.mark.xdist_group("tutorials-seed-0")
+    return [
+        pytest.param(path, exercise, id=f"{path.stem}-{exercise.name}", marks=[group, *speed(path)])
+        for path in LESSONS
+        for exercise in exercises_of(path)
+    ]
+
+
+def assert_fit_for_a_reader(notebook):
+    nbformat.validate(notebook)
+    assert notebook.metadata == METADATA
+    text = nbformat.writes(notebook)
+    assert len(text.encode()) < MOST_BYTES
+    assert str(ROOT) not in text
+    assert not re.search(r"ipykernel_\d|site-packages|[\s\"'](/home|/Users|/tmp)/", text)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    counts = [cell.execution_count for cell in code]
+    assert counts == list(range(1, len(code) + 1)), "Run `make notebooks`."
+    for cell in code:
+        for output in cell.outputs:
+            assert output.output_type != "error"
+            assert output.get("name") != "stderr" or "warns" in tags(cell), output.text
+            data = output.get("data", {})
+            if "see it live" in data.get("text/plain", ""):
+                assert "image/png" in data, f"A widget has no picture:\n{cell.source}"
+
+
+@pytest.mark.parametrize("path", [pytest.param(p, id=p.stem, marks=speed(p)) for p in LESSONS])
+def test_runs_from_top_to_bottom_in_a_kernel(path):
+    assert_fit_for_a_reader(execute(path))
+
+
+@each_notebook
+def test_is_stored_fit_for_a_reader(path):
+    assert_fit_for_a_reader(nbformat.read(path, as_version=4))
+
+
+@each_notebook
+def test_links_lead_somewhere(path):
+    prose = "\n".join(cell.source for cell in cells_of(path) if cell.cell_type == "markdown")
+    for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose):
+        # A learner's copy of the folder has nothing around it.
+        assert (path.parent / target).is_file() and ".." not in target, target
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_opens_with_what_it_teaches_and_ends_with_exercises(path):
+    cells = cells_of(path)
+    assert cells[0].source.startswith(f"# {int(path.name[:2])}. ")
+    assert "You will learn" in cells[0].source
+    assert any("**Predict.**" in cell.source for cell in cells)
+    assert any(cell.source.startswith("## Exercises") for cell in cells)
+    assert exercises_of(path)
+
+
+@pytest.mark.parametrize(("path", "exercise"), each_exercise())
+def test_only_a_right_answer_solves_an_exercise(path, exercise, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lesson = run_lesson(path, 0)
+    untouched = lesson.answer(exercise, "")
+    assert untouched.status != "solved" and "Trying your answer" not in untouched.message
+
+    feedback = lesson.answer(exercise, exercise.solution)
+    assert feedback.status == "solved", feedback
+
+    wrong_answers = importlib.import_module(f"tests.tutorials.test_{path.stem}").WRONG_ANSWERS
+    assert wrong_answers[exercise.name]
+    for code, words in wrong_answers[exercise.name]:
+        feedback = lesson.answer(exercise, code)
+        assert feedback.status == "mistaken" and words in feedback.message, (code, feedback)
