@@ -52,7 +52,8 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.norm1(x), mask))
-        return x + self.dropout(self.fc2(nn.functional.gelu(self.fc1(self.norm2(x)))))
+        x = x + self.dropout(self.fc2(nn.functional.gelu(self.fc1(self.norm2(x)))))
+        return x
 
 
 def _blocks(width: int, depth: int, heads: int, causal: bool, dropout: float) -> nn.Sequential:

@@ -5,6 +5,7 @@ import math
 from amptutor.core.checks import check_choice
 from amptutor.core.lazy import Lazy, where
 from amptutor.core.op import only_floating
+from amptutor.core.strides import normalize_axis
 from amptutor.ops.arithmetic import unary
 from amptutor.ops.registry import define, register
 
@@ -47,7 +48,7 @@ elu = unary(
     "elu",
     "unlisted",
     lambda x, alpha: where(x > 0, x, alpha * x.then("expm1")),
-    lambda grad, x, alpha: where(x > 0, grad, grad * alpha * x.then("exp")),
+    lambda grad, x, alpha: where(x <= 0, grad * alpha * x.then("exp"), grad),
 )
 softplus = unary(
     "softplus",
@@ -70,14 +71,19 @@ silu = unary(
 gelu = unary("gelu", "gray", lambda x, approximate: x * _normal_cdf(x, approximate), _gelu_gradient)
 
 
+def _shifted(x: Lazy, dim: int) -> Lazy:
+    """Subtracting the maximum changes no softmax, and keeps exp from overflowing."""
+    axis = normalize_axis(dim, x.ndim)
+    return x - x.max(axis, keep=True) if x.size else x
+
+
 def probabilities(x: Lazy, dim: int) -> Lazy:
-    """Softmax. Subtracting the maximum keeps exp from overflowing."""
-    weights = (x - x.max(dim, keep=True)).then("exp").stored()
+    weights = _shifted(x, dim).then("exp").stored()
     return weights / weights.sum(dim, keep=True)
 
 
 def log_probabilities(x: Lazy, dim: int) -> Lazy:
-    shifted = x - x.max(dim, keep=True)
+    shifted = _shifted(x, dim)
     return shifted - shifted.then("exp").sum(dim, keep=True).then("log")
 
 

@@ -30,19 +30,30 @@ def _signed(call: Call) -> DType:
     return dtype
 
 
+def _integer_power(x: Lazy, exponent: int) -> Lazy:
+    """By repeated squaring, which is exact where float64 is not."""
+    if exponent < 0:
+        raise ValueError("an integer has no negative integer power. Convert with .float().")
+    power = x.constant(1, shape=x.shape)
+    for bit in f"{exponent:b}":
+        power = power * power * x if bit == "1" else power * power
+    return power
+
+
 def _power(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
     if isinstance(x, Lazy) and not isinstance(other, Lazy):
         if other in (1, 2, 3):
             return x if other == 1 else x * x if other == 2 else x * x * x
-        if other == 0.5:
-            return x.then("sqrt")
-        if other < 0 and not x.dtype.is_floating_point:
-            raise ValueError("an integer has no negative integer power. Convert with .float().")
+        if other in (0.5, -0.5):
+            return x.then("sqrt") if other > 0 else 1 / x.then("sqrt")
+        if not x.dtype.is_floating_point:
+            return _integer_power(x, int(other))
     operands = [v for v in (x, other) if isinstance(v, Lazy)]
     if all(operand.dtype.is_floating_point for operand in operands):
         return call("power", x, other)
     wide = [v.to(float64) if isinstance(v, Lazy) else v for v in (x, other)]
-    return (call("power", *wide) + 0.5).then("floor")
+    power = call("power", *wide)
+    return where(power.then("absolute") < 0.75, 0, (power + 0.5).then("floor"))
 
 
 def _power_base_gradient(grad: Lazy, x: Lazy, other: Lazy | Scalar) -> Lazy:
@@ -55,13 +66,23 @@ def _power_exponent_gradient(grad: Lazy, x: Lazy | Scalar, other: Lazy, result: 
     return grad * where(base.equals(0) & (other >= 0), 0, result * base.then("log"))
 
 
-def _floor_divide(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
+def _divmod(x: Lazy | Scalar, other: Lazy | Scalar) -> tuple[Lazy, Lazy]:
     if all(not v.dtype.is_floating_point for v in (x, other) if isinstance(v, Lazy)):
-        return call("floor_divide", x, other)
+        quotient = call("floor_divide", x, other)
+        return quotient, x - quotient * other
     # In float64, so that a quotient just under an integer does not round up to it.
     anchor = next(v for v in (x, other) if isinstance(v, Lazy))
     top, bottom = (v if isinstance(v, Lazy) else anchor.constant(v) for v in (x, other))
-    return (top.to(float64) / bottom.to(float64)).then("floor")
+    top, bottom = top.to(float64), bottom.to(float64)
+    quotient = (top / bottom).then("floor")
+    # As in Python, -1 // inf is -1, and inf // 1 is NaN.
+    quotient = where(quotient.equals(0) & (top * bottom < 0), -1, quotient)
+    quotient = where(top.then("is_finite") | bottom.equals(0), quotient, math.nan)
+    return quotient, where(quotient.equals(0), top, top - quotient * bottom)
+
+
+def _floor_divide(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
+    return _divmod(x, other)[0]
 
 
 def _tie_share(grad: Lazy, mine: Lazy, theirs: Lazy | Scalar, loses: Lazy) -> Lazy:
@@ -106,7 +127,7 @@ floor_divide = register(
 remainder = _binary(
     "remainder",
     "unlisted",
-    lambda x, other: x - _floor_divide(x, other) * other,
+    lambda x, other: _divmod(x, other)[1],
     lambda grad: grad,
     lambda grad, x, other: -grad * _floor_divide(x, other),
     dtype=_signed,

@@ -65,4 +65,5 @@ def where(condition: Lazy, x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
 )
 def masked_fill(x: Lazy, mask: Lazy, value: Lazy | Scalar) -> Lazy:
     """The value is rounded to the dtype of x: in float16, -1e9 fills with -inf."""
-    return lazy.where(_check_mask(mask), value, x)
+    fill = value.to(x.dtype) if isinstance(value, Lazy) else x.constant(value)
+    return lazy.where(_check_mask(mask), fill, x)

@@ -37,7 +37,7 @@ class _Targets(NamedTuple):
     axis: int
     mass: Lazy  # shaped like the scores: how much each class counts for each example
     total: Lazy  # the mass summed over classes, with that axis kept
-    count: Lazy | int  # what a mean divides by
+    divisor: Lazy | int  # of a mean
 
 
 def _targets(
@@ -88,15 +88,17 @@ def _targets(
 def _negative_likelihood(log_probability: Lazy, targets: _Targets, reduction: str) -> Lazy:
     # A class that is ruled out with -inf, and is not the target, must not give 0 * inf.
     terms = where(targets.mass.equals(0), 0, -targets.mass * log_probability)
-    return reduce_losses(terms.sum(targets.axis), reduction, targets.count)
+    return reduce_losses(terms.sum(targets.axis), reduction, targets.divisor)
 
 
 def _example_share(grad: Lazy, targets: _Targets, reduction: str) -> Lazy:
     if reduction == "none":
         return grad.unsqueeze(targets.axis)
-    share = loss_share(grad, reduction, targets.count)
+    share = loss_share(grad, reduction, targets.divisor)
     # With every label ignored the mean is 0 / 0, and its gradient is 0.
-    return where(targets.count.equals(0), 0, share) if isinstance(targets.count, Lazy) else share
+    return (
+        where(targets.divisor.equals(0), 0, share) if isinstance(targets.divisor, Lazy) else share
+    )
 
 
 def _cross_entropy_gradient(

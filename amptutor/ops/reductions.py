@@ -7,7 +7,7 @@ from typing import Literal
 from amptutor.core.dtypes import DType, Shape, boolean, int64
 from amptutor.core.lazy import Axes, Lazy, call, where
 from amptutor.core.op import Call, Op, floating, only_floating, promoted
-from amptutor.core.strides import normalize_axes
+from amptutor.core.strides import normalize_axes, normalize_axis
 from amptutor.ops.registry import define, register
 
 
@@ -95,7 +95,7 @@ std = register(
     },
 )
 def logsumexp(x: Lazy, dim: Axes, keepdim: bool) -> Lazy:
-    peak = x.max(dim, keep=True)
+    peak = x.max(dim, keep=True) if x.size else x.sum(dim, keep=True)
     peak = where(peak.then("is_finite"), peak, 0)
     total = (x - peak).then("exp").sum(dim, keep=keepdim)
     return total.then("log") + peak.reshape(total.shape)
@@ -142,6 +142,7 @@ def _extremum_gradient(grad: Lazy, x: Lazy, result: Lazy, dim: Axes, first_only:
 
 def _extremum(name: Literal["max", "min"]) -> tuple[Op, Op]:
     def position(x: Lazy, dim: int | None, keepdim: bool) -> Lazy:
+        dim = None if dim is None else normalize_axis(dim, x.ndim)
         shape = x.reduce(name, dim, keepdim).shape
         if dim is None or not x.ndim:
             x, dim = x.reshape((x.size,)), 0

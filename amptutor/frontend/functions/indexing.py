@@ -47,6 +47,11 @@ def _slice(input: Tensor, entries: list[Any]) -> Tensor:
                 )
             ranges.append((picked.start if picked else 0, len(picked), picked.step))
             shape.append(len(picked))
+        elif not hasattr(entry, "__index__"):
+            raise TypeError(
+                "An index must be an integer, a slice, None, the ellipsis, or a tensor or list of "
+                f"integers, but got {entry!r}.{locate()}"
+            )
         elif -length <= (index := operator.index(entry)) < length:
             ranges.append((index % length, 1, 1))
         else:

@@ -77,9 +77,9 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return _reduce(reductions.logsumexp, input, dim, keepdim)
 
 
-def norm(input: Tensor, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The vector norm sum(|x|^p)^(1/p); with p = inf, the largest magnitude."""
-    return _reduce(reductions.norm, input, dim, keepdim, p=p)
+def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The vector norm sum(|x|^p)^(1/p); with p = inf, the largest magnitude. "fro" means 2."""
+    return _reduce(reductions.norm, input, dim, keepdim, p=2 if p == "fro" else p)
 
 
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
