@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from amptutor.amp.sweeps import Sweep
 from amptutor.compiler.pipeline import Compilation
@@ -13,6 +14,9 @@ from amptutor.compiler.stage import Stage, format_table
 from amptutor.core.dtypes import DType, Shape
 from amptutor.core.source import Source
 from amptutor.runtime.debugging import coloring_table
+
+if TYPE_CHECKING:
+    from amptutor.viz.drawing import Drawing
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,21 @@ class Plan:
     def warnings(self) -> tuple[str, ...]:
         """What can be seen to be wrong before running."""
         return self._compilation.warnings
+
+    def draw(self, stage: str = "colored", depth: int | None = None) -> Drawing:
+        """A picture of one of `stages`, for a notebook or for `.save("graph.svg")`.
+
+        "colored" is the forward graph with its markers and casts, and "train_step" the whole step.
+        `depth` is the number of levels of modules to unfold; by default, as many as read well.
+        """
+        from amptutor.viz.drawing import Drawing
+
+        return Drawing(self._compilation, stage=stage, depth=depth)
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        from amptutor.viz.drawing import plan_bundle
+
+        return plan_bundle(self._compilation, table=repr(self))
 
     def __repr__(self) -> str:
         half = self._compilation.coloring.dtype

@@ -1,0 +1,211 @@
+"""A scene as a Graphviz graph. Nodes are numbered, so a user's names appear in labels only."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import graphviz
+
+from amptutor.amp.coloring import Coloring
+from amptutor.compiler.pipeline import Compilation
+from amptutor.core.program import Node
+from amptutor.viz import labels
+from amptutor.viz.hierarchy import Group, ancestors
+from amptutor.viz.labels import CAST, FILLS, REGION, STROKES, Overlay, Paint
+from amptutor.viz.scene import (
+    COLUMN_TITLES,
+    Card,
+    Scene,
+    Tone,
+    conversion,
+    counted,
+    decision_for,
+    shortened,
+    tone_of,
+)
+from amptutor.viz.theme import LIGHT
+
+# The first three have the same widths, so a browser fits its text into the boxes measured here.
+_FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
+_MANY_CARDS = 300
+
+
+def new_digraph(scene: Scene) -> graphviz.Digraph:
+    """Columns that stand side by side, in the order of their `sortv`, with their tops level."""
+    graph = graphviz.Digraph("amptutor")
+    graph.attr(pack="14", packmode="array_ut8")
+    if len(scene.cards) > _MANY_CARDS:
+        graph.attr(nslimit="1", mclimit="0.2")  # Some crooked edges, for a tenth of the time.
+    return graph
+
+
+def new_clusters(scene: Scene) -> dict[Group, graphviz.Digraph]:
+    return {frame: graphviz.Digraph(f"cluster_{n}") for n, frame in enumerate(scene.frames)}
+
+
+def nest(graph: graphviz.Digraph, clusters: dict[Group, graphviz.Digraph]) -> None:
+    """Puts each cluster into the one around it. Call it last: `subgraph` copies."""
+    for frame in sorted(clusters, key=lambda frame: -len(ancestors(frame))):
+        (clusters[frame.parent] if frame.parent else graph).subgraph(clusters[frame])
+
+
+def to_digraph(scene: Scene, compilation: Compilation, overlay: Overlay | None) -> graphviz.Digraph:
+    coloring = compilation.coloring
+    graph = new_digraph(scene)
+    graph.attr(bgcolor=LIGHT.paper, fontname=_FONT, nodesep="0.22", ranksep="0.22", pad="0.12")
+    graph.attr("node", fontname=_FONT, shape="box", style="rounded,filled", margin="0.1,0.035")
+    graph.attr("node", width="0", height="0", penwidth="1.1")
+    graph.attr("edge", arrowsize="0.55", penwidth="1.2")
+    clusters = new_clusters(scene)
+    for place, (frame, cluster) in enumerate(clusters.items()):
+        cluster.attr(labeljust="l", sortv=str(place), **_frame_style(frame, scene))
+
+    names = {card: f"n{number}" for number, card in enumerate(scene.cards)}
+    for card, name in names.items():
+        assert card.item.parent is not None
+        clusters[card.item.parent].node(name, **_card_style(card, coloring, overlay))
+
+    # A cast is one node however many ops share it, in the innermost frame that has them all.
+    casts: dict[tuple[Card, str], tuple[str, list[Card]]] = {}
+    edges: dict[tuple[str, str], tuple[Node | None, str]] = {}
+    for link in scene.links:
+        stops = [(names[link.source], link.value)]
+        for cast in link.casts:
+            name, ends = casts.setdefault((link.source, cast.name), (f"c{len(casts)}", []))
+            ends.append(link.target)
+            stops.append((name, cast))
+        for (tail, value), (head, _) in pairwise([*stops, (names[link.target], None)]):
+            edges[tail, head] = value, link.source.item.phase
+    nodes = scene.hierarchy.program.by_name
+    for (source, cast_name), (name, ends) in casts.items():
+        cast = nodes[cast_name]
+        words = f"cast  {conversion(nodes[cast.inputs[0]], [cast])}"
+        clusters[_common_frame([source, *ends])].node(
+            name,
+            label=f"<{labels.text(words, color=LIGHT.paper, bold=True)}>",
+            tooltip=_tooltip([cast.name]),
+            color=CAST,
+            fillcolor=CAST,
+            margin="0.1,0.045",
+        )
+    _add_legend(graph, clusters, names, _legend(scene, compilation, overlay))
+    nest(graph, clusters)
+    for (tail, head), (value, phase) in edges.items():
+        color = STROKES[tone_of(value.dtype) if value and not overlay else "other"]
+        add_edge(graph, tail, head, phase, value, color=color)
+    return graph
+
+
+def add_edge(
+    graph: graphviz.Digraph, tail: str, head: str, phase: str, value: Node | None, **style: str
+) -> None:
+    """Labels and masks give way, so that the floats run straight."""
+    style["weight"] = "4" if value is None or value.dtype.is_floating_point else "1"
+    if phase == "backward":  # Gradients climb, so that each lies near its forward op.
+        graph.edge(head, tail, dir="back", **style)
+    else:
+        graph.edge(tail, head, **style)
+
+
+def _add_legend(
+    graph: graphviz.Digraph,
+    clusters: dict[Group, graphviz.Digraph],
+    names: dict[Card, str],
+    label: str,
+) -> None:
+    """Under the update while that is folded, since three columns fill a page; else at the right."""
+    update = [frame for frame in clusters if frame.phase == "update"]
+    last = [name for card, name in names.items() if card.item.key == "section:commit"]
+    if len(update) == 1 and last:
+        clusters[update[0]].node("legend", label=label, shape="plain", style="")
+        graph.edge(last[0], "legend", style="invis", minlen="3")
+    else:
+        with graph.subgraph(name="cluster_legend") as legend:
+            legend.attr(sortv=str(len(clusters)), style="invis", margin="6")
+            legend.node("legend", label=label, shape="plain", style="")
+
+
+def _common_frame(cards: Sequence[Card]) -> Group:
+    levels = zip(*(ancestors(card.item) for card in cards), strict=False)
+    return [frames[0] for frames in levels if len(set(frames)) == 1][-1]
+
+
+def _tooltip(lines: Iterable[str]) -> str:
+    return str(graphviz.nohtml("\\n".join(map(labels.escaped, lines))))
+
+
+def _frame_style(frame: Group, scene: Scene) -> dict[str, str]:
+    if frame.kind == "column":
+        title = labels.text(COLUMN_TITLES[frame.phase], size=12, color=LIGHT.ink, bold=True)
+        several = len(scene.hierarchy.columns) > 1
+        return {"label": f"<{title}>" if several else "", "color": "transparent", "margin": "4"}
+    if frame.kind == "region":
+        title = labels.text(frame.label, color=REGION, bold=True)
+        style = {"style": "rounded,dashed", "color": REGION, "penwidth": "1.6"}
+    else:
+        title = labels.text(shortened(frame.label), bold=True)
+        is_odd = sum(outer.can_fold for outer in ancestors(frame)) % 2
+        fill = LIGHT.paper if is_odd else LIGHT.panel
+        style = {"style": "rounded,filled", "color": LIGHT.border, "fillcolor": fill}
+        style["penwidth"] = "0.8"
+    return style | {"label": f"<{title}>", "margin": "8", "tooltip": _tooltip([frame.label])}
+
+
+def _card_style(card: Card, coloring: Coloring, overlay: Overlay | None) -> dict[str, str]:
+    style = {"color": STROKES[card.tone], "fillcolor": FILLS[card.tone]}
+    lines = [card.item.label]
+    if card.kind == "folded":
+        style |= {"shape": "box3d", "style": "filled", "margin": "0.12,0.07"}
+        if card.tones["half"] and card.tones["float32"]:
+            style |= {"color": LIGHT.muted, "fillcolor": LIGHT.paper}
+    elif card.nodes:
+        decision = decision_for(card.nodes[0], coloring)
+        lines = [*(node.name for node in card.nodes), *([decision.reason] if decision else [])]
+    if card.kind == "value":
+        style["fillcolor"] = LIGHT.paper
+
+    paint: Paint | None = None
+    if overlay is not None:
+        paints = [overlay.paints[node.name] for node in card.nodes if node.name in overlay.paints]
+        paint = max(paints, key=lambda paint: paint.rank, default=None)
+        style |= {"color": LIGHT.muted, "fillcolor": paint.fill if paint else LIGHT.paper}
+        if paint and paint.outlined:
+            style |= {"color": LIGHT.ink, "penwidth": "2.6"}
+    return style | {"label": labels.card_label(card, paint), "tooltip": _tooltip(lines)}
+
+
+def _legend(scene: Scene, compilation: Compilation, overlay: Overlay | None) -> str:
+    coloring, nodes = compilation.coloring, scene.hierarchy.program.nodes
+    ops = [node for node in nodes if node.is_user_op]
+    casts = [node for node in nodes if scene.hierarchy.is_amp_cast(node)]
+    if coloring.dtype is None:
+        summary = ["AMP is off", counted(len(ops), "op")]
+    else:
+        in_half = sum(node.dtype is coloring.dtype for node in ops)
+        summary = [f"{in_half:,} of {counted(len(ops), 'op')} in {coloring.dtype}"]
+        backward = sum(cast.phase == "backward" for cast in casts)
+        summary.append(counted(len(casts) - backward, "cast"))
+        if backward:
+            summary[-1] += f" forward, {backward:,} backward"
+
+    if overlay is None:
+        shown = {node.dtype for card in scene.cards for node in card.nodes}
+        halves = sorted(map(str, {d for d in (*shown, coloring.dtype) if d and d.is_half}))
+        meanings: dict[Tone, str] = {"half": " or ".join(halves), "float32": "float32"}
+        if any(card.tone == "other" and card.kind != "value" for card in scene.cards):
+            meanings["other"] = "another dtype"
+        entries = [(FILLS[tone], STROKES[tone], words) for tone, words in meanings.items() if words]
+        fills = "Fill: the precision", entries
+    else:
+        fills = overlay.title, [(fill, LIGHT.muted, words) for fill, words in overlay.legend]
+
+    classes = labels.PER_OP_MEANINGS if coloring.algorithm == "per_op" else labels.CLASS_MEANINGS
+    used = {card.op_class for card in scene.cards}
+    kinds = {frame.kind for frame in scene.frames} | {card.kind for card in scene.cards}
+    marks = {name: name in kinds for name in ("module", "folded", "region", "gradient")}
+    return labels.legend_label(
+        summary,
+        fills,
+        {name: meaning for name, meaning in classes.items() if name in used},
+        marks=marks | {"cast": bool(casts)},
+        warnings=compilation.warnings,
+    )

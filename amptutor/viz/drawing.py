@@ -1,0 +1,140 @@
+"""`plan.draw()` returns a `Drawing`: the colored graph, for a notebook or a file.
+
+    program -> hierarchy (what belongs together) -> scene (what is unfolded) -> dot -> engine
+
+Other views can paint their own findings on the same picture, in place of the precision fills:
+
+    overlay = Overlay(
+        paints={"model.fc1/linear_0": Paint("#f6c9a8", note="error 3%", rank=0.03, outlined=True)},
+        title="Fill: the error against float32",
+        legend=[("#f6c9a8", "above 1%")],
+        reveal=["model.fc1/linear_0"],
+    )
+    text = Drawing(plan._compilation, overlay=overlay).svg()
+
+An op with no paint is blank, and a folded module takes the paint of highest rank inside it. With
+`stage="train_step"`, backward ops can be painted too. `svg()` is an `<svg>` element with no ids,
+so several can lie in one HTML page; it raises `engine.GraphvizMissing` if nothing can draw.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+from amptutor.compiler.pipeline import Compilation
+from amptutor.core.checks import check_choice, check_integer
+from amptutor.runtime.debugging import coloring_table
+from amptutor.runtime.files import replacing
+from amptutor.viz import engine
+from amptutor.viz.dot import to_digraph
+from amptutor.viz.hierarchy import Hierarchy
+from amptutor.viz.labels import Overlay, Paint
+from amptutor.viz.scene import Scene, counted, opened_around, opened_to
+
+__all__ = ["Drawing", "Overlay", "Paint"]
+
+MOST_CARDS = 3000  # Beyond this a layout takes minutes.
+_SUFFIXES = (".svg", ".png", ".pdf", ".dot")
+_PIXELS_PER_POINT = 96 / 72
+_PNG_DOTS_PER_INCH = 144
+_LARGEST_PNG = 30_000  # Pixels on a side; Cairo's limit is a little more.
+_WIDEST_TO_FIT = 1300  # In pixels. A wider picture scrolls, since shrinking makes it illegible.
+_TALLEST_WITH_PNG = 4000
+
+
+class Drawing:
+    """A picture of one stage of a compilation. A notebook shows it; `save` writes it to a file."""
+
+    def __init__(
+        self,
+        compilation: Compilation,
+        *,
+        stage: str = "colored",
+        depth: int | None = None,
+        overlay: Overlay | None = None,
+    ) -> None:
+        check_choice("stage", stage, tuple(compilation.stages))
+        if depth is not None:
+            depth = check_integer("depth", depth, at_least=0)
+        hierarchy = Hierarchy(compilation.stages[stage])
+        opened = opened_to(hierarchy, depth)
+        opened |= opened_around(hierarchy, overlay.reveal if overlay else ())
+        self._scene = Scene(hierarchy, compilation.coloring, opened)
+        if len(self._scene.cards) > MOST_CARDS:
+            raise ValueError(
+                f"At depth={depth} this picture has {len(self._scene.cards):,} boxes, and at most "
+                f"{MOST_CARDS:,} can be laid out. Pass a smaller depth, or leave it out."
+            )
+        self._compilation, self._stage, self._overlay = compilation, stage, overlay
+        self._svg: str | None = None
+
+    def to_graphviz(self) -> graphviz.Digraph:
+        """A new `graphviz.Digraph` of the picture, which is yours to change."""
+        return to_digraph(self._scene, self._compilation, self._overlay)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .svg, .png, .pdf or .dot file. The last needs no Graphviz."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in _SUFFIXES:
+            raise ValueError(
+                f"The file's name must end in one of {', '.join(_SUFFIXES)}, but got {str(path)!r}."
+            )
+        with replacing(path) as temporary:
+            if suffix == ".png":
+                content = self.png()
+            elif suffix == ".pdf":
+                content = engine.render(self.to_graphviz().source, "pdf")
+            else:
+                content = (self.svg() if suffix == ".svg" else self.to_graphviz().source).encode()
+            temporary.write_bytes(content)
+
+    def svg(self) -> str:
+        """The picture as the text of an `<svg>` element."""
+        if self._svg is None:
+            text = engine.render(self.to_graphviz().source, "svg").decode()
+            text = text[text.index("<svg") :]
+            # Graphviz's ids would clash on a page, and its titles are the nodes' numbers.
+            text = re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", text)
+            self._svg = re.sub(r'<g id="[^"]*"', "<g", text)
+        return self._svg
+
+    def png(self) -> bytes:
+        """The picture as the bytes of a PNG file."""
+        graph = self.to_graphviz()
+        graph.attr(dpi=str(min(_PNG_DOTS_PER_INCH, 96 * _LARGEST_PNG // max(self.size))))
+        return engine.render(graph.source, "png")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height in CSS pixels at which the text has its intended size."""
+        found = re.search(r'width="([\d.]+)pt" height="([\d.]+)pt"', self.svg())
+        assert found is not None
+        width, height = (round(float(points) * _PIXELS_PER_POINT) for points in found.groups())
+        return width, height
+
+    def __repr__(self) -> str:
+        ops = counted(len(self._compilation.coloring.decisions), "op")
+        return f"<Drawing of {ops} at the stage {self._stage!r}; save('graph.svg') writes it>"
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._bundle(repr(self), coloring_table(self._compilation))
+
+    def _bundle(self, plain: str, table: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        try:
+            width, height = self.size
+        except engine.GraphvizMissing as error:
+            return {"text/plain": f"{table}\n\n{error}"}, {}
+        data: dict[str, Any] = {"text/plain": plain, "image/svg+xml": self.svg()}
+        if max(width, height) <= _TALLEST_WITH_PNG:
+            # JupyterLab shows no SVG in a notebook that it does not trust yet.
+            data["image/png"] = self.png()
+        shown = {"width": width, "unconfined": width > _WIDEST_TO_FIT}
+        return data, {kind: shown for kind in data if kind.startswith("image/")}
+
+
+def plan_bundle(compilation: Compilation, *, table: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """How a notebook shows a plan: the default picture, with the table as its text."""
+    return Drawing(compilation)._bundle(table, table)

@@ -1,0 +1,288 @@
+"""A program as a reader thinks of it: units, nested in groups that can be folded.
+
+A program has far more nodes than a picture can bear, so most of them are attached to something
+else. Parameters become rows of the op that reads them, inserted casts ride on edges and rows, and
+all the ops that differentiate one forward op are one unit. Forward, backward and update are three
+columns; a value that passes from one column to another is named there, and has no edge.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from amptutor.core.program import INPUT, OUTPUT, STATE, Node, Phase, Program
+from amptutor.core.regions import Region
+
+# A group with more children than this is cut into runs, so that even a flat graph can be folded.
+_MOST_CHILDREN, _RUN_LENGTH = 250, 32
+_STATISTICS = "running statistics"
+
+
+@dataclass(eq=False)
+class Group:
+    """A column, one call of a module, an `auto_cast` region, a part of the update, or a run."""
+
+    key: str
+    kind: Literal["column", "module", "region", "section", "run"]
+    label: str
+    phase: Phase
+    parent: Group | None = None
+    children: list[Group | Unit] = field(default_factory=list)
+
+    @property
+    def can_fold(self) -> bool:
+        return self.kind not in ("column", "region")
+
+
+class Row(NamedTuple):
+    """A bound tensor that a unit reads, or a parameter's gradient that it delivers."""
+
+    label: str
+    value: Node
+    casts: tuple[Node, ...]
+    never_cast: bool = False
+
+
+@dataclass(eq=False)
+class Unit:
+    """The least that gets a box of its own."""
+
+    key: str
+    kind: Literal["op", "gradient", "value"]
+    label: str
+    phase: Phase
+    nodes: list[Node]
+    owner: str = ""  # The module that consists of this op alone, and so gets no frame.
+    parent: Group | None = None
+    rows: list[Row] = field(default_factory=list)
+
+
+class Wire(NamedTuple):
+    source: Unit
+    target: Unit
+    value: Node | None  # As it leaves the source; None for several values.
+    casts: tuple[Node, ...] = ()
+
+
+def ancestors(item: Group | Unit) -> list[Group]:
+    """The groups around an item, the outermost first."""
+    found = []
+    while item.parent is not None:
+        item = item.parent
+        found.append(item)
+    return found[::-1]
+
+
+def walk(group: Group) -> Iterator[Group | Unit]:
+    """Everything inside a group, in the order of the program."""
+    stack = group.children[::-1]
+    while stack:
+        yield (item := stack.pop())
+        if isinstance(item, Group):
+            stack += item.children[::-1]
+
+
+def _region_label(region: Region) -> str:
+    arguments = [f"enable={region.enable}"]
+    for op_class in ("white", "black"):
+        if listed := sorted(op for op, c in region.classes.items() if c == op_class):
+            arguments.append(f"{op_class}: {', '.join(listed)}")
+    return f"auto_cast({'; '.join(arguments)})"
+
+
+def _scopes(node: Node) -> list[Region | str]:
+    regions: list[Region | str] = []
+    region = node.region
+    while region is not None:
+        regions.insert(0, region)
+        region = region.parent
+    parts = node.module.split(".") if node.module else []
+    return [*regions, *(".".join(parts[: end + 1]) for end in range(len(parts)))]
+
+
+class Hierarchy:
+    """The columns of one program, its wires, and the unit that each shown node belongs to."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.columns: dict[Phase, Group] = {}
+        self.groups: dict[str, Group] = {}
+        self.unit_of: dict[str, Unit] = {}
+        self.wires: list[Wire] = []
+        self._calls: Counter[str] = Counter()
+        self._mirrors: dict[Group, Group] = {}
+
+        shown = [n for n in program.nodes if n.definition and not self._is_conduit(n)]
+        self._add_forward([node for node in shown if node.phase == "forward"])
+        for node in shown:
+            if node.phase == "backward":
+                self._add_gradient(node)
+            elif node.phase == "update" and program.report:  # Only a whole step reports.
+                self._add_update(node)
+        self._connect([node for node in shown if node.name in self.unit_of])
+        for group in list(self.groups.values()):
+            self._cut_into_runs(group)
+
+    def is_amp_cast(self, node: Node) -> bool:
+        """Whether this is a cast that AMP inserted, or the gradient of one."""
+        origin = self.program.by_name.get(node.origin or "")
+        undoes_one = node.phase == "backward" and origin is not None and origin.is_inserted_cast
+        return node.is_inserted_cast or (node.op == "cast" and undoes_one)
+
+    def trace_back(self, name: str) -> tuple[Node, tuple[Node, ...]]:
+        """The node that computed a value, and the casts that it went through since."""
+        node, casts = self.program.by_name[name], []
+        while self._is_conduit(node):
+            if node.op != OUTPUT:
+                casts.append(node)
+            node = self.program.by_name[node.inputs[0]]
+        return node, tuple(casts[::-1])
+
+    def _is_conduit(self, node: Node) -> bool:
+        if node.op == OUTPUT:
+            return self.program.by_name[node.inputs[0]].phase == "update"
+        return self.is_amp_cast(node)
+
+    def _column(self, phase: Phase) -> Group:
+        if phase not in self.columns:
+            self.columns[phase] = self.groups[phase] = Group(phase, "column", phase, phase)
+        return self.columns[phase]
+
+    def _adopt(self, parent: Group, item: Group | Unit) -> None:
+        item.parent = parent
+        parent.children.append(item)
+        if isinstance(item, Group):
+            self.groups[item.key] = item
+        else:
+            self.unit_of.update((node.name, item) for node in item.nodes)
+
+    def _add_forward(self, nodes: list[Node]) -> None:
+        # Modules and regions nest in each other either way. The one that spans more ops is outside.
+        spans: list[dict[Region | str, list[Node]]] = []
+        for node in nodes:
+            before = spans[-1] if spans else {}
+            spans.append({scope: before.get(scope, []) for scope in _scopes(node)})
+            for members in spans[-1].values():
+                members.append(node)
+
+        column = self._column("forward")
+        stack: list[tuple[Hashable, Group]] = []
+        for node, span in zip(nodes, spans, strict=True):
+            path = sorted(span, key=lambda scope: -len(span[scope]))
+            path = [s for s in path if isinstance(s, Region) or len(span[s]) > 1]
+            for depth, scope in enumerate(path):
+                if depth >= len(stack) or stack[depth][0] != scope:
+                    parent = stack[depth - 1][1] if depth else column
+                    stack[depth:] = [(scope, self._add_scope(scope, parent))]
+            del stack[len(path) :]
+            framed = next((scope for scope in reversed(path) if isinstance(scope, str)), "")
+            unit = Unit(f"op:{node.name}", "op", node.op, "forward", [node])
+            unit.owner = node.module.removeprefix(framed).lstrip(".")
+            if node.op == OUTPUT:
+                unit.kind = "value"
+                unit.label = "loss" if node.name in self.program.losses else "output"
+            self._adopt(stack[-1][1] if stack else column, unit)
+
+    def _add_scope(self, scope: Region | str, parent: Group) -> Group:
+        if isinstance(scope, Region):
+            group = Group("region", "region", _region_label(scope), "forward")
+        else:
+            group = Group(f"module:{scope}", "module", scope, "forward")
+        self._calls[group.key] += 1
+        group.key += f"@{self._calls[group.key]}"
+        self._adopt(parent, group)
+        return group
+
+    def _add_gradient(self, node: Node) -> None:
+        """The backward column mirrors the groups of the forward one."""
+        parent = self._column("backward")
+        forward = self.unit_of.get(node.origin or "")
+        if forward is None or forward.phase != "forward":
+            self._adopt(parent, Unit(f"op:{node.name}", "op", node.op, "backward", [node]))
+            return
+        for group in ancestors(forward)[1:]:
+            if group not in self._mirrors:
+                mirror = Group(f"gradient:{group.key}", group.kind, group.label, "backward")
+                self._mirrors[group] = mirror
+                self._adopt(parent, mirror)
+            parent = self._mirrors[group]
+        key = f"gradient:{forward.key}"
+        unit = next((item for item in reversed(parent.children) if item.key == key), None)
+        if isinstance(unit, Unit):
+            unit.nodes.append(node)
+            self.unit_of[node.name] = unit
+        else:
+            label = f"∂ {forward.label}"
+            self._adopt(parent, Unit(key, "gradient", label, "backward", [node], forward.owner))
+
+    def _add_update(self, node: Node) -> None:
+        parent = self._column("update")
+        label = _STATISTICS if node.origin and node.source else node.module or "graph"
+        if node.op == "inject_overflow":
+            label = "scaler"  # It comes before the scaler, and the rest of its section after.
+        if (key := f"section:{label}") not in self.groups:
+            self._adopt(parent, Group(key, "section", label, "update"))
+        self._adopt(self.groups[key], Unit(f"op:{node.name}", "op", node.op, "update", [node]))
+
+    def _connect(self, nodes: Iterable[Node]) -> None:
+        parameters = {gradient: name for name, gradient in self.program.gradients.items()}
+        entries: dict[tuple[Phase, str], Unit] = {}
+
+        def entry(phase: Phase, label: str, value: Node | None = None) -> Unit:
+            """A value that enters a column, from the caller or from another column."""
+            if (phase, label) not in entries:
+                unit = Unit(f"{phase}:{label}", "value", label, phase, [value] if value else [])
+                entries[phase, label] = unit
+                unit.parent = self._column(phase)
+                unit.parent.children.insert(0, unit)
+                if value is not None:
+                    self.unit_of.setdefault(value.name, unit)
+            return entries[phase, label]
+
+        def deliver(name: str) -> None:
+            value, casts = self.trace_back(name)
+            if value.phase == "backward" and value.name in self.unit_of:
+                label = "∂ " + parameters.get(name, "parameter").rpartition(".")[2]
+                self.unit_of[value.name].rows.append(Row(label, value, casts))
+
+        delivered = dict.fromkeys(parameters)
+        for node in nodes:
+            assert node.definition is not None
+            target = self.unit_of[node.name]
+            for role, name in zip(node.roles, node.inputs, strict=True):
+                value, casts = self.trace_back(name)
+                source = self.unit_of.get(value.name)
+                if value.definition and source is not None and source.phase == node.phase:
+                    self.wires.append(Wire(source, target, value, casts))
+                elif node.phase == "backward":
+                    if value.op == STATE and value.module == "scaler":
+                        self.wires.append(
+                            Wire(entry("backward", "loss scale", value), target, value)
+                        )
+                elif value.op == INPUT or (value.definition and node.phase == "forward"):
+                    source = entry(node.phase, value.name, value)
+                    self.wires.append(Wire(source, target, value, casts))
+                elif value.phase == "backward":
+                    delivered[name] = None
+                    self.wires.append(Wire(entry("update", "gradients"), target, None))
+                elif value.definition is None and (value.op != STATE or node.phase == "update"):
+                    label = value.name.removeprefix(node.module).lstrip("./") or value.name
+                    target.rows.append(Row(label, value, casts, role in node.definition.never_cast))
+        order = {node.name: place for place, node in enumerate(self.program.nodes)}
+        for name in sorted(delivered, key=lambda name: order[parameters.get(name, name)]):
+            deliver(name)
+
+    def _cut_into_runs(self, group: Group) -> None:
+        level, most = 0, _MOST_CHILDREN
+        while len(group.children) > most:
+            level, most = level + 1, _RUN_LENGTH
+            children, group.children = group.children, []
+            for number, start in enumerate(range(0, len(children), _RUN_LENGTH), start=1):
+                run = Group(f"{group.key}|{level}.{number}", "run", f"part {number}", group.phase)
+                self._adopt(group, run)
+                for child in children[start : start + _RUN_LENGTH]:
+                    child.parent = run
+                    run.children.append(child)

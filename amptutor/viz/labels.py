@@ -1,0 +1,210 @@
+"""The look of a drawing's cards and legend, as Graphviz's HTML-like labels.
+
+Color is never the only cue: a card also spells its dtype, and a cast what it converts.
+"""
+
+import html
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from amptutor.viz.scene import Card, Tone, counted, printable, shape_text, tone_of
+from amptutor.viz.theme import LIGHT
+
+
+def blend(color: str, other: str, share: float) -> str:
+    """`share` of one "#rrggbb" color, and the rest of the other."""
+    pairs = zip(bytes.fromhex(color[1:]), bytes.fromhex(other[1:]), strict=True)
+    return "#" + bytes(round(share * a + (1 - share) * b) for a, b in pairs).hex()
+
+
+STROKES: dict[Tone, str] = {
+    "half": blend(LIGHT.orange, LIGHT.ink, 0.88),
+    "float32": LIGHT.blue,
+    "other": LIGHT.muted,
+}
+FILLS: dict[Tone, str] = {
+    "half": blend(LIGHT.orange, LIGHT.paper, 0.45),
+    "float32": blend(LIGHT.sky, LIGHT.paper, 0.25),
+    "other": LIGHT.panel,
+}
+CAST = blend(LIGHT.purple, "#3d0a5c", 0.35)
+REGION = blend(LIGHT.green, LIGHT.ink, 0.8)
+SECONDARY = blend(LIGHT.muted, LIGHT.ink, 0.6)  # Muted, but legible on every fill.
+_WARNING = blend(LIGHT.alert, LIGHT.ink, 0.8)
+
+CLASS_MEANINGS = {
+    "white": "always half",
+    "black": "float32, and taints gray ops after it",
+    "gray": "half only between white ops",
+    "clear": "follows a half neighbor",
+    "unlisted": "float32; stops both colors",
+}
+PER_OP_MEANINGS = dict.fromkeys(CLASS_MEANINGS, "takes its widest input's dtype") | {
+    "white": "always half",
+    "black": "always float32",
+}
+_BADGES = {  # Text color, and the attributes of the box.
+    "white": (LIGHT.ink, f'bgcolor="{LIGHT.paper}" color="{LIGHT.ink}" style="rounded"'),
+    "black": (LIGHT.paper, f'bgcolor="{LIGHT.ink}" color="{LIGHT.ink}" style="rounded"'),
+    "gray": (LIGHT.ink, f'bgcolor="{LIGHT.border}" color="{LIGHT.muted}" style="rounded"'),
+    "clear": (LIGHT.ink, f'color="{LIGHT.muted}" style="rounded"'),
+    "unlisted": (SECONDARY, 'color="transparent"'),
+}
+_BARS = {"half": LIGHT.orange, "float32": LIGHT.sky, "other": LIGHT.border}
+_BAR_WIDTH = 150
+
+
+class Paint(NamedTuple):
+    """Another look for one op. A card of several ops takes the paint with the highest `rank`."""
+
+    fill: str  # "#rrggbb", light enough for dark text.
+    note: str = ""
+    rank: float = 0
+    outlined: bool = False
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Paints by op name, which replace the precision fills, and the legend that explains them."""
+
+    paints: Mapping[str, Paint]
+    title: str
+    legend: Sequence[tuple[str, str]]  # A fill and its meaning.
+    reveal: Sequence[str] = ()  # Ops whose modules are unfolded, whatever the depth.
+
+
+def escaped(text: str) -> str:
+    """Graphviz reads entities in a label, and also escapes such as \\N."""
+    return html.escape(printable(text)).replace("\\", "\\\\")
+
+
+def text(words: str, *, size: float = 9, color: str = SECONDARY, bold: bool = False) -> str:
+    inner = escaped(words) or " "  # An empty element is a syntax error.
+    return (
+        f'<font point-size="{size}" color="{color}">{f"<b>{inner}</b>" if bold else inner}</font>'
+    )
+
+
+def _table(rows: Sequence[str], attributes: str = 'border="0"', padding: int = 1) -> str:
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    spacing = f'cellborder="0" cellspacing="0" cellpadding="{padding}"'
+    return f"<table {attributes} {spacing}>{body}</table>"
+
+
+def _cell(content: str, align: str = "left", attributes: str = "") -> str:
+    return f'<td align="{align}" {attributes}>{content}</td>'
+
+
+def _wide(content: str) -> str:
+    return _cell(content, attributes='colspan="2"')
+
+
+def _chip(content: str, attributes: str, width: int = 0) -> str:
+    return _table([f'<td width="{width}">{content}</td>'], f'border="1" {attributes}')
+
+
+def _badge(op_class: str) -> str:
+    color, attributes = _BADGES[op_class]
+    return _chip(text(op_class, size=8, color=color), attributes, width=34)
+
+
+def _cast_chip(words: str) -> str:
+    content = text(f" {words} ", size=8, color=LIGHT.paper, bold=True)
+    return _chip(content, f'bgcolor="{CAST}" color="{CAST}" style="rounded"')
+
+
+def _swatch(fill: str, stroke: str, style: str = "rounded") -> str:
+    return _chip(text("", size=8), f'bgcolor="{fill}" color="{stroke}" style="{style}"', width=34)
+
+
+def _bar(tones: Counter[Tone]) -> str:
+    cells = [
+        f'<td bgcolor="{_BARS[tone]}" height="5" '
+        f'width="{max(2, round(_BAR_WIDTH * tones[tone] / tones.total()))}"></td>'
+        for tone in FILLS
+        if tones[tone]
+    ]
+    return _table(["".join(cells)], padding=0) if cells else text("")
+
+
+def card_label(card: Card, paint: Paint | None) -> str:
+    title = text(card.label, size=10.5, color=LIGHT.ink, bold=True)
+    if card.owner:
+        title = text(f"{card.owner}  ", size=10.5) + title
+    if card.kind == "value":
+        kind = "".join(f"  {node.dtype}  {shape_text(node.shape)}" for node in card.nodes)
+        rows = [_wide(title + text(kind))]
+    elif card.kind == "folded":
+        rows = _folded_rows(card, title)
+    else:
+        shape = shape_text(card.nodes[0].shape) if card.kind == "op" else ""
+        kind = text(card.dtypes, color=LIGHT.ink) + text(f"  {shape}")
+        if card.op_class:
+            rows = [_cell(title + text("   ") + kind + text(" ")) + _cell(_badge(card.op_class))]
+        else:
+            rows = [_wide(title + text("   ") + kind)]
+        for row in card.rows:
+            fate = _cast_chip(row.text) if row.casts else text(row.text, size=8)
+            pair = _table([_cell(text(f"{row.label}  ")) + _cell(fate, "right")], padding=0)
+            rows.append(_wide(pair))
+        if card.forced:
+            rows.append(_wide(text("kept in float32, as if black", color=REGION, bold=True)))
+    if paint and paint.note:
+        rows += [_wide(text(line, color=LIGHT.ink, bold=True)) for line in paint.note.splitlines()]
+    return f"<{_table(rows)}>"
+
+
+def _folded_rows(card: Card, title: str) -> list[str]:
+    size = counted(len(card.nodes), "op")
+    rows = [_cell(title + text("   ")) + _cell(text(size), "right")]
+    if card.item.kind == "section":
+        return [*rows, _wide(text(card.note))] if card.note else rows
+    dtypes = Counter(node.dtype for node in card.nodes)
+    order = sorted(dtypes, key=lambda dtype: list(FILLS).index(tone_of(dtype)))
+    mix = text(", ".join(f"{dtypes[dtype]:,} {dtype}" for dtype in order) + "  ", color=LIGHT.ink)
+    casts = _cast_chip(counted(len(card.hidden_casts), "cast")) if card.hidden_casts else text("")
+    rows += [_wide(_bar(card.tones)), _cell(mix) + _cell(casts, "right")]
+    if card.has_region:
+        rows.append(_wide(text("has an auto_cast region", color=REGION, bold=True)))
+    return rows
+
+
+def legend_label(
+    summary: Sequence[str],
+    fills: tuple[str, Sequence[tuple[str, str, str]]],
+    classes: Mapping[str, str],
+    *,
+    marks: Mapping[str, bool],
+    warnings: Sequence[str],
+) -> str:
+    """`fills` is a heading and each fill's color, stroke and meaning. `marks` says what occurs."""
+
+    def heading(words: str) -> list[str]:
+        return ['<td colspan="2" height="5"></td>', _wide(text(words, color=LIGHT.ink, bold=True))]
+
+    def entry(sign: str, meaning: str) -> str:
+        return _cell(sign) + _cell(text(f" {meaning}"))
+
+    rows = [_wide(text(summary[0], size=11, color=LIGHT.ink, bold=True))]
+    rows += [_wide(text(line)) for line in summary[1:]]
+    rows += heading(fills[0])
+    rows += [entry(_swatch(fill, stroke), meaning) for fill, stroke, meaning in fills[1]]
+    if classes:
+        rows += heading("Label: the op's class")
+        rows += [entry(_badge(name), meaning) for name, meaning in classes.items()]
+    signs = {
+        "cast": (_cast_chip("a → b"), "a cast that AMP inserted"),
+        "module": (_swatch(LIGHT.panel, LIGHT.border), "a module"),
+        "folded": (_swatch(LIGHT.paper, LIGHT.muted, "solid"), "folded; a larger depth opens it"),
+        "region": (_swatch(LIGHT.paper, REGION, "dashed"), "an auto_cast region"),
+        "gradient": (text("   ∂", size=11, color=LIGHT.ink, bold=True), "the gradient of"),
+    }
+    if present := [entry(*signs[name]) for name in signs if marks[name]]:
+        rows += [*heading("Marks"), *present]
+    for warning in warnings:
+        rows += heading("Warning")
+        rows += [_wide(text(line, color=_WARNING)) for line in textwrap.wrap(warning, 48)]
+    return f"<{_table(rows, padding=2)}>"
