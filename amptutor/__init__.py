@@ -4,6 +4,7 @@ Import it as OneFlow is imported: `import amptutor as flow`.
 """
 
 from amptutor import _C, amp, cuda, data, models, nn, optim
+from amptutor.core.config import config
 from amptutor.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from amptutor.core.dtypes import boolean as bool
 from amptutor.core.errors import CheckpointError, DeviceError, GraphError
@@ -21,11 +22,13 @@ from amptutor.frontend.creation import (
     arange,
     full,
     full_like,
+    get_rng_state,
     manual_seed,
     ones,
     ones_like,
     rand,
     randn,
+    set_rng_state,
     tensor,
     zeros,
     zeros_like,
@@ -112,6 +115,7 @@ from amptutor.frontend.functions.views import (
     transpose,
     unsqueeze,
 )
+from amptutor.runtime.checkpoint import load, save
 from amptutor.runtime.recording import record
 
 __all__ = [
@@ -137,6 +141,7 @@ __all__ = [
     "cat",
     "chunk",
     "clamp",
+    "config",
     "cos",
     "cuda",
     "custom_op",
@@ -158,6 +163,7 @@ __all__ = [
     "full_like",
     "gather",
     "ge",
+    "get_rng_state",
     "gt",
     "index_select",
     "inference_mode",
@@ -168,6 +174,7 @@ __all__ = [
     "isinf",
     "isnan",
     "le",
+    "load",
     "log",
     "log1p",
     "log_softmax",
@@ -207,7 +214,9 @@ __all__ = [
     "repeat_interleave",
     "reshape",
     "rsqrt",
+    "save",
     "set_grad_enabled",
+    "set_rng_state",
     "sigmoid",
     "sin",
     "softmax",

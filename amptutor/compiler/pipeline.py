@@ -39,6 +39,12 @@ class Compilation:
     def program(self) -> Program:
         return next(reversed(self.stages.values()))
 
+    @property
+    def training_work(self) -> int:
+        """The elements that a training step computes, whether or not a hook is watching it."""
+        nodes = self.stages["train_step"].nodes if "train_step" in self.stages else ()
+        return sum(node.type.size for node in nodes if node.definition is not None)
+
 
 def compile_graph(
     build: Callable[..., Any],

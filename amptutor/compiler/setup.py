@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import Scaler
+from amptutor.compiler.fusion import Switches
 from amptutor.core.dtypes import DType, boolean, int64
 from amptutor.frontend import Tensor
 from amptutor.frontend.state import variable
@@ -41,6 +42,7 @@ class Setup:
     policy: Policy
     accumulation_steps: int
     with_statistics: bool = False
+    fusion: Switches = Switches()  # noqa: RUF009
 
     @property
     def trained(self) -> list[Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 from amptutor.core.dtypes import DType, Shape
+from amptutor.core.formulas import prune
 from amptutor.core.primitives import (
     Buffer,
     Formula,
@@ -127,5 +128,11 @@ class KernelList:
 
 def _make_map(shape: Shape, formulas: Sequence[Formula], targets: Sequence[Operand]) -> Map:
     formula, results = join_formulas(formulas)
-    shape, _, formula, targets = _simplify(shape, len(shape), formula, targets)
+    return simplified_map(shape, formula, list(map(Store, results, targets)))
+
+
+def simplified_map(shape: Shape, formula: Formula, stores: Sequence[Store]) -> Map:
+    """The map with no dead steps and the fewest axes, in its first target's memory order."""
+    formula, results = prune(formula, [store.step for store in stores])
+    shape, _, formula, targets = _simplify(shape, len(shape), formula, [s.target for s in stores])
     return Map(shape, formula, tuple(map(Store, results, targets)))

@@ -63,6 +63,11 @@ def lower_inline(program: Program, given: dict[str, Lazy]) -> list[Lazy]:
 
 def lower_program(program: Program) -> Schedule:
     """The schedule's inputs and state are the program's, in the order of its nodes."""
+    return lower_nodes(program)[0]
+
+
+def lower_nodes(program: Program) -> tuple[Schedule, dict[str, Buffer]]:
+    """The unfused schedule, and the buffer in which each node's result lies."""
     kernels = KernelList()
     values: dict[str, Lazy] = {}
     buffers: dict[str, Buffer] = {}
@@ -77,7 +82,7 @@ def lower_program(program: Program) -> Schedule:
             node.dtype
         )
     is_input = {name: program.by_name[name].op == INPUT for name in buffers}
-    return _close(
+    schedule = _close(
         kernels,
         inputs=[buffer for name, buffer in buffers.items() if is_input[name]],
         state=[buffer for name, buffer in buffers.items() if not is_input[name]],
@@ -85,6 +90,7 @@ def lower_program(program: Program) -> Schedule:
         updates=[(buffers[name], values[new]) for name, new in program.updates.items()],
         report=[values[name] for name in program.report.values()],
     )
+    return schedule, {name: v.operand.buffer for name, v in values.items() if v.operand}
 
 
 def _close(

@@ -67,7 +67,8 @@ def plan_memory(schedule: Schedule, itemsize: Callable[[DType], int]) -> MemoryP
         for position, kernel in enumerate(schedule.kernels)
         for buffer in (*read(kernel), *written(kernel))
     }
-    permanent = {*schedule.inputs, *schedule.state, *schedule.results}
+    state = set(schedule.state)
+    permanent = {*schedule.inputs, *state, *schedule.results}
     dying = defaultdict(list)
     for buffer, position in last_use.items():
         if buffer not in permanent:
@@ -77,7 +78,7 @@ def plan_memory(schedule: Schedule, itemsize: Callable[[DType], int]) -> MemoryP
     offsets: dict[Buffer, int] = {}
     for position, kernel in enumerate(schedule.kernels):
         for buffer in written(kernel):
-            if buffer not in offsets:
+            if buffer not in offsets and buffer not in state:
                 offsets[buffer] = arena.allocate(length(buffer))
         for buffer in dying[position]:
             arena.free(offsets[buffer], offsets[buffer] + length(buffer))

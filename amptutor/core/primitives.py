@@ -162,15 +162,39 @@ class ScatterAdd(NamedTuple):
 
     shape: Shape
     length: int
-    index: Operand
+    index: Operand  # type: ignore[assignment]  # It hides tuple.index.
     source: Operand
     target: Buffer
 
 
-Kernel = Map | Reduce | Matmul | Convolution | ScatterAdd
+class Finished(NamedTuple):
+    """A contraction that does more with each sum before it stores it. Fusion makes these.
+
+    The sum, with its bias, is rounded to `dtype`. Then `addend`, a buffer laid out like the target,
+    is added and the result rounded again. Then comes relu. The target may be wider than `dtype`.
+    """
+
+    contraction: Matmul | Convolution
+    dtype: DType
+    addend: Buffer | None
+    relu: bool
+
+
+class Batch(NamedTuple):
+    """Kernels that may run in any order, or all at once. Fusion makes these."""
+
+    members: tuple[Map | Reduce, ...]
+
+
+Primitive = Map | Reduce | Matmul | Convolution | ScatterAdd
+Kernel = Primitive | Finished | Batch
 
 
 def written(kernel: Kernel) -> list[Buffer]:
+    if isinstance(kernel, Batch):
+        return [buffer for member in kernel.members for buffer in written(member)]
+    if isinstance(kernel, Finished):
+        return [kernel.contraction.target]
     if isinstance(kernel, Map):
         return [store.target.buffer for store in kernel.stores]
     return [kernel.target.buffer if isinstance(kernel, Reduce) else kernel.target]
@@ -178,6 +202,10 @@ def written(kernel: Kernel) -> list[Buffer]:
 
 def read(kernel: Kernel) -> Iterator[Buffer]:
     match kernel:
+        case Batch():
+            return (buffer for member in kernel.members for buffer in read(member))
+        case Finished():
+            return (buffer for buffer in (*read(kernel.contraction), kernel.addend) if buffer)
         case Map() | Reduce():
             operands = [step.operand for step in kernel.formula if step.function != "index"]
         case Matmul():
@@ -201,8 +229,9 @@ class Commit(NamedTuple):
 class Schedule:
     """A whole computation as a fixed list of launches, with no question for the host.
 
-    Kernels never write to `inputs` or `state`. Outputs, sources of commits and `report` are
-    whole buffers that kernels write; one buffer may serve as several of them.
+    Kernels never write to `inputs`, and to `state` only for a back end that `updates_in_place`.
+    Outputs, sources of commits and `report` are whole buffers that kernels write; one buffer may
+    serve as several of them.
 
     `report` is a small float64 vector for the host. It opens with one number for each of
     `checks`: -inf if the check passed, else the offending value, which completes its message.

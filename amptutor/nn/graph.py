@@ -149,6 +149,7 @@ class Graph:
             amp_dtype=parts.config.amp_dtype,
             policy=parts.config.policy,
             accumulation_steps=parts.config.gradient_accumulation_steps,
+            fusion=parts.config._fusion,
         )
 
     def _follow_seed(self) -> None:
@@ -237,6 +238,8 @@ class Graph:
         with self._parts.executor.lock:
             self.flush()
             self._follow_seed()
+            if (latest := self._parts.executor.latest) is not None:
+                graph_state.warn_of_unsaved_state(latest.compilation)
             return graph_state.save_state(self._setup(), self._parts.scaler)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -1,18 +1,20 @@
 """`graph.config`: the switches of one graph. A change takes effect at the next call."""
 
 from amptutor.amp.policy import Policy, as_policy
+from amptutor.compiler.fusion import Switches
 from amptutor.core import revision
 from amptutor.core.checks import check_flag, check_integer
 from amptutor.core.dtypes import DType, check_half, float16
 
 
 class GraphConfig:
-    __slots__ = ("_accumulation_steps", "_amp_dtype", "_policy")
+    __slots__ = ("_accumulation_steps", "_amp_dtype", "_fusion", "_policy")
 
     def __init__(self) -> None:
         self._amp_dtype: DType | None = None
         self._policy: Policy | str = "default"
         self._accumulation_steps = 1
+        self._fusion = Switches()
 
     def enable_amp(
         self, mode: bool = True, *, dtype: DType = float16, policy: Policy | str = "default"
@@ -27,6 +29,22 @@ class GraphConfig:
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Splits each call's batch in `value` along axis 0, and averages their gradients."""
         self._accumulation_steps = check_integer("The number of steps", value, at_least=1)
+        revision.bump()
+
+    def allow_fuse_model_update_ops(self, mode: bool = True) -> None:
+        """Whether unscaling and all updates may be one launch. No fusion changes a result."""
+        self._allow("model_update_ops", mode)
+
+    def allow_fuse_add_to_output(self, mode: bool = True) -> None:
+        """Whether an add may be fused into the op that computes one of its terms."""
+        self._allow("add_to_output", mode)
+
+    def allow_fuse_cast_scale(self, mode: bool = True) -> None:
+        """Whether a cast may be fused with a product after it, as in unscaling a gradient."""
+        self._allow("cast_scale", mode)
+
+    def _allow(self, fusion: str, mode: bool) -> None:
+        self._fusion = self._fusion._replace(**{fusion: check_flag("mode", mode)})
         revision.bump()
 
     @property

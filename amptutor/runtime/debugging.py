@@ -8,6 +8,7 @@ from amptutor.compiler.pipeline import Compilation
 from amptutor.compiler.setup import Setup
 from amptutor.compiler.stage import Stage, format_table
 from amptutor.core.dtypes import DType
+from amptutor.core.formulas import unfused
 from amptutor.core.primitives import Map, Reduce, written
 from amptutor.layers.module import Module
 from amptutor.runtime.executor import CompiledStep
@@ -48,13 +49,20 @@ def coloring_table(compilation: Compilation) -> str:
 
 def _kernel_table(step: CompiledStep) -> str:
     rows = []
-    for kernel in step.schedule.kernels:
+    for launch, kernel in (
+        (launch, part) for launch, k in enumerate(step.schedule.kernels) for part in unfused(k)
+    ):
         steps = kernel.formula if isinstance(kernel, Map | Reduce) else ()
         results = ", ".join(f"{buffer.dtype}[{buffer.size}]" for buffer in written(kernel))
         rows.append(
-            (type(kernel).__name__, results, " ".join(s.function for s in steps if s.arguments))
+            (
+                launch,
+                type(kernel).__name__,
+                results,
+                " ".join(s.function for s in steps if s.arguments),
+            )
         )
-    return format_table(("kernel", "writes", "computes"), rows)
+    return format_table(("launch", "kernel", "writes", "computes"), rows)
 
 
 def describe(name: str, step: CompiledStep, level: int) -> str:

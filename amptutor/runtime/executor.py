@@ -10,16 +10,16 @@ from typing import Any, Protocol
 from amptutor.backends import CPU
 from amptutor.backends.base import Backend
 from amptutor.compiler.binding import bound_arrays, model_backend
+from amptutor.compiler.fusion import lower_and_fuse
 from amptutor.compiler.pipeline import Compilation, compile_graph
 from amptutor.compiler.setup import Setup
 from amptutor.compiler.stage import Stage
 from amptutor.compiler.structure import unflatten
 from amptutor.core import revision
 from amptutor.core.dtypes import HostArray
-from amptutor.core.lowering import lower_program
 from amptutor.core.program import Program
 from amptutor.core.source import warn
-from amptutor.frontend import Tensor
+from amptutor.frontend import Tensor, tracing
 from amptutor.layers.module import Module
 from amptutor.runtime.events import EventQueue, Hook, ReportLayout
 from amptutor.runtime.fingerprint import Fingerprint, first_difference, take_fingerprint
@@ -50,8 +50,10 @@ class CompiledStep:
         self.signature = signature
         self.fingerprint: Fingerprint = {}
         self.backend = bindings.backend
-        self.schedule = lower_program(program)
-        self.executable = self.backend.load(self.schedule, bound_arrays(program, bindings))
+        runner = self.backend.for_workload(compilation.training_work)
+        fusion = compilation.setup.fusion
+        self.schedule = lower_and_fuse(program, fusion, in_place=runner.updates_in_place)
+        self.executable = runner.load(self.schedule, bound_arrays(program, bindings))
         self.layout = ReportLayout(compilation, self.schedule.checks)
         self.output_types = [program.by_name[name].type for name in program.outputs]
         self._memory = [(t, t._array) for t in bindings.tensors.values() if t._is_state]
@@ -96,7 +98,8 @@ class Executor:
         signature, data = read_arguments(args, kwargs)
         with self.lock:
             setup = graph._setup()
-            return self._compile(graph, setup, signature, model_backend(setup) or _backend_of(data))
+            backend = model_backend(setup) or _backend_of(data)
+            return tracing.sheltered(lambda: self._compile(graph, setup, signature, backend))
 
     def forget(self) -> None:
         with self.lock:
@@ -120,7 +123,7 @@ class Executor:
                 f"dicts, but got an {error}."
             ) from None
         if step is None:
-            step = self._valid[key] = self._find_or_compile(graph, *key)
+            step = self._valid[key] = tracing.sheltered(lambda: self._find_or_compile(graph, *key))
         else:
             self._compilations_in_a_row = 0
         return step

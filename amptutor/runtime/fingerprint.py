@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from amptutor.compiler.setup import Setup
+from amptutor.core.config import config
 from amptutor.frontend import Tensor
 from amptutor.layers.module import Module
 
@@ -55,7 +56,8 @@ def take_fingerprint(
         for optimizer, advances_schedule in setup.optimizations
     ]
     prints["the scaler"] = setup.scaler and (_Same(setup.scaler), setup.scaler._rule)
-    prints["the config"] = (setup.amp_dtype, setup.policy, setup.accumulation_steps)
+    prints["the config"] = (setup.amp_dtype, setup.policy, setup.accumulation_steps, setup.fusion)
+    prints["config.cpu_kernels"] = config.cpu_kernels
     return {name: value for name, value in prints.items() if value is not None}
 
 

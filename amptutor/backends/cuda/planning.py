@@ -20,9 +20,12 @@ from amptutor.backends.cuda.products import UsesTensorCores, has_tensor_cores, p
 from amptutor.backends.cuda.reductions import plan_reduce
 from amptutor.backends.cuda.scatter import plan_scatter_add
 from amptutor.core.dtypes import HostArray, int64
+from amptutor.core.formulas import unfused
 from amptutor.core.primitives import (
+    Batch,
     Buffer,
     Convolution,
+    Finished,
     Kernel,
     Map,
     Matmul,
@@ -41,6 +44,9 @@ def size_in_bytes(buffer: Buffer) -> int:
 def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
     """A buffer of these launches that the kernel does not name is needed only among them."""
     match kernel:
+        case Batch() | Finished():
+            parts = unfused(kernel)
+            return [launch for part in parts for launch in plan_kernel(part, uses_tensor_cores)]
         case Map():
             return plan_map(kernel)
         case Reduce():

@@ -14,6 +14,7 @@ from amptutor.backends.numpy.kernels import bind
 from amptutor.core import dtypes
 from amptutor.core.dtypes import DType, HostArray, Shape
 from amptutor.core.errors import DeviceError
+from amptutor.core.formulas import unfused
 from amptutor.core.memory import plan_memory
 from amptutor.core.primitives import Buffer, Schedule, raise_failed_check, written
 from amptutor.core.rounding import convert
@@ -62,7 +63,7 @@ class NumpyExecutable(Executable):
         arrays.update((buffer, _allocate(buffer)) for buffer in schedule.inputs)
         self._schedule = schedule
         self._arrays = arrays
-        self._launches = [bind(kernel, arrays) for kernel in schedule.kernels]
+        self._launches = [bind(p, arrays) for kernel in schedule.kernels for p in unfused(kernel)]
         self._commits = [_copier(arrays[state], arrays[new]) for state, new in schedule.commits]
 
     def launch(

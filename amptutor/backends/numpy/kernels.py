@@ -8,14 +8,15 @@ import numpy as np
 
 from amptutor.backends.numpy.convolution import convolve
 from amptutor.core.dtypes import DType, HostArray, Shape
+from amptutor.core.formulas import is_exact
 from amptutor.core.primitives import (
     Buffer,
     Convolution,
     Formula,
-    Kernel,
     Map,
     Matmul,
     Operand,
+    Primitive,
     Reduce,
     ScatterAdd,
     Step,
@@ -27,11 +28,9 @@ Arrays = Mapping[Buffer, HostArray]
 Launch = Callable[[], None]
 
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-# These only pass on an argument, so on values of a half format they need no rounding.
-_SELECTING = {"where", "maximum", "minimum", "negative", "absolute"}
 
 
-def bind(kernel: Kernel, arrays: Arrays) -> Launch:
+def bind(kernel: Primitive, arrays: Arrays) -> Launch:
     match kernel:
         case Map():
             return _bind_map(kernel, arrays)
@@ -55,20 +54,6 @@ def _view(operand: Operand, shape: Shape, arrays: Arrays) -> HostArray:
 def _round_in_place(array: HostArray, dtype: DType) -> None:
     if dtype.is_half:
         array[...] = ROUNDERS[dtype](array)
-
-
-def _is_exact(formula: Formula, position: int, dtype: DType) -> bool:
-    """Whether a step can only yield values of the half format `dtype`."""
-    exact: list[bool] = []
-    for step in formula[: position + 1]:
-        if step.function == "constant":
-            exact.append(step.value == 0 or not np.isfinite(step.value))
-        elif step.operand is not None:
-            exact.append(step.operand.buffer.dtype is dtype)
-        else:
-            chosen = step.arguments[step.function == "where" :]
-            exact.append(step.function in _SELECTING and all(exact[i] for i in chosen))
-    return exact[position]
 
 
 def _bind_formula(
@@ -121,7 +106,7 @@ def _bind_map(kernel: Map, arrays: Arrays) -> Launch:
     stores = []
     for step, target in kernel.stores:
         dtype = target.buffer.dtype
-        rounds = dtype.is_half and not _is_exact(kernel.formula, step, dtype)
+        rounds = dtype.is_half and not is_exact(kernel.formula, step, dtype)
         stores.append(
             (step, ROUNDERS[dtype] if rounds else None, _view(target, kernel.shape, arrays))
         )

@@ -1,0 +1,98 @@
+"""Drops a map, and lets the maps and reductions that read its result compute it themselves."""
+
+import math
+
+from amptutor.compiler.fusion.spaces import (
+    LONGEST_FORMULA,
+    as_loaded,
+    common_loop,
+    find_uses,
+    substitute,
+)
+from amptutor.core.formulas import move_operands, prune
+from amptutor.core.kernel_list import simplified_map
+from amptutor.core.primitives import Buffer, Kernel, Map, Operand, Reduce, Schedule, Store, read
+
+# Cheaper than a trip through memory, so several readers may each do them again.
+_CHEAP = {"load", "constant", "convert", "add", "subtract", "multiply", "negative", "where"}
+_CHEAP |= {"maximum", "less", "less_equal", "equal", "round_float16", "round_bfloat16"}
+_NEARBY = 24  # kernels
+
+
+def inline_maps(schedule: Schedule, sealed: set[Buffer]) -> Schedule:
+    kernels: dict[int, Kernel] = dict(enumerate(schedule.kernels))
+    readers, writers = find_uses(schedule.kernels)
+    needed = {*schedule.results, *sealed}
+    for position in range(len(schedule.kernels)):
+        producer = kernels[position]
+        if not isinstance(producer, Map) or len(producer.stores) > 1:
+            continue
+        buffer = producer.stores[0].target.buffer
+        is_whole = math.prod(producer.shape) == buffer.size and len(writers[buffer]) == 1
+        users = readers.get(buffer, set())
+        if buffer in needed or not is_whole:
+            continue
+        if not _pays(producer, {user - position: kernels[user] for user in users}):
+            continue
+        rewritten = {user: new for user in users if (new := _inline(producer, kernels[user]))}
+        if len(rewritten) == len(users):
+            kernels.update(rewritten)
+            del kernels[position]
+            for source in set(read(producer)):
+                readers[source].discard(position)
+                readers[source] |= users
+    return schedule.with_kernels(kernels.values())
+
+
+def _full_loads(kernel: Map) -> list[Operand]:
+    operands = (step.operand for step in kernel.formula if step.function == "load")
+    return [operand for operand in operands if operand and all(operand.strides)]
+
+
+def _pays(producer: Map, users: dict[int, Kernel]) -> bool:
+    """Whether recomputing moves no more bytes, and keeps no more alive, than storing would.
+
+    `users` are by their distance from the producer.
+    """
+    if len(users) == 1:
+        return True
+    formula = producer.formula
+    if not producer.shape or len(formula) > 8 or any(s.function not in _CHEAP for s in formula):
+        return False
+    loaded = sum(operand.buffer.dtype.itemsize for operand in _full_loads(producer))
+    stored = producer.stores[0].target.buffer.dtype.itemsize
+    if loaded <= stored:
+        return True
+    # Maps alone do better to share one loop with the producer; see merging.py.
+    if max(users) > _NEARBY or all(isinstance(user, Map) for user in users.values()):
+        return False
+    return loaded * len(users) <= loaded + stored * (len(users) + 1)
+
+
+def _inline(producer: Map, user: Kernel) -> Map | Reduce | None:
+    ((result, target),) = producer.stores
+    if not isinstance(user, Map | Reduce):
+        return None
+    value = prune(as_loaded(producer.formula, result, target.buffer))[0]
+    loads = {s for s in user.formula if s.operand and s.operand.buffer is target.buffer}
+    if len(loads) > 1 or len(value) + len(user.formula) > LONGEST_FORMULA:
+        return None
+    (load,) = loads
+    is_repeated = math.prod(user.shape) > target.buffer.size
+    if load.function != "load" or load.operand is None or (is_repeated and len(value) > 1):
+        return None
+    loop = common_loop(user.shape, load.operand, producer.shape, target)
+    if loop is None:
+        return None
+    value = move_operands(value, loop.of_writer)
+    formula, moved = substitute(
+        move_operands(user.formula, loop.of_reader), {loop.of_reader(load.operand): value}
+    )
+    if isinstance(user, Map):
+        stores = [Store(moved[step], loop.of_reader(target)) for step, target in user.stores]
+        return simplified_map(loop.shape, formula, stores)
+    # Back ends choose the order of a sum by its loop and its layout. Both must stay as they were.
+    layouts = {loop.of_writer(operand).strides for operand in _full_loads(producer)}
+    if loop.shape != user.shape or layouts != {load.operand.strides}:
+        return None
+    return user._replace(formula=prune(formula[: moved[-1] + 1])[0])

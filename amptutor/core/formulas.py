@@ -1,0 +1,87 @@
+"""Small operations on the scalar formulas of maps and reductions."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from amptutor.core.dtypes import DType
+from amptutor.core.primitives import (
+    Batch,
+    Finished,
+    Formula,
+    Kernel,
+    Map,
+    Operand,
+    Primitive,
+    Step,
+    Store,
+)
+
+# These only pass on an argument, so on values of a half format they need no rounding.
+_SELECTING = {"where", "maximum", "minimum", "negative", "absolute"}
+
+
+def move_operands(formula: Formula, move: Callable[[Operand], Operand]) -> Formula:
+    return tuple(s._replace(operand=move(s.operand)) if s.operand else s for s in formula)
+
+
+def prune(formula: Formula, wanted: Sequence[int] = (-1,)) -> tuple[Formula, list[int]]:
+    """Only the steps that the wanted ones need, each once, and where the wanted ones now are."""
+    wanted = [position % len(formula) for position in wanted]
+    live = set(wanted)
+    for position in reversed(range(len(formula))):
+        if position in live:
+            live.update(formula[position].arguments)
+    positions: dict[Step, int] = {}
+    moved: dict[int, int] = {}
+    for position in sorted(live):
+        step = formula[position]
+        if step.arguments:
+            step = step._replace(arguments=tuple([moved[i] for i in step.arguments]))
+        moved[position] = positions.setdefault(step, len(positions))
+    return tuple(positions), [moved[position] for position in wanted]
+
+
+def is_exact(formula: Formula, position: int, dtype: DType) -> bool:
+    """Whether a step can only yield values of the half format `dtype`."""
+    exact: list[bool] = []
+    for step in formula[: position + 1]:
+        if step.function == "constant":
+            exact.append(not any(step.bits) or not np.isfinite(step.value))
+        elif step.operand is not None:
+            exact.append(step.operand.buffer.dtype is dtype)
+        elif step.function in _SELECTING:
+            exact.append(all(exact[i] for i in step.arguments[step.function == "where" :]))
+        else:
+            exact.append(step.function == f"round_{dtype}")
+    return exact[position]
+
+
+def epilogue_map(kernel: Finished) -> Map:
+    """The epilogue as a map of its own, in place on what the plain contraction has written."""
+    target = Operand(kernel.contraction.target, (1,))
+    compute = kernel.dtype.compute
+    steps = [Step("load", compute, (), target)]
+
+    def append(function: str, *others: Step) -> None:
+        steps.extend(others)
+        steps.append(
+            Step(function, compute, tuple(range(len(steps) - 1 - len(others), len(steps))))
+        )
+
+    if kernel.dtype is not target.buffer.dtype:
+        append(f"round_{kernel.dtype}")
+    if kernel.addend is not None:
+        append("add", Step("load", compute, (), Operand(kernel.addend, (1,))))
+        if kernel.dtype.is_half:
+            append(f"round_{kernel.dtype}")
+    if kernel.relu:
+        append("maximum", Step("constant", compute, bits=bytes(compute.itemsize)))
+    return Map((target.buffer.size,), tuple(steps), (Store(len(steps) - 1, target),))
+
+
+def unfused(kernel: Kernel) -> list[Primitive]:
+    """Plain primitives that do a kernel's work, one after another."""
+    if isinstance(kernel, Batch):
+        return list(kernel.members)
+    return [kernel.contraction, epilogue_map(kernel)] if isinstance(kernel, Finished) else [kernel]
