@@ -1,11 +1,12 @@
 """Cutting arrays into batches, in an order that depends on the seed alone."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from amptutor.core.checks import check_flag, check_integer
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
@@ -27,11 +28,11 @@ class Batches:
         if steps is not None and epochs is not None:
             raise ValueError(f"Give steps or epochs, not both; got {steps=} and {epochs=}.")
         self._x, self._y = x, y
-        self._batch_size = whole_number("batch_size", batch_size, at_least=1)
-        self._steps = None if steps is None else whole_number("steps", steps, at_least=0)
-        self._epochs = 1 if epochs is None else whole_number("epochs", epochs, at_least=0)
-        self._seed = whole_number("seed", seed, at_least=0)
-        self._shuffle = shuffle
+        self._batch_size = check_integer("batch_size", batch_size, at_least=1)
+        self._steps = None if steps is None else check_integer("steps", steps, at_least=0)
+        self._epochs = 1 if epochs is None else check_integer("epochs", epochs, at_least=0)
+        self._seed = check_integer("seed", seed, at_least=0)
+        self._shuffle = check_flag("shuffle", shuffle)
         self._cursor: Iterator[Batch] | None = None
 
     def __len__(self) -> int:
@@ -70,12 +71,3 @@ class Batches:
                 waiting = np.concatenate([waiting, next(orders)])
             yield waiting[: self._batch_size]
             waiting = waiting[self._batch_size :]
-
-
-def whole_number(name: str, value: Any, *, at_least: int) -> int:
-    """The argument as an int, or an error that names it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if value < at_least:
-        raise ValueError(f"{name} must be at least {at_least}, got {value}.")
-    return operator.index(value)

@@ -1,14 +1,13 @@
 """Examples and their targets, as two NumPy arrays."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from amptutor.data.batches import Batches
-
-if TYPE_CHECKING:
-    from amptutor.nn import Graph, Module
+from amptutor.data.evaluation import count_correct
+from amptutor.nn import Graph, Module
 
 
 class Dataset:
@@ -51,6 +50,19 @@ class Dataset:
         return Batches(
             self.x, self.y, batch_size, steps=steps, epochs=epochs, seed=seed, shuffle=shuffle
         )
+
+    def accuracy(self, model: Module | Graph, *, batch_size: int = 512) -> float:
+        """The share of examples, from 0 to 1, whose highest score is at their label.
+
+        `model` is a module, or a graph with no optimizer. It runs in evaluation mode, without
+        gradients, on its own device, and then each module is back in the mode that it had.
+        """
+        if self.y.dtype != np.int64:
+            raise TypeError(
+                f"accuracy needs class numbers in y, but y is {self.y.dtype}. "
+                "If they are class numbers, make the dataset with y.astype(int)."
+            )
+        return count_correct(model, self.batches(batch_size, shuffle=False)) / self.y.size
 
 
 def _examples(name: str, values: ArrayLike) -> NDArray[Any]:

@@ -69,8 +69,8 @@ def test_zero_means_no_batches(ten, length):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"batch_size": 0}, ValueError, "batch_size must be at least 1, got 0"),
-        ({"batch_size": 2.0}, TypeError, "batch_size must be an integer, got 2.0"),
+        ({"batch_size": 0}, ValueError, "batch_size must be at least 1, but got 0"),
+        ({"batch_size": 2.0}, TypeError, "batch_size must be an integer, but got 2.0"),
         ({"batch_size": True}, TypeError, "batch_size must be an integer"),
         ({"batch_size": 2, "steps": -1}, ValueError, "steps must be at least 0"),
         ({"batch_size": 2, "epochs": "3"}, TypeError, "epochs must be an integer"),
