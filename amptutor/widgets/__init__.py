@@ -1,3 +1,8 @@
 """Interactive views for notebooks. They hold controls, and no numerics."""
 
-__all__: list[str] = []
+from amptutor.widgets.dashboard import TrainingDashboard
+from amptutor.widgets.float_explorer import FloatExplorer
+from amptutor.widgets.range_explorer import RangeExplorer
+from amptutor.widgets.schedule_explorer import ScheduleExplorer
+
+__all__ = ["FloatExplorer", "RangeExplorer", "ScheduleExplorer", "TrainingDashboard"]

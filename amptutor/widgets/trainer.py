@@ -1,0 +1,134 @@
+"""A training loop that listens to buttons.
+
+A plain loop keeps the kernel from hearing clicks, and a background thread lets the next cell run
+too early and ignores interrupts. A coroutine that yields now and then has neither fault.
+"""
+
+import asyncio
+import collections
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from amptutor.nn import Graph
+from amptutor.viz.notebook import notebook_shell
+from amptutor.widgets.history import History
+
+_LISTEN_SECONDS = 0.02  # How long a click may have to wait, beyond the step in progress.
+_WATCHABLE_SECONDS = 0.1  # At this pace the eye follows single steps, so each is shown at once.
+_NO_MORE = object()
+
+
+def why_clicks_cannot_arrive() -> str | None:
+    """None if buttons will work while a cell awaits; otherwise the reason, with the cure."""
+    kernel = sys.modules.get("ipykernel")
+    if notebook_shell() is None or kernel is None or kernel.version_info >= (7, 4):
+        return None
+    return (
+        f"The buttons are off: ipykernel {kernel.__version__} hears no clicks while a cell runs. "
+        "They work from ipykernel 7.4 on. To stop, interrupt the kernel."
+    )
+
+
+class Trainer:
+    """Gives each batch to each graph, and obeys commands between steps, never within one."""
+
+    def __init__(
+        self,
+        graphs: Sequence[Graph],
+        histories: Sequence[History],
+        batches: Iterable[Any],
+        *,
+        paused: bool,
+        steps_per_second: float | None,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.state = "paused" if paused else "running"
+        self._graphs, self._histories, self._batches = graphs, histories, batches
+        self._remaining = iter(batches)
+        self._step_seconds = 0.0 if steps_per_second is None else 1 / steps_per_second
+        self._on_change = on_change
+        self._commands: collections.deque[str] = collections.deque()
+        self.overflow_wanted = False
+        self._flush()
+        self._first_states = [graph.state_dict() for graph in graphs]
+        self._first_steps = [history.next_step for history in histories]
+
+    def ask(self, command: str) -> None:
+        """Queue a command. JupyterLab may deliver clicks on another thread, so do no more here."""
+        self._commands.append(command)
+
+    async def run(self) -> None:
+        """Train until the batches run out or Stop is pressed."""
+        self._on_change()
+        step_due = listen_due = -math.inf
+        while self.state in ("running", "paused"):
+            now = time.perf_counter()
+            if self._commands:
+                self._obey(self._commands.popleft())
+                self._show()
+            elif self.state == "paused":
+                await asyncio.sleep(_LISTEN_SECONDS)
+            elif now < step_due or now >= listen_due:
+                await asyncio.sleep(min(max(step_due - now, 0), _LISTEN_SECONDS))
+                listen_due = time.perf_counter() + _LISTEN_SECONDS
+            else:
+                # Make up for a sleep that ran long, but not for a pause.
+                step_due = max(step_due, now - _LISTEN_SECONDS) + self._step_seconds
+                self._step()
+                if self._step_seconds >= _WATCHABLE_SECONDS:
+                    self._show()
+
+    def _obey(self, command: str) -> None:
+        match command:
+            case "pause":
+                self.state = "paused"
+            case "resume":
+                self.state = "running"
+            case "stop":
+                self.state = "stopped"
+            case "step":
+                self.state = "paused"
+                self._step()
+            case "inject":
+                self.overflow_wanted = True
+            case "reset":
+                self._reset()
+
+    def _step(self) -> None:
+        batch = next(self._remaining, _NO_MORE)
+        if batch is _NO_MORE:
+            self.state = "finished"
+            return
+        # The graphs are armed only now, so that Stop or Reset cannot leave an overflow behind.
+        injecting, self.overflow_wanted = self.overflow_wanted, False
+        if injecting:
+            self._flush()
+        inputs = batch if isinstance(batch, tuple | list) else (batch,)
+        for graph, history in zip(self._graphs, self._histories, strict=True):
+            if injecting:
+                graph.inject_overflow()
+                history.expect_injected_overflow()
+            graph(*inputs)
+        if injecting:
+            self._show()
+
+    def _reset(self) -> None:
+        self._flush()  # Or late events of the abandoned run would land on the new curves.
+        for graph, state in zip(self._graphs, self._first_states, strict=True):
+            graph.load_state_dict(state)
+        for history, step in zip(self._histories, self._first_steps, strict=True):
+            history.forget_from(step)
+        self._remaining = iter(self._batches)
+        self.overflow_wanted = False
+        self.state = "paused"
+
+    def _show(self) -> None:
+        self._flush()
+        self._on_change()
+
+    def _flush(self) -> None:
+        for graph in self._graphs:
+            graph.flush()
