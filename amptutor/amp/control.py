@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterable
 from typing import Self
 
@@ -64,15 +65,23 @@ class auto_cast:
     ) -> None:
         if callable(enable):
             raise TypeError("auto_cast needs parentheses as a decorator: @auto_cast(enable=True).")
+        if isinstance(enable, str):
+            raise TypeError(
+                f"auto_cast takes no device. Leave out {enable!r}: auto_cast(dtype=...)."
+            )
         self._enable = check_flag("enable", enable)
         self._dtype = None if dtype is None else check_half(dtype)
         self._classes = sort_into_classes(
             white=custom_white_list or (), black=custom_black_list or ()
         )
         self._source = calling_line()
+        # What each open block will restore, by thread. The innermost region's parent would not
+        # do: a generator may yield inside a block of its own.
+        self._outer: dict[int, list[Region | None]] = {}
 
     def __enter__(self) -> Self:
         parent = regions.current.region
+        self._outer.setdefault(threading.get_ident(), []).append(parent)
         regions.current.region = Region(
             enable=self._enable,
             dtype=self._dtype or (parent.dtype if parent else None),
@@ -84,8 +93,7 @@ class auto_cast:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        region = regions.current.region
-        regions.current.region = region.parent if region else None
+        regions.current.region = self._outer[threading.get_ident()].pop()
 
     def __call__(self, function: Function) -> Function:
         return decorate(function, self)

@@ -68,6 +68,11 @@ def _checked_rule(
     return rule
 
 
+def _check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Expected one of amptutor.optim's optimizers, but got {type(optimizer)}.")
+
+
 class Scaler:
     """What both scalers share: the scale, and PyTorch's calls for an eager loop."""
 
@@ -129,6 +134,7 @@ class Scaler:
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale. Call it before you clip or look at them."""
         self._refuse_in_graph("unscale_")
+        _check_optimizer(optimizer)
         if not self._enabled:
             return
         if optimizer in self._unscaled:
@@ -136,10 +142,12 @@ class Scaler:
                 "This optimizer's gradients are already unscaled. Call unscale_ at most once "
                 "before step, and update after it."
             )
-        graded = [(p, p.grad) for p in optimizer._parameters() if p.grad is not None]
+        parameters = optimizer._parameters()
+        graded = [(p, p.grad) for p in parameters if p.grad is not None]
         if not graded:
             raise RuntimeError("There are no gradients. Call scaler.scale(loss).backward() first.")
-        if half := [f"{i} ({p._type})" for i, (p, _) in enumerate(graded) if p.dtype.is_half]:
+        trained = [(number, p) for number, p in enumerate(parameters) if p.grad is not None]
+        if half := [f"parameter {number} ({p._type})" for number, p in trained if p.dtype.is_half]:
             raise ValueError(half_parameters_message(half))
         with no_grad(), tracing.outside_regions():
             unscaled = self._unscale([gradient for _, gradient in graded])
@@ -151,6 +159,7 @@ class Scaler:
     def step(self, optimizer: Optimizer) -> None:
         """Unscales if that is still to do, and steps the optimizer unless a gradient overflowed."""
         self._refuse_in_graph("step")
+        _check_optimizer(optimizer)
         if not self._enabled:
             optimizer.step()
             return
@@ -169,6 +178,8 @@ class Scaler:
             return
         finite, scale = all(self._unscaled.values()), self.get_scale()
         if new_scale is not None:
+            floor = self._rule.min_scale if self._rule else None
+            check_number("new_scale", new_scale, at_least=floor)
             state.write([(self._scale, creation.tensor(_check_scale("new_scale", new_scale)))])
         elif not self._unscaled:
             raise RuntimeError("There is no step to learn from. Call scaler.step(optimizer) first.")
@@ -193,13 +204,12 @@ class Scaler:
         state.restore(self._loading(state_dict))
 
     def _loading(self, saved: Mapping[str, Any]) -> state.Restoration:
-        def entry(key: str) -> Any:
-            return saved_entry(saved, key, type(self).__name__)
-
+        name = type(self).__name__
+        scale = saved_entry(saved, "scale", name)
+        settings = [saved_entry(saved, key, name) for key in Rule._fields if self._rule]
         try:
-            scale = _check_scale("scale", entry("scale"))
-            rule = self._rule and _checked_rule(scale, *map(entry, Rule._fields))
-            count = check_integer("clean_steps", entry("clean_steps"), at_least=0) if rule else 0
+            scale = _check_scale("scale", scale)
+            rule = self._rule and _checked_rule(scale, *settings)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"The scaler's saved state is not valid. {error}") from None
         if not rule and "clean_steps" in saved:
@@ -209,10 +219,9 @@ class Scaler:
             self._rule, self._overflows_at_floor = rule, 0
             revision.bump()
 
-        writes = [
-            (self._scale, creation.tensor(scale)),
-            (self._clean_steps, creation.tensor(count)),
-        ]
+        writes = [(self._scale, creation.tensor(scale))]
+        if rule:
+            writes.append((self._clean_steps, state.saved_count(saved, "clean_steps", name)))
         return state.Restoration(writes, [finish])
 
 
@@ -246,6 +255,10 @@ class GradScaler(Scaler):
         min_scale: float = 1.0,
         enabled: bool = True,
     ) -> None:
+        if isinstance(init_scale, str):
+            raise TypeError(
+                f"GradScaler takes no device: it follows the model. Leave out {init_scale!r}."
+            )
         rule = _checked_rule(init_scale, growth_factor, backoff_factor, growth_interval, min_scale)
         super().__init__(init_scale, rule, check_flag("enabled", enabled))
 

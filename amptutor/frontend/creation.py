@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from amptutor.core import dtypes
 from amptutor.core.checks import check_integer
 from amptutor.core.dtypes import DType, HostArray, Scalar, Shape, check_dtype, float32, int64
-from amptutor.core.errors import GraphError
+from amptutor.core.errors import CheckpointError, GraphError
 from amptutor.core.op import Op
 from amptutor.frontend import conversion, tracing
 from amptutor.frontend.dispatch import apply
@@ -35,6 +35,22 @@ def manual_seed(seed: int) -> None:
     """Seeds `rand`, `randn`, initialization, dropout, and graphs that have not yet been called."""
     randomness.seed = check_integer("seed", seed) % 2**63
     randomness.generator = np.random.default_rng(randomness.seed)
+
+
+def get_rng_state() -> dict[str, Any]:
+    """Where the random numbers of eager code stand, as plain values that `save` can write."""
+    return {"seed": randomness.seed, "generator": randomness.generator.bit_generator.state}
+
+
+def set_rng_state(state: Mapping[str, Any]) -> None:
+    """Continues the random numbers from what `get_rng_state` returned."""
+    generator = np.random.default_rng()
+    try:
+        generator.bit_generator.state = state["generator"]
+        seed = check_integer("seed", state["seed"], at_least=0)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise CheckpointError("set_rng_state takes what get_rng_state() returned.") from None
+    randomness.seed, randomness.generator = seed, generator
 
 
 def random_key() -> dict[str, Any]:

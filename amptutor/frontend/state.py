@@ -6,7 +6,7 @@ Writes go into that memory, and graphs bind it, so every user of it always sees 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amptutor.core import revision
@@ -88,20 +88,47 @@ def restore(*parts: Restoration) -> None:
             action()
 
 
+def check_state_dict(saved: object) -> None:
+    if not isinstance(saved, Mapping):
+        raise CheckpointError(
+            f"Expected a state dict, but got {type(saved).__name__}. "
+            "To read a file, pass amptutor.load(path)."
+        )
+
+
+def describe_keys(missing: Sequence[object], unexpected: Sequence[object]) -> str:
+    def some(names: Sequence[object]) -> str:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        return ", ".join(map(str, names[:5])) + more if names else "nothing"
+
+    return f"Missing: {some(missing)}. Unexpected: {some(unexpected)}."
+
+
 def saved_entry(saved: Any, key: str, owner: str) -> Any:
-    if not isinstance(saved, Mapping) or key not in saved:
+    check_state_dict(saved)
+    if key not in saved:
         raise CheckpointError(
             f"The saved state of {owner} has no {key!r}. Pass what its state_dict() returned."
         )
     return saved[key]
 
 
+def saved_count(saved: Any, key: str, owner: str) -> Tensor:
+    count = saved_entry(saved, key, owner)
+    if type(count) is not int or not 0 <= count < 2**63:
+        raise CheckpointError(
+            f"In the saved state of {owner}, {key} must be at least 0 and fit an int64, "
+            f"but is {count!r}."
+        )
+    return creation.tensor(count)
+
+
 def restoring(state: Tensor, saved: Any, name: str) -> tuple[Tensor, Tensor]:
     """The write that loads `saved` into `state`, once it is known to fit."""
     try:
         value = creation.tensor(saved, dtype=state.dtype if isinstance(saved, float) else None)
-    except (TypeError, ValueError):
-        raise CheckpointError(f"{name} must be a tensor, but got {type(saved).__name__}.") from None
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"The saved {name} cannot be read as a tensor. {error}") from None
     if value.shape != state.shape:
         raise CheckpointError(
             f"{name} has shape {state.shape} here, but {value.shape} in the saved state. "

@@ -158,6 +158,10 @@ class Tensor(Methods):
     def data(self) -> Tensor:
         return self.detach()
 
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._refuse_write("assigning to .data")
+
     def _snapshot(self) -> Tensor:
         """The present value with no history, safe from later writes."""
         array = self._backend.copy(self._array) if self._is_state else self._array

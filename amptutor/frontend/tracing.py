@@ -12,13 +12,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import amptutor.frontend.tensor as tensors
 from amptutor.backends.base import Backend
 from amptutor.core import regions
 from amptutor.core.dtypes import TensorType
 from amptutor.core.errors import GraphError
+from amptutor.core.grad_mode import is_grad_enabled, set_grad_enabled
 from amptutor.core.op import Call
 from amptutor.core.program import CONSTANT, INPUT, STATE, Node, Phase, Program
 from amptutor.core.regions import Region
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 MAX_NODES = 200_000
 
+Result = TypeVar("Result")
+
 
 class _Current(threading.local):
     trace: Trace | None = None
@@ -37,24 +40,39 @@ class _Current(threading.local):
 current = _Current()
 
 
-@contextmanager
-def outside_regions() -> Iterator[None]:
-    outer, regions.current.region = regions.current.region, None
-    try:
-        yield
-    finally:
-        regions.current.region = outer
+class active:
+    """Makes `trace` this thread's trace in a `with` block. A region around it does not reach in.
+
+    It is no generator: one that an interrupt left suspended would clean up at some later time.
+    """
+
+    def __init__(self, trace: Trace | None) -> None:
+        self._trace = trace
+
+    def __enter__(self) -> None:
+        self._outer = current.trace, regions.current.region
+        current.trace, regions.current.region = self._trace, None
+
+    def __exit__(self, *exception: object) -> None:
+        current.trace, regions.current.region = self._outer
 
 
-@contextmanager
-def active(trace: Trace | None) -> Iterator[None]:
-    """Makes `trace` this thread's trace. A region around it does not reach inside."""
-    outer, current.trace = current.trace, trace
+def outside_regions() -> active:
+    return active(current.trace)
+
+
+def sheltered(work: Callable[[], Result]) -> Result:
+    """Calls `work`, and leaves this thread's trace, region and grad mode as they were.
+
+    Its `with` blocks do so too, unless an interrupt lands in the very lines that end one.
+    """
+    outer, grad_mode = (current.trace, regions.current.region), is_grad_enabled()
     try:
-        with outside_regions():
-            yield
-    finally:
-        current.trace = outer
+        return work()
+    except BaseException:
+        current.trace, regions.current.region = outer
+        set_grad_enabled(grad_mode)
+        raise
 
 
 def bookkeeping(result: Tensor) -> AbstractContextManager[None]:

@@ -251,20 +251,22 @@ class Module:
         return keys
 
     def _loading(self, saved: Mapping[str, Any], strict: bool) -> tuple[Writes, IncompatibleKeys]:
-        if not isinstance(saved, Mapping):
-            raise CheckpointError(
-                f"Expected a state dict, but got {type(saved).__name__}. "
-                "To read a file, pass amptutor.load(path)."
-            )
+        state.check_state_dict(saved)
         own = self._state()
         keys = IncompatibleKeys(
             [name for name in own if name not in saved], [name for name in saved if name not in own]
         )
         if strict and (keys.missing_keys or keys.unexpected_keys):
+            nested = [name for name in keys.unexpected_keys if isinstance(saved[name], Mapping)]
+            cure = (
+                f"It holds other state dicts: pass the model's, as state[{nested[0]!r}]."
+                if nested
+                else "Build the model as it was saved, or give the module's load_state_dict "
+                "strict=False to load what fits."
+            )
             raise CheckpointError(
                 f"The saved state does not fit this {type(self).__name__}. "
-                f"Missing: {_some(keys.missing_keys)}. Unexpected: {_some(keys.unexpected_keys)}. "
-                "Build the model as it was saved, or pass strict=False to load what fits."
+                f"{state.describe_keys(*keys)} {cure}"
             )
         return [state.restoring(own[n], saved[n], n) for n in own if n in saved], keys
 
@@ -273,11 +275,6 @@ class Module:
 
     def __repr__(self) -> str:
         return describe_tree(type(self).__name__, self.extra_repr(), dict(self.named_children()))
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(str, names[:5])) + more if names else "nothing"
 
 
 def describe_tree(title: str, details: str, children: Mapping[str, object]) -> str:

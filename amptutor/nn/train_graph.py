@@ -38,6 +38,8 @@ class TrainGraph(Graph):
                 "loss_fn must be a function such as nn.functional.cross_entropy, or an instance "
                 f"such as nn.CrossEntropyLoss(), but got {loss_fn!r}."
             )
+        if isinstance(amp, bool):
+            raise TypeError(f"amp must be amptutor.float16, amptutor.bfloat16 or None, not {amp}.")
         self.model = model
         self.loss_fn = loss_fn
         self.config.enable_amp(

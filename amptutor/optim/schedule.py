@@ -12,10 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from amptutor.core import revision
-from amptutor.core.checks import check_integer
 from amptutor.core.dtypes import float64, int64
 from amptutor.core.errors import CheckpointError, GraphError
-from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.frontend import Tensor, state, tracing
 from amptutor.optim.groups import ParamGroup
 from amptutor.optim.optimizer import Optimizer
 
@@ -97,14 +96,10 @@ class LRScheduler(ABC):
 
     def _loading(self, saved: Mapping[str, Any]) -> state.Restoration:
         name = type(self).__name__
-        kind, position = (state.saved_entry(saved, key, name) for key in ("type", "last_step"))
-        if kind != name:
+        if (kind := state.saved_entry(saved, "type", name)) != name:
             raise CheckpointError(f"The saved state is a {kind}'s. Load it into one, not a {name}.")
-        try:
-            position = check_integer("last_step", position, at_least=0)
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"The scheduler's saved state is not valid. {error}") from None
-        return state.Restoration([(self._position, creation.tensor(position))], [])
+        position = state.saved_count(saved, "last_step", name)
+        return state.Restoration([(self._position, position)], [])
 
     def __repr__(self) -> str:
         return self._describe()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from amptutor.backends.base import Report
+from amptutor.backends.base import Report, call_atomically
 from amptutor.compiler import statistics
 from amptutor.compiler.pipeline import Compilation
 from amptutor.core.dtypes import HostArray
@@ -48,6 +49,10 @@ class HookHandle:
 class Hook(NamedTuple):
     function: Callable[..., object]
     every: int = 1
+
+
+class Repeatable(partial[object]):
+    """A hook that is called again if it was interrupted. Any other loses that one event."""
 
 
 class ReportLayout:
@@ -111,12 +116,20 @@ class EventQueue:
             self._is_delivering = True
             while self._owed or (self.reports and (wait or self.reports[0][1].is_ready())):
                 if self._owed:
-                    function, arguments = self._owed.popleft()
-                    function(*arguments)
+                    self._call_next()
                 else:
                     self._open_next()
         finally:
             self._is_delivering = False
+
+    def _call_next(self) -> None:
+        function, arguments = self._owed[0]
+        if isinstance(function, Repeatable):
+            function(*arguments)
+            self._owed.popleft()
+        else:
+            self._owed.popleft()
+            function(*arguments)
 
     def _open_next(self) -> None:
         layout, report = self.reports[0]
@@ -137,7 +150,5 @@ class EventQueue:
             owed += [(hook.function, (event,)) for hook in self.step_hooks.values()]
             if layout.scaler is not None:
                 owed.append((layout.scaler._observe, (event.loss_scale, event.skipped)))
-        # Plain statements, with no call between them at which an interrupt could arrive.
-        self.calls_seen = step + 1
-        self._owed += owed
-        del self.reports[0]
+        count = partial(setattr, self, "calls_seen", step + 1)
+        call_atomically([count, partial(self._owed.extend, owed), self.reports.popleft])

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from amptutor.amp.scaler import Scaler
+from amptutor.compiler.pipeline import Compilation
 from amptutor.compiler.setup import Setup
-from amptutor.core.checks import check_integer
 from amptutor.core.errors import CheckpointError
+from amptutor.core.source import warn
 from amptutor.frontend import Tensor, creation, state
 from amptutor.frontend.state import Restoration, saved_entry
 from amptutor.layers.module import Module
@@ -40,6 +41,18 @@ def _owners(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
     return owners | ({"graph.scaler": scaler} if scaler is not None else {})
 
 
+def warn_of_unsaved_state(compilation: Compilation) -> None:
+    """A module that `build` finds in a list or a global has no name to be saved under."""
+    bindings = compilation.bindings
+    if any(
+        id(bindings.tensors[name]) not in bindings.known for name in compilation.program.updates
+    ):
+        warn(
+            "This state dict is not complete: build updates buffers of a module that is no "
+            "attribute of the graph. Assign it in __init__, and use nn.ModuleList for a list."
+        )
+
+
 def save_state(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
     saved = {
         name: owner._snapshot() if isinstance(owner, Tensor) else owner.state_dict()
@@ -50,27 +63,33 @@ def save_state(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
 
 def load_state(setup: Setup, scaler: Scaler | None, saved: Mapping[str, Any]) -> None:
     """Checks every part before it changes any."""
+    if isinstance(saved, Mapping) and COUNTERS not in saved:
+        raise CheckpointError(
+            f"This is not a graph's state: it has no {COUNTERS!r}. Pass what graph.state_dict() "
+            "returned. A module's weights go to that module's load_state_dict."
+        )
     counts = saved_entry(saved, COUNTERS, "a graph")
     owners = _owners(setup, scaler)
-    if (keys := set(saved) - {COUNTERS}) != set(owners):
+    missing = [name for name in owners if name not in saved]
+    unexpected = [name for name in saved if name not in owners and name != COUNTERS]
+    if missing or unexpected:
         raise CheckpointError(
-            f"The saved state has {sorted(map(str, keys))}, but this graph has {sorted(owners)}. "
+            f"The saved state does not fit this graph. {state.describe_keys(missing, unexpected)} "
             "Set up the graph as it was when the state was saved. To take only the weights, pass "
             "a module's entry to that module's load_state_dict."
         )
     writes = [(setup.counters.inject, creation.tensor(False))]
     for name in _SAVED_COUNTERS:
-        try:
-            count = check_integer(name, saved_entry(counts, name, "a graph"), at_least=0)
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"The graph's saved counters are not valid. {error}") from None
-        writes.append((getattr(setup.counters, name), creation.tensor(count)))
+        writes.append((getattr(setup.counters, name), state.saved_count(counts, name, "a graph")))
     parts = []
     for name, owner in owners.items():
-        if isinstance(owner, Tensor):
-            writes.append(state.restoring(owner, saved[name], name))
-        elif isinstance(owner, Module):
-            writes += owner._loading(saved[name], strict=True)[0]
-        else:
-            parts.append(owner._loading(saved[name]))
+        try:
+            if isinstance(owner, Tensor):
+                writes.append(state.restoring(owner, saved[name], name))
+            elif isinstance(owner, Module):
+                writes += owner._loading(saved[name], strict=True)[0]
+            else:
+                parts.append(owner._loading(saved[name]))
+        except CheckpointError as error:
+            raise CheckpointError(f"In the entry {name!r}: {error}") from None
     state.restore(Restoration(writes, []), *parts)

@@ -55,11 +55,8 @@ def check_signature(signature: Signature) -> None:
 
 def arrays_for(backend: Backend, data: list[Tensor | HostArray]) -> list[DeviceArray | HostArray]:
     """A tensor from another device goes by way of the host."""
-    return [
-        v
-        if not isinstance(v, Tensor)
-        else v._array_on(backend)
-        if v._backend is backend
-        else v.numpy()
-        for v in data
-    ]
+
+    def array_of(tensor: Tensor) -> DeviceArray | HostArray:
+        return tensor._array_on(backend) if tensor._backend is backend else tensor.numpy()
+
+    return [array_of(value) if isinstance(value, Tensor) else value for value in data]

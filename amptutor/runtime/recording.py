@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import numpy as np
 
 from amptutor.core.dtypes import HostArray
-from amptutor.runtime.events import HookHandle, StepEvent
+from amptutor.runtime.events import HookHandle, Repeatable, StepEvent
 from amptutor.runtime.files import replacing
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ class Recording:
         self._graph = graph
         self._columns: dict[str, array[Any]] = {n: array(_TYPE_CODES.get(n, "d")) for n in _SCALARS}
         self._rates: list[array[float]] = []
-        self._handle = graph.register_step_hook(self._append)
+        self._finished: tuple[int, StepEvent | None] = (0, None)  # whole rows, and the last one
+        self._handle = graph.register_step_hook(Repeatable(self._append))
 
     step, updates, loss = _column("step"), _column("updates"), _column("loss")
     loss_scale, next_loss_scale = _column("loss_scale"), _column("next_loss_scale")
@@ -58,19 +59,19 @@ class Recording:
         )
 
     def _append(self, event: StepEvent) -> None:
-        count = len(self._columns["step"])
-        try:
-            while len(self._rates) < len(event.lrs):
-                self._rates.append(array("d", [np.nan]) * count)
-            for column, rate in zip(self._rates, event.lrs, strict=True):
+        """After an interrupt the event comes again, and fills what its row still lacks."""
+        count, last = self._finished
+        if event is last:
+            return
+        while len(self._rates) < len(event.lrs):
+            self._rates.append(array("d", [np.nan]) * count)
+        for column, rate in zip(self._rates, event.lrs, strict=True):
+            if len(column) == count:
                 column.append(rate)
-            for name, column in self._columns.items():
+        for name, column in self._columns.items():
+            if len(column) == count:
                 column.append(getattr(event, name))
-        except KeyboardInterrupt:  # The columns must keep one length.
-            for column in (*self._rates, *self._columns.values()):
-                del column[count:]
-            self._append(event)
-            raise
+        self._finished = (count + 1, event)
 
     def __len__(self) -> int:
         self._graph.flush()
