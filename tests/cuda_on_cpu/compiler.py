@@ -65,19 +65,19 @@ def package_directories(name: str) -> list[Path]:
 
 @functools.cache
 def _toolkit_directories() -> list[Path]:
-    headers = [
-        header
-        for folder in package_directories("nvidia")
-        for header in folder.glob("*/include/crt/host_defines.h")
-        if (header.parents[1] / "cuda_fp16.h").exists()
+    """CUDA 13's wheels share one folder of headers. In CUDA 12, each has its own."""
+    found = [
+        [path for root in package_directories("nvidia") for path in root.glob(f"*/include/{name}")]
+        for name in ("cuda_fp16.h", "crt")
     ]
     cupy = package_directories("cupy")
-    if not headers or not cupy:
+    if not all(found) or not cupy:
         raise BuildError(
-            "The CUDA emulator needs NVIDIA's headers: "
-            "pip install cupy-cuda13x nvidia-cuda-runtime nvidia-cuda-crt"
+            "The CUDA emulator needs NVIDIA's headers: pip install cupy-cuda13x "
+            "nvidia-cuda-runtime nvidia-cuda-crt (for CUDA 12, nvidia-cuda-nvcc-cu12 has crt)"
         )
-    return [max(headers).parents[1], cupy[0] / "_core/include/cupy/_cccl/libcudacxx"]
+    folders = dict.fromkeys(min(paths).parent for paths in found)  # "cu13" sorts first.
+    return [*folders, cupy[0] / "_core/include/cupy/_cccl/libcudacxx"]
 
 
 @functools.cache
@@ -147,6 +147,8 @@ def build_module(source: str, *, capability: int, options: Sequence[str], saniti
     includes = [f"-I{folder}" for folder in cache.own_include_directories(options)]
     macros = _macro_lines(capability=capability, options=options)
     headers = cache.included_headers(source, options=options)
+    if not any("__CUDA_ARCH__" in text for text in (source, *headers.values(), *options)):
+        macros = macros.partition("\n")[2]  # Then one build serves every architecture.
     name = f"{toolchain_digest()}/{cache.digest(source, macros, flags, headers)}"
 
     def write(path: Path) -> None:

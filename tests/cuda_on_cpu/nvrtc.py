@@ -87,10 +87,12 @@ def compile_with_nvrtc(source: str, *, arch: str, options: Sequence[str] = ()) -
     This imports CuPy, so a process that wants the stand-in must install it first.
     """
     from cupy._core.core import assemble_cupy_compiler_options
+    from cupy.cuda import compiler
     from cupy.cuda.compiler import _NVRTCProgram
 
     all_options = (
         *assemble_cupy_compiler_options(tuple(options)),
+        *getattr(compiler, "_get_extra_include_dir_opts", tuple)(),  # where CuPy 14.0 has them
         "-ftz=true",
         f"-arch=sm_{capability_of(arch)}",
         "--device-as-default-execution-space",

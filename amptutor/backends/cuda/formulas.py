@@ -14,8 +14,9 @@ from amptutor.core.dtypes import DType, Shape
 from amptutor.core.primitives import Formula, Operand, Step
 from amptutor.core.scalars import FUNCTIONS
 
-# A smaller loop is better spread over more threads.
-_SMALLEST_PACKED_LOOP = 1024
+# A loop with fewer elements takes no longer than its launch, and far less than its compilation.
+# So it takes no packs, and is given spare axes of length 1: one kernel then serves any layout.
+SMALL_LOOP = 1024
 # The packs of more operands than this would not fit in a thread's registers.
 _MOST_PACKED_OPERANDS = 16
 _WRAPPING = {"add", "subtract", "multiply", "negative"}
@@ -54,7 +55,7 @@ def _is_packed(operand: Operand, axis: int, width: int) -> bool:
 
 def pack_width(shape: Shape, axis: int, operands: Sequence[Operand]) -> int:
     """How many neighbors along `axis` one thread should take."""
-    if math.prod(shape) < _SMALLEST_PACKED_LOOP or len(operands) > _MOST_PACKED_OPERANDS:
+    if math.prod(shape) < SMALL_LOOP or len(operands) > _MOST_PACKED_OPERANDS:
         return 1
     for width in (8, 4):
         sizes = [o.buffer.dtype.itemsize for o in operands if _is_packed(o, axis, width)]

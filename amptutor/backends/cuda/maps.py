@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.backends.cuda.formulas import Loop, loads_of, pack_width
+from amptutor.backends.cuda.formulas import SMALL_LOOP, Loop, loads_of, pack_width
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     MAX_PARAMETER_BYTES,
@@ -42,8 +42,10 @@ def _moved(kernel: Map, shape: Shape, move: Callable[[Operand], Operand]) -> Map
 
 
 def plan_map(kernel: Map) -> list[Launch]:
-    if not kernel.shape:
-        kernel = _moved(kernel, (1,), lambda operand: operand._replace(strides=(0,)))
+    spare = (4 if 1 < math.prod(kernel.shape) < SMALL_LOOP else 1) - len(kernel.shape)
+    if spare > 0:
+        shape = (1,) * spare + kernel.shape
+        kernel = _moved(kernel, shape, lambda o: o._replace(strides=(0,) * spare + o.strides))
     length, tail = kernel.shape[0], kernel.shape[0] % 8
     if len(kernel.shape) == 1 and length > _LONG_VECTOR and tail:
         start = length - tail

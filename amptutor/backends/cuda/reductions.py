@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from amptutor.backends.cuda.formulas import Loop, indent, loads_of, pack_width, spell
+from amptutor.backends.cuda.formulas import SMALL_LOOP, Loop, indent, loads_of, pack_width, spell
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     THREADS,
@@ -35,7 +35,7 @@ _TURNS_WHEN_SPLIT = 16  # and this many before a second launch pays.
 
 def plan_reduce(kernel: Reduce) -> list[Launch]:
     try:
-        return _plan(_with_both_kinds_of_axis(kernel), may_split=True)
+        return _plan(_with_spare_axes(kernel), may_split=True)
     except TooManyParametersError:
         shape, formula = kernel.shape, kernel.formula
         values = Operand(Buffer(math.prod(shape), formula[-1].dtype), dense_strides(shape))
@@ -50,17 +50,18 @@ def add_parts(parts: Buffer, target: Buffer) -> list[Launch]:
     return _plan(Reduce("sum", shape, 1, formula, Operand(target, (1,))), may_split=False)
 
 
-def _with_both_kinds_of_axis(kernel: Reduce) -> Reduce:
-    """Adds an axis of length 1 where there is no kept one, or no reduced one."""
-    front, back = int(kernel.kept == 0), int(kernel.kept == len(kernel.shape))
-    return kernel._replace(
-        shape=(1,) * front + kernel.shape + (1,) * back,
-        kept=kernel.kept + front,
-        formula=move_operands(
-            kernel.formula, lambda o: o._replace(strides=(0,) * front + o.strides + (0,) * back)
-        ),
-        target=kernel.target._replace(strides=(0,) * front + kernel.target.strides),
-    )
+def _with_spare_axes(kernel: Reduce) -> Reduce:
+    """Adds axes of length 1, so that there is at least a kept one and a reduced one."""
+    function, shape, kept, formula, target = kernel
+    least_kept, least_reduced = (3, 2) if math.prod(shape) < SMALL_LOOP else (1, 1)
+    front, middle = max(0, least_kept - kept), max(0, least_reduced - len(shape) + kept)
+
+    def padded(values: tuple[int, ...], fill: int) -> tuple[int, ...]:
+        return (fill,) * front + values[:kept] + (fill,) * middle + values[kept:]
+
+    formula = move_operands(formula, lambda o: o._replace(strides=padded(o.strides, 0)))
+    target = target._replace(strides=(0,) * front + target.strides)
+    return Reduce(function, padded(shape, 1), front + kept, formula, target)
 
 
 def _runs_along_outputs(kernel: Reduce) -> bool:

@@ -77,3 +77,10 @@ print(cuda_on_cpu.installed_device().counts.compilations)
 """
     first, second = (cuda_on_cpu.run("-c", code, tmp_path) for _ in range(2))
     assert (first.stdout, second.stdout) == ("2\n", "0\n"), first.stderr + second.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("op table")  # The second run reuses most of the first one's builds.
+@pytest.mark.parametrize("arch", ["sm_80", "sm_75"])
+def test_the_whole_op_table(arch):
+    run_pytest(TESTS / "ops" / "test_table.py", "--device", "cuda", arch=arch)

@@ -77,7 +77,7 @@ def test_sizes_and_constants_need_no_new_kernel(backend, stand_in):
         inputs = cases.integers(float16, (rows, columns), (columns,))
         return cases.Case("scale", lambda x, y: [(x * factor + y).sum(axes=1)], inputs)
 
-    assert case(rows=3, columns=5, factor=2).difference(backend) is None
+    assert case(rows=40, columns=55, factor=2).difference(backend) is None
     known = len(backend.gpu._kernels)
     assert case(rows=70, columns=333, factor=-7).difference(backend) is None
     assert len(backend.gpu._kernels) == known
