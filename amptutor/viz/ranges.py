@@ -1,0 +1,197 @@
+"""Histograms of magnitudes against a half format's range: the words, the axis and the picture.
+
+The live explorer takes its words and its axis from here, so the two always agree.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from amptutor.analysis.magnitudes import HIGHEST, LOWEST, HalfRange, Magnitudes
+from amptutor.analysis.ranges import ACTIVATIONS, KINDS, Layer, Ranges, Values
+from amptutor.core.dtypes import DType
+from amptutor.viz.figures import literal, new_figure
+from amptutor.viz.numbers import power_of_two, share
+from amptutor.viz.theme import LIGHT
+
+_TITLES = ("Activations", "Their gradients × scale", "Weight gradients × scale")
+TITLES = dict(zip(KINDS, _TITLES, strict=True))
+_MOST_ROWS = 16
+_LONGEST_NAME = 30
+
+
+@dataclass(frozen=True)
+class Zone:
+    """The octaves from `start` up to `stop`, which share one fate."""
+
+    label: str
+    color: str
+    start: int
+    stop: int
+    is_lost: bool
+
+
+def zones(dtype: DType) -> tuple[Zone, ...]:
+    """The axis, from left to right. What lies beyond its ends is drawn at the ends."""
+    limits = HalfRange.of(dtype)
+    span = limits.overflow - limits.flush
+    left, right = limits.flush - round(0.5 * span), limits.overflow + round(0.35 * span)
+    return (
+        Zone("flushed to zero", "purple", left, limits.flush, True),
+        Zone("subnormal: fewer digits", "sky", limits.flush, limits.normal, False),
+        Zone("full precision", "blue", limits.normal, limits.overflow, False),
+        Zone("overflowed", "alert", limits.overflow, right, True),
+    )
+
+
+def ticks(dtype: DType) -> list[tuple[int, str]]:
+    limits = HalfRange.of(dtype)
+    return [(e, power_of_two(e)) for e in (limits.flush, 0, limits.overflow)]
+
+
+def kinds_in(ranges: Ranges) -> list[str]:
+    return [kind for kind in KINDS if any(kind in layer.values for layer in ranges.layers)]
+
+
+def lost_shares(values: Values, dtype: DType, exponent: int) -> tuple[str, str]:
+    """The shares that are flushed and that overflow, each as "" if there are none."""
+    counted = values.magnitudes
+    lost = (counted.flushed(dtype, exponent), counted.overflowed(dtype, exponent))
+    flushed, overflowed = (share(n, counted.nonzero) if n and values.is_half else "" for n in lost)
+    return flushed, overflowed
+
+
+def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
+    """What the format does to this step at a loss scale of 2^exponent."""
+    sentences = []
+    broken = [
+        layer.name
+        for layer in ranges.layers
+        if any(values.magnitudes.nonfinite for values in layer.values.values())
+    ]
+    if broken:
+        in_forward = [n.name for n in ranges.layers if _activations(n).nonfinite]
+        where = f"result of {in_forward[0]}" if in_forward else f"gradient of {broken[-1]}"
+        sentences.append(f"The {where} has an inf or NaN in float32 too, whatever the format.")
+    for layer in ranges.layers:
+        counted = _activations(layer)
+        if counted.overflowed(dtype) > counted.nonfinite and layer.values[ACTIVATIONS].is_half:
+            sentences.append(
+                f"{layer.name} overflows {dtype} in the forward pass, which no loss scale changes."
+            )
+            break
+    gradients = ranges.gradients
+    if gradients.nonzero:
+        flushed = gradients.flushed(dtype, exponent)
+        overflowed = gradients.overflowed(dtype, exponent)
+        sentences.append(
+            f"At this scale {dtype} flushes {_amount(flushed, gradients)} of the gradients to "
+            f"zero, and {_amount(overflowed, gradients)} overflow."
+        )
+        if overflowed:
+            sentences.append("One inf is enough to lose the step.")
+        if (safe := ranges.highest_safe_exponent(dtype)) is not None:
+            sentences.append(f"The highest scale with no overflow is {power_of_two(safe)}.")
+    elif not ranges.total.values:
+        sentences.append("The policy keeps every op in float32, so nothing is at risk.")
+    elif not sentences:
+        sentences.append(f"No activation overflows {dtype}, and there are no half gradients.")
+    return " ".join(sentences)
+
+
+def caption(ranges: Ranges) -> str:
+    text = "True magnitudes, from a float32 replay of one step. Shares are of the nonzero values."
+    return text if ranges.amp_is_on else f"{text} AMP is off: this is what it would do."
+
+
+def _amount(count: int, magnitudes: Magnitudes) -> str:
+    return share(count, magnitudes.nonzero) if count else "none"
+
+
+def _activations(layer: Layer) -> Magnitudes:
+    values = layer.values.get(ACTIVATIONS)
+    return values.magnitudes if values else Magnitudes.pooled([])
+
+
+def _shift(kind: str, exponent: int) -> int:
+    """The loss scale multiplies the gradients alone."""
+    return 0 if kind == ACTIVATIONS else exponent
+
+
+def _worst_layers(ranges: Ranges, dtype: DType, exponent: int) -> list[Layer]:
+    """As many layers as a picture can hold, in the model's order."""
+
+    def harm(layer: Layer) -> tuple[bool, float]:
+        at_risk = [
+            (values.magnitudes, _shift(kind, exponent))
+            for kind, values in layer.values.items()
+            if values.is_half and values.magnitudes.nonzero
+        ]
+        flushed = max((m.flushed(dtype, k) / m.nonzero for m, k in at_risk), default=-1.0)
+        return any(m.overflowed(dtype, k) for m, k in at_risk), flushed
+
+    chosen = {layer.name for layer in sorted(ranges.layers, key=harm, reverse=True)[:_MOST_ROWS]}
+    return [layer for layer in ranges.layers if layer.name in chosen]
+
+
+def plot_ranges(ranges: Ranges, dtype: DType, exponent: int) -> Figure:
+    """A row of histograms for each layer, under one for all of them."""
+    layers, kinds = _worst_layers(ranges, dtype, exponent), kinds_in(ranges)
+    rows = [ranges.total, *layers]
+    figure = new_figure(9, 1.9 + 0.27 * len(rows))
+    title = str(dtype) + (f" at a loss scale of {power_of_two(exponent)}" if kinds[1:] else "")
+    if len(layers) < len(ranges.layers):
+        title += f" (the {len(layers)} of {len(ranges.layers)} layers that lose most)"
+    figure.suptitle(
+        literal(f"{title}\n{verdict(ranges, dtype, exponent)}"),
+        x=0.01, ha="left", fontsize=10, color=LIGHT.ink, wrap=True,
+    )  # fmt: skip
+    axis = zones(dtype)
+    for axes, kind in zip(figure.subplots(1, len(kinds), squeeze=False)[0], kinds, strict=True):
+        axes.set_title(TITLES[kind], fontsize=9, fontweight="bold", color=LIGHT.ink)
+        axes.set(xlim=(axis[0].start, axis[-1].stop), ylim=(len(rows), 0), yticks=[])
+        axes.set_xticks(*zip(*ticks(dtype), strict=True))
+        axes.set_xlabel("magnitude", fontsize=8, color=LIGHT.muted, labelpad=0)
+        axes.tick_params(length=0, labelcolor=LIGHT.muted, labelsize=9)
+        axes.spines[:].set_visible(False)
+        for row, layer in enumerate(rows):
+            if kind in layer.values:
+                _draw_row(axes, row, layer.values[kind], dtype, _shift(kind, exponent))
+    names = [
+        n if len(n) <= _LONGEST_NAME else f"…{n[1 - _LONGEST_NAME :]}"
+        for n in (r.name for r in rows)
+    ]
+    figure.axes[0].set_yticks(np.arange(len(rows)) + 0.55, [literal(name) for name in names])
+    figure.axes[0].get_yticklabels()[0].set(fontweight="bold", color=LIGHT.ink)
+    keys = {zone.label: zone.color for zone in axis} | {"stays in float32": "border"}
+    figure.legend(
+        handles=[Patch(color=getattr(LIGHT, color), label=label) for label, color in keys.items()],
+        title=caption(ranges), title_fontsize=8, loc="outside lower center", ncols=len(keys),
+        frameon=False, fontsize=9, labelcolor=LIGHT.ink,
+    )  # fmt: skip
+    return figure
+
+
+def _draw_row(axes: Axes, row: int, values: Values, dtype: DType, shift: int) -> None:
+    axis, floor = zones(dtype), row + 0.95
+    left, right = axis[0].start, axis[-1].stop
+    octaves = np.clip(np.arange(LOWEST, HIGHEST + 1) + shift, left, right - 1)
+    counts = np.bincount(octaves - left, values.magnitudes.histogram, right - left)
+    # A single outlier decides whether a step overflows, so no bar is too low to be seen.
+    heights = np.where(counts > 0, np.maximum(0.8 * counts / max(counts.max(), 1), 0.07), 0)
+    axes.plot([left, right], [floor, floor], color=LIGHT.grid, linewidth=0.6, zorder=0)
+    for zone in axis:
+        color = getattr(LIGHT, zone.color) if values.is_half else LIGHT.border
+        edges, tops = np.arange(zone.start, zone.stop + 1), floor - heights
+        if zone.is_lost and values.is_half:
+            axes.fill_between(edges[[0, -1]], floor, row + 0.1, color=color, alpha=0.1, linewidth=0)
+        part = tops[zone.start - left : zone.stop - left]
+        axes.stairs(part, edges, baseline=floor, fill=True, color=color)
+    paper = {"facecolor": LIGHT.paper, "alpha": 0.75, "linewidth": 0, "pad": 0.5}
+    shares = lost_shares(values, dtype, shift)
+    for text, x, side in zip(shares, (left + 0.5, right - 0.5), ("left", "right"), strict=True):
+        if text:
+            axes.text(x, row + 0.5, text, ha=side, va="center", fontsize=8, bbox=paper)
