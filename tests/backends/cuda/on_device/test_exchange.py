@@ -97,6 +97,8 @@ def test_pytorch_on_a_side_stream(backend, stand_in, name):
         pytest.skip("needs a real GPU")
     import torch
 
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         theirs = torch.arange(12, device="cuda").to(dtype=getattr(torch, name)).reshape(3, 4).T
