@@ -5,6 +5,7 @@ Import it as OneFlow is imported: `import amptutor as flow`.
 
 from amptutor import _C, amp, cuda, data, models, nn, optim
 from amptutor.core.config import config
+from amptutor.analysis.diagnosis import diagnose
 from amptutor.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from amptutor.core.dtypes import boolean as bool
 from amptutor.core.errors import CheckpointError, DeviceError, GraphError
@@ -147,6 +148,7 @@ __all__ = [
     "custom_op",
     "data",
     "default_device",
+    "diagnose",
     "div",
     "enable_grad",
     "eq",

@@ -114,8 +114,9 @@ class Scaler:
             warn(
                 f"The gradients overflowed {STUCK_AFTER} times in a row at the lowest loss scale "
                 f"({scale:g}), and no update is being applied. Loss scaling cannot cure this: an "
-                "inf or NaN arises in the forward pass or comes with the data. Check the inputs, "
-                "keep the op that overflows in float32 with Policy(keep_fp32=...), or use bfloat16."
+                "inf or NaN arises in the forward pass or comes with the data. "
+                "flow.diagnose(graph, *batch) names the op and tests a fix, such as keeping it in "
+                "float32 with Policy(keep_fp32=...), or bfloat16."
             )
 
     def _refuse_in_graph(self, method: str) -> None:

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from amptutor.amp.sweeps import Sweep
+from amptutor.analysis.static_warnings import static_warnings
 from amptutor.compiler.pipeline import Compilation
 from amptutor.compiler.stage import Stage, format_table
 from amptutor.core.dtypes import DType, Shape
@@ -91,10 +92,10 @@ class Plan:
         """The program after each pass. "traced", "cast" and "train_step" are stable names."""
         return MappingProxyType({name: Stage(p) for name, p in self._compilation.stages.items()})
 
-    @property
+    @cached_property
     def warnings(self) -> tuple[str, ...]:
         """What can be seen to be wrong before running."""
-        return self._compilation.warnings
+        return (*self._compilation.warnings, *static_warnings(self._compilation))
 
     def draw(self, stage: str = "colored", depth: int | None = None) -> Drawing:
         """A picture of one of `stages`, for a notebook or for `.save("graph.svg")`.

@@ -1,0 +1,141 @@
+"""Follows damage backward through a replay, from where it shows to where it began.
+
+The first inf of a run is often harmless: a mask, a log(0) that is thrown away, a cube that a tanh
+saturates. So the search starts from a result that is wrong, and walks only along what fed it.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from amptutor.analysis.diagnosis.replay import Replay
+from amptutor.analysis.diagnosis.twin import Comparison
+from amptutor.analysis.flops import is_contraction
+from amptutor.core.dtypes import bfloat16, float16
+from amptutor.core.program import Node, Program
+
+
+class Tolerance(NamedTuple):
+    """Relative errors. Real models' outputs stay under a fifth of `output`."""
+
+    rounding: float  # of one number
+    output: float
+    inner: float
+
+
+TOLERANCES = {float16: Tolerance(2.0**-11, 5e-3, 3e-2), bfloat16: Tolerance(2.0**-8, 4e-2, 0.2)}
+# An op that multiplies the error by this much has lost precision, and not just added its rounding.
+JUMP = 8.0
+# These give an infinite input the value that they give a huge one.
+_SATURATING = {"softmax", "logsumexp", "exp", "tanh", "sigmoid", "relu", "cross_entropy"}
+_SATURATING |= {"scaled_dot_product_attention"}
+# Their inputs count by their size: a tiny term may be all noise, and change nothing.
+_SUMMING = {"add", "sub", "cat", "stack"}
+
+
+def tolerance(replay: Replay) -> Tolerance:
+    is_coarse = any(node.dtype is bfloat16 for node in replay.variant.forward.nodes)
+    return TOLERANCES[bfloat16 if is_coarse else float16]
+
+
+def ancestors(
+    program: Program, starts: Iterable[str], follow: Callable[[Node], Iterable[str]]
+) -> list[Node]:
+    """`starts` and all that `follow` leads to from them, in the program's order."""
+    reached = set(starts)
+    for node in reversed(program.nodes):
+        if node.name in reached:
+            reached.update(follow(node))
+    return [node for node in program.nodes if node.name in reached]
+
+
+def nearest(program: Program, starts: Iterable[str], wanted: Callable[[Node], bool]) -> list[str]:
+    """The wanted nodes that are met first on the way back from `starts`."""
+    reached = ancestors(program, starts, lambda node: () if wanted(node) else node.inputs)
+    return [node.name for node in reached if wanted(node)]
+
+
+def results(replay: Replay) -> list[str]:
+    """The outputs and losses. An argmax may flip on a tie, so its scores stand in for it."""
+    roots = (*replay.program.outputs, *replay.program.losses)
+    found = nearest(replay.program, roots, lambda node: node.dtype.is_floating_point)
+    return [name for name in found if name in replay.tensors]
+
+
+def predictions(replay: Replay) -> list[str]:
+    """The last products before each loss. A loss averages, and can hide that these are wrong."""
+    nodes = replay.program.by_name
+    losses = [name for name in results(replay) if nodes[name].type.size == 1]
+    return [n for n in nearest(replay.program, losses, is_contraction) if n in replay.tensors]
+
+
+def wrong_results(replay: Replay) -> list[str]:
+    """The results whose finite elements are far from the twin's."""
+    limit, wrong = tolerance(replay).output, []
+    for name in results(replay):
+        tensor = replay.tensors[name]
+        # Near its optimum a loss is a small difference of large numbers, and few digits are left.
+        is_small_loss = replay.program.by_name[name].type.size == 1 and tensor.peak < 1
+        if tensor.error > (min(limit / (tensor.peak or 1), 0.5) if is_small_loss else limit):
+            wrong.append(name)
+    return wrong
+
+
+def sources(replay: Replay, starts: Iterable[str], *, in_twin: bool = False) -> list[str]:
+    """Where the inf or NaN in `starts` was made, the likeliest place first."""
+
+    def is_bad(tensor: Comparison) -> bool:
+        return tensor.twin_has_faults if in_twin else tensor.has_faults
+
+    def is_wild(name: str) -> bool:
+        tensor = replay.tensors[name]
+        return tensor.twin_is_wild if in_twin else tensor.is_wild
+
+    def follow(node: Node) -> list[str]:
+        bad = [name for name in replay.compared_inputs(node.name) if is_bad(replay.tensors[name])]
+        if node.phase == "backward":  # A mask among its saved values has been harmless so far.
+            gradients = [n for n in bad if replay.program.by_name[n].phase == "backward"]
+            bad = gradients or bad
+        return [name for name in bad if is_wild(name)] or bad
+
+    found = [node for node in ancestors(replay.program, starts, follow) if not follow(node)]
+    found.sort(key=lambda node: not (is_wild(node.name) or is_contraction(node)))
+    return [node.name for node in found]
+
+
+def harmful_absorbers(replay: Replay, starts: Iterable[str]) -> dict[str, list[str]]:
+    """The ops before `starts` that turn an inf into a finite, wrong number, with those inputs."""
+    limit, found = tolerance(replay).output, {}
+    for node in ancestors(replay.program, starts, lambda node: node.inputs):
+        tensor = replay.tensors.get(node.name)
+        if tensor is None or tensor.has_faults or node.op in _SATURATING:
+            continue
+        inputs = {name: replay.tensors[name] for name in replay.compared_inputs(node.name)}
+        bad = [name for name, source in inputs.items() if source.has_faults]
+        if bad and tensor.error > max(limit, *(3 * source.error for source in inputs.values())):
+            found[node.name] = bad
+    return found
+
+
+class Jump(NamedTuple):
+    name: str
+    before: float  # the error of its worst input
+    factor: float
+
+
+def largest_jump(replay: Replay, start: str) -> Jump:
+    """Walks back along the worst inputs, and finds where the error grew the most."""
+    nodes, rounding = replay.program.by_name, tolerance(replay).rounding
+
+    def absolute_error(name: str) -> float:
+        return math.sqrt(replay.tensors[name].error_squares / nodes[name].type.size)
+
+    jumps = []
+    name: str | None = start
+    while name is not None:
+        weigh = absolute_error if nodes[name].op in _SUMMING else lambda n: replay.tensors[n].error
+        worst = max(replay.compared_inputs(name), key=weigh, default=None)
+        before = replay.tensors[worst].error if worst else 0.0
+        jumps.append(Jump(name, before, replay.tensors[name].error / max(before, rounding)))
+        name = worst if before else None
+    return max(jumps, key=lambda jump: jump.factor)

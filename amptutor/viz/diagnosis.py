@@ -1,0 +1,161 @@
+"""A diagnosis as HTML: a fragment for a notebook, or a page that needs no other file.
+
+It holds no script. Every name and line of the user's passes through `_text`, and so stays text.
+"""
+
+import base64
+import html
+from collections.abc import Sequence
+
+from amptutor.analysis.diagnosis.report import COLUMNS, Report, TensorReport
+from amptutor.analysis.diagnosis.wording import number, percent
+from amptutor.viz.drawing import Drawing, Overlay, Paint
+from amptutor.viz.engine import GraphvizMissing
+from amptutor.viz.scene import printable
+from amptutor.viz.theme import css_variables
+
+# The upper end of each band of error, and its fill. Darker is worse, in any kind of color vision.
+_BANDS = ((1e-3, "#e8f3fa"), (1e-2, "#fdf0cc"), (1e-1, "#f9d487"), (float("inf"), "#f2ab63"))
+_BROKEN = "#ec8272"
+_LEGEND = [
+    *zip((fill for _, fill in _BANDS), ("< 0.1%", "< 1%", "< 10%", "more"), strict=True),
+    (_BROKEN, "inf or NaN"),
+]
+_GRADIENT_VERDICTS = ("scale_too_high", "backward_overflow", "gradient_underflow")
+_ROWS_IN_NOTEBOOK = 12
+
+_STYLE = """
+.amp.diagnosis { color: var(--amp-ink); font: 14px/1.5 system-ui, sans-serif; max-width: 60rem; }
+.amp.diagnosis .verdict { border-left: 5px solid var(--amp-alert); padding: 8px 14px;
+  background: var(--amp-panel); }
+.amp.diagnosis .verdict.healthy { border-color: var(--amp-green); }
+.amp.diagnosis .verdict b { font-size: 17px; display: block; }
+.amp.diagnosis h4 { font-size: 14px; font-weight: 700; margin: 14px 0 4px; }
+.amp.diagnosis p, .amp.diagnosis ul { margin: 4px 0; overflow-wrap: anywhere; }
+.amp.diagnosis dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 14px;
+  margin: 12px 0; }
+.amp.diagnosis dt, .amp.diagnosis dd { float: none; width: auto; margin: 0; padding: 0; }
+.amp.diagnosis dt { color: var(--amp-muted); font-weight: 400; }
+.amp.diagnosis dd { overflow-wrap: anywhere; }
+.amp.diagnosis pre { background: var(--amp-panel); margin: 6px 0; padding: 8px 12px;
+  overflow-x: auto; font-size: 13px; white-space: pre; }
+.amp.diagnosis .warning { white-space: pre-wrap; }
+.amp.diagnosis .scrolls { overflow: auto; }
+.amp.diagnosis .scrolls img { max-width: none; }
+.amp.diagnosis summary { cursor: pointer; font-weight: 700; margin: 14px 0 4px; }
+.amp.diagnosis table { border-collapse: collapse; font-size: 13px; margin: 0; }
+.amp.diagnosis th, .amp.diagnosis td { text-align: right; padding: 2px 10px; white-space: nowrap;
+  border-bottom: 1px solid var(--amp-grid); }
+.amp.diagnosis tr > :first-child { text-align: left; }
+.amp.diagnosis tr.broken { color: var(--amp-alert); font-weight: 600; }
+"""
+
+
+def _text(text: str) -> str:
+    return html.escape("\n".join(map(printable, text.split("\n"))))
+
+
+def _fill(share: float) -> str:
+    return next((fill for end, fill in _BANDS if share < end), _BANDS[-1][1])
+
+
+def _forward_paint(tensor: TensorReport) -> Paint:
+    if tensor.nonfinite:
+        overflows = tensor.headroom < 1
+        note = f"reaches {number(tensor.max_abs)}" if overflows else "inf or NaN"
+        return Paint(_BROKEN, note, rank=1e30 * (1 + overflows))
+    return Paint(_fill(tensor.error), f"error {percent(tensor.error)}", rank=tensor.error)
+
+
+def _backward_paint(tensor: TensorReport) -> Paint:
+    if tensor.nonfinite:
+        return Paint(_BROKEN, "gradient inf or NaN", rank=1e30)
+    note = f"gradient {percent(tensor.flushed)} lost" if tensor.flushed >= _BANDS[0][0] else ""
+    return Paint(_fill(tensor.flushed), note, rank=tensor.flushed)
+
+
+def drawing(report: Report) -> Drawing:
+    """The forward graph, each op painted by its error or, if they are at fault, its gradients."""
+    of_gradients = report.verdict in _GRADIENT_VERDICTS
+    phase, paint = ("backward", _backward_paint) if of_gradients else ("forward", _forward_paint)
+    paints: dict[str, Paint] = {}
+    for tensor in report.tensors:
+        # A cast counts only where it does harm; its op's own error says the rest.
+        is_shown = of_gradients or tensor.name == tensor.op or tensor.nonfinite
+        if tensor.op is not None and tensor.phase == phase and is_shown:
+            candidates = [paint(tensor), *filter(None, [paints.get(tensor.op)])]
+            paints[tensor.op] = max(candidates, key=lambda each: each.rank)
+    culprits = [report.culprit.name] if report.culprit else []
+    for name in culprits:
+        own = paints.get(name, Paint(_BANDS[0][1]))
+        paints[name] = own._replace(note=f"CULPRIT\n{own.note}", outlined=True)
+    title = "the share of the gradient that is zero" if of_gradients else "error against float32"
+    overlay = Overlay(paints, title=f"Fill: {title}", legend=_LEGEND, reveal=culprits)
+    return Drawing(report.plan._compilation, overlay=overlay)
+
+
+def _picture(report: Report, *, as_png: bool) -> str:
+    try:
+        picture = drawing(report)
+        if as_png:  # JupyterLab strips SVG from a notebook that it does not trust yet.
+            source = f"data:image/png;base64,{base64.b64encode(picture.png()).decode()}"
+            content = f'<img src="{source}" width="{picture.size[0]}" alt="The painted graph">'
+        else:
+            content = picture.svg()
+    except (GraphvizMissing, ValueError) as error:  # The rest of the report is still of use.
+        return f"<p>{_text(str(error))}</p>"
+    return f'<details open><summary>Graph</summary><div class="scrolls">{content}</div></details>'
+
+
+def _table(title: str, tensors: Sequence[TensorReport]) -> str:
+    if not tensors:
+        return ""
+    rows = [f"<tr>{''.join(f'<th>{column}</th>' for column in COLUMNS)}</tr>"]
+    for tensor in tensors:
+        cells = "".join(f"<td>{_text(cell)}</td>" for cell in tensor.cells())
+        rows.append(f'<tr class="broken">{cells}</tr>' if tensor.nonfinite else f"<tr>{cells}</tr>")
+    table = f'<div class="scrolls"><table>{"".join(rows)}</table></div>'
+    return f"<details><summary>{title}</summary>{table}</details>"
+
+
+def _fix(report: Report) -> str:
+    if report.fix is None:
+        return f"<h4>Fix</h4><p>{text}</p>" if (text := report._without_fix()) else ""
+    parts = [f"<h4>Fix</h4><p>{_text(report.fix.text)}</p><pre>{_text(report.fix.code)}</pre>"]
+    for framework, code in report.fix.other_code.items():
+        parts.append(f"<p>In {_text(framework)}:</p><pre>{_text(code)}</pre>")
+    return "".join(parts)
+
+
+def _body(report: Report, *, is_page: bool) -> str:
+    lines = report._culprit_lines()
+    culprit = "".join(f"<dt>{label}</dt><dd>{_text(text)}</dd>" for label, text in lines)
+    evidence = "".join(f"<li>{_text(sentence)}</li>" for sentence in report.evidence)
+    warnings = "".join(f'<li class="warning">{_text(text)}</li>' for text in report.warnings)
+    parts = [
+        f'<div class="verdict {report.verdict}"><b>{report.verdict}</b>{report.summary}</div>',
+        f"<dl>{culprit}</dl>" * bool(culprit),
+        f"<h4>Evidence</h4><ul>{evidence}</ul>",
+        _fix(report),
+        f"<h4>Warnings</h4><ul>{warnings}</ul>" * bool(warnings),
+        _picture(report, as_png=not is_page),
+        _table("The half tensors with the least headroom", report._tightest(_ROWS_IN_NOTEBOOK)),
+        _table("Every tensor", report.tensors if is_page else ()),
+    ]
+    style = f"<style>{css_variables()}{_STYLE}</style>"
+    return f'{style}<div class="amp diagnosis mathjax_ignore">{"".join(parts)}</div>'
+
+
+def fragment(report: Report) -> str:
+    return _body(report, is_page=False)
+
+
+def page(report: Report) -> str:
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>amptutor diagnosis: {report.verdict}</title></head>"
+        f'<body style="margin: 2rem">{_body(report, is_page=True)}</body></html>\n'
+    )
