@@ -1,6 +1,7 @@
 """Small operations on the scalar formulas of maps and reductions."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,21 @@ from amptutor.core.primitives import (
 
 # These only pass on an argument, so on values of a half format they need no rounding.
 _SELECTING = {"where", "maximum", "minimum", "negative", "absolute"}
+# The scalar function with which a reduction combines two values.
+COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
+
+
+def identity(function: str, dtype: DType) -> Any:
+    """What a reduction starts from, as a NumPy scalar."""
+    lowest: float
+    highest: float
+    if dtype.is_floating_point:
+        lowest, highest = -np.inf, np.inf
+    elif dtype.is_integer:
+        lowest, highest = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+    else:
+        lowest, highest = False, True
+    return dtype.numpy.type({"sum": 0, "max": lowest, "min": highest}[function])
 
 
 def move_operands(formula: Formula, move: Callable[[Operand], Operand]) -> Formula:

@@ -136,3 +136,8 @@ def simplified_map(shape: Shape, formula: Formula, stores: Sequence[Store]) -> M
     formula, results = prune(formula, [store.step for store in stores])
     shape, _, formula, targets = _simplify(shape, len(shape), formula, [s.target for s in stores])
     return Map(shape, formula, tuple(map(Store, results, targets)))
+
+
+def copy_map(shape: Shape, source: Operand, target: Operand) -> Map:
+    load = Step("load", source.buffer.dtype.compute, (), source)
+    return simplified_map(shape, (load,), [Store(0, target)])

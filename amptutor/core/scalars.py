@@ -2,6 +2,7 @@
 
 The arguments of a function share one dtype (but for the condition of `where`), which is never
 a half format. In a CUDA spelling `{0}` is a variable, and `{f}` is "f" for float32 arguments.
+The Numba spellings, which need LLVM, are in `backends/numba/vector_math.py`, by these names.
 """
 
 import math
@@ -21,10 +22,11 @@ class ScalarFunction(NamedTuple):
 
 
 # Numerical Recipes' fit of log(erfc(z) / t) + z^2 in t = 1 / (1 + z / 2), highest power first.
-_ERFC_FIT = (
+ERFC_FIT = (
     *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
     *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
 )
+SPLIT_MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 def _erfc(x: HostArray) -> HostArray:
@@ -33,15 +35,16 @@ def _erfc(x: HostArray) -> HostArray:
         return np.asarray(np.frompyfunc(math.erfc, 1, 1)(x), dtype=np.float64)
     z = np.abs(x, dtype=np.float64)
     t = 1 / (1 + z / 2)
-    tail = t * np.exp(np.polyval(_ERFC_FIT, t) - z * z)
+    tail = t * np.exp(np.polyval(ERFC_FIT, t) - z * z)
     return np.where(x < 0, 2 - tail, tail).astype(np.float32)
 
 
 def _hash(key: HostArray, counter: HostArray) -> HostArray:
     """63 random bits: output number `counter` of the SplitMix64 generator seeded with `key`."""
-    z = key.view(np.uint64) + (counter.view(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    step, first, second = map(np.uint64, SPLIT_MIX)
+    z = key.view(np.uint64) + (counter.view(np.uint64) + 1) * step
+    z = (z ^ (z >> 30)) * first
+    z = (z ^ (z >> 27)) * second
     bits: HostArray = ((z ^ (z >> 31)) >> 1).view(np.int64)
     return bits
 

@@ -1,88 +1,49 @@
 """Memory and execution on the CPU."""
 
-import operator
-import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from amptutor.backends.base import Backend, Executable, Report, call_atomically
 from amptutor.backends.numpy.kernels import bind
+from amptutor.backends.numpy.storage import FinishedReport, Storage, allocate, copier
 from amptutor.core import dtypes
+from amptutor.core.config import config, has_numba
 from amptutor.core.dtypes import DType, HostArray, Shape
-from amptutor.core.errors import DeviceError
 from amptutor.core.formulas import unfused
-from amptutor.core.memory import plan_memory
-from amptutor.core.primitives import Buffer, Schedule, raise_failed_check, written
+from amptutor.core.primitives import Schedule, raise_failed_check, written
 from amptutor.core.rounding import convert
 
-
-def _allocate(buffer: Buffer) -> HostArray:
-    return np.empty(buffer.size, buffer.dtype.compute.numpy)
-
-
-def _copier(target: HostArray, source: HostArray) -> Callable[[], None]:
-    return partial(operator.setitem, target, slice(None), source)
-
-
-def physical_memory() -> int | None:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):  # Windows refuses an oversized allocation by itself.
-        return None
-
-
-class _FinishedReport(NamedTuple):
-    values: HostArray
-
-    def is_ready(self) -> bool:
-        return True
-
-    def read(self) -> HostArray:
-        return self.values
+# From this many elements in a training step on, Numba repays its compile time within a short run.
+NUMBA_PAYS_FROM = 2_500_000_000
 
 
 class NumpyExecutable(Executable):
     def __init__(self, schedule: Schedule, state: Sequence[HostArray]) -> None:
-        plan = plan_memory(schedule, lambda dtype: dtype.compute.itemsize)
-        needed = plan.size + sum(array.nbytes for array in state)
-        if (available := physical_memory()) is not None and needed > available:
-            raise DeviceError(
-                f"One call needs {needed / 2**30:.1f} GiB of memory, but this machine has "
-                f"{available / 2**30:.1f} GiB. Use a smaller batch or model."
-            )
-        arena = np.empty(plan.size, np.uint8)
-        arrays: dict[Buffer, HostArray] = {
-            buffer: np.ndarray(buffer.size, buffer.dtype.compute.numpy, arena, offset)
-            for buffer, offset in plan.offsets.items()
-        }
-        arrays.update(zip(schedule.state, state, strict=True))
-        arrays.update((buffer, _allocate(buffer)) for buffer in schedule.inputs)
-        self._schedule = schedule
-        self._arrays = arrays
+        self._checks = schedule.checks
+        self._storage = Storage(schedule, state)
+        arrays = self._storage.arrays
         self._launches = [bind(p, arrays) for kernel in schedule.kernels for p in unfused(kernel)]
-        self._commits = [_copier(arrays[state], arrays[new]) for state, new in schedule.commits]
+        self._commits = [copier(arrays[state], arrays[new]) for state, new in schedule.commits]
 
     def launch(
         self, inputs: Sequence[HostArray], reports: deque[tuple[Any, Report]], tag: Any
     ) -> list[HostArray]:
-        schedule, arrays = self._schedule, self._arrays
+        storage = self._storage
+        storage.take_inputs(inputs)
         # Infinities and NaNs are the subject here, not accidents to warn about.
         with np.errstate(all="ignore"):
-            for buffer, given in zip(schedule.inputs, inputs, strict=True):
-                value = convert(given, buffer.dtype) if buffer.dtype.is_half else given
-                np.copyto(arrays[buffer].reshape(value.shape), value, casting="unsafe")
             for launch in self._launches:
                 launch()
-        outputs = [arrays[buffer].copy() for buffer in schedule.outputs]
+        outputs = [output.copy() for output in storage.outputs]
         commits = self._commits
-        if schedule.report is not None:
-            values = arrays[schedule.report].copy()
-            raise_failed_check(schedule.checks, values)
-            commits = [*commits, partial(reports.append, (tag, _FinishedReport(values)))]
+        if storage.report is not None:
+            values = storage.report.copy()
+            raise_failed_check(self._checks, values)
+            commits = [*commits, partial(reports.append, (tag, FinishedReport(values)))]
         call_atomically(commits)
         return outputs
 
@@ -92,6 +53,17 @@ class NumpyBackend(Backend):
 
     def describe(self) -> str:
         return "CPU"
+
+    def for_workload(self, training_work: int) -> Backend:
+        """By the program alone, never by a cache or a step count: a seed must give the same bits."""
+        choice = config.cpu_kernels
+        if choice == "numba" or (
+            choice == "auto" and training_work >= NUMBA_PAYS_FROM and has_numba()
+        ):
+            from amptutor.backends.numba.executable import NumbaBackend
+
+            return NumbaBackend()
+        return self
 
     def upload(self, array: HostArray, dtype: DType) -> HostArray:
         return convert(array, dtype).reshape(-1)
@@ -104,14 +76,14 @@ class NumpyBackend(Backend):
         return array.copy()
 
     def assign(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> None:
-        call_atomically(_copier(target, source) for target, source in pairs)
+        call_atomically(copier(target, source) for target, source in pairs)
 
     def run(self, schedule: Schedule, inputs: Sequence[HostArray]) -> list[HostArray]:
         arrays = dict(zip(schedule.inputs, inputs, strict=True))
-        arrays.update((buffer, _allocate(buffer)) for buffer in schedule.outputs)
+        arrays.update((buffer, allocate(buffer)) for buffer in schedule.outputs)
         with np.errstate(all="ignore"):
             for kernel in schedule.kernels:
-                arrays.update({b: _allocate(b) for b in written(kernel) if b not in arrays})
+                arrays.update({b: allocate(b) for b in written(kernel) if b not in arrays})
                 bind(kernel, arrays)()
         if schedule.report is not None:
             raise_failed_check(schedule.checks, arrays[schedule.report])

@@ -1,0 +1,87 @@
+"""A job is one kernel with its arguments, cut into tasks that threads can share.
+
+Sizes, strides and constants are arguments, so one compiled kernel serves many shapes. The cuts
+depend on shapes alone, so no result depends on the number of threads.
+"""
+
+import itertools
+import textwrap
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from amptutor.backends.numba.native import Source
+from amptutor.core.dtypes import HostArray
+from amptutor.core.primitives import Buffer
+
+TASK_FIELDS = 9
+# Less work than this, in elements of a simple map, is done before a second thread could start.
+TASK_WORK = 16_384
+MOST_TASKS = 32
+
+
+class Address(NamedTuple):
+    buffer: Buffer
+    offset: int = 0  # in elements
+
+
+# An integer; the address of an element, or of a table; or the bytes of a constant.
+Argument = int | Address | HostArray | bytes
+
+
+class Job(NamedTuple):
+    source: Source
+    arguments: tuple[Argument, ...]
+    tasks: list[tuple[int, ...]]
+    work: int
+
+
+Wave = list[Job]  # jobs that may run at the same time
+
+
+def itemsize(buffer: Buffer) -> int:
+    return buffer.dtype.compute.itemsize
+
+
+def ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def cut(length: int, pieces: int, unit: int = 1) -> list[tuple[int, int]]:
+    """At most so many ranges of nearly equal length, which start at multiples of `unit`."""
+    size = max(ceil_divide(length, max(pieces, 1) * unit), 1) * unit
+    return [(start, min(start + size, length)) for start in range(0, max(length, 1), size)]
+
+
+def tasks_for(work: int) -> int:
+    """A power of two, so that it divides evenly among the usual numbers of threads."""
+    return min(MOST_TASKS, 1 << max(work // TASK_WORK, 1).bit_length() - 1)
+
+
+def indent(lines: Iterable[str], levels: int = 1) -> list[str]:
+    return [textwrap.indent(line, "    " * levels) for line in lines]
+
+
+class Signature:
+    """Collects a kernel's arguments, and the lines that unpack them, while it is written."""
+
+    def __init__(self, *task_fields: str) -> None:
+        self.arguments: list[Argument] = []
+        self.lines = [f"{name} = integer(task + {8 * i})" for i, name in enumerate(task_fields)]
+
+    def slot(self, argument: Argument) -> str:
+        self.arguments.append(argument)
+        return f"arguments + {8 * (len(self.arguments) - 1)}"
+
+    def add(self, name: str, argument: Argument) -> str:
+        self.lines.append(f"{name} = integer({self.slot(argument)})")
+        return name
+
+    def source(self, body: Iterable[str], width: int, narrow_width: int = 1) -> Source:
+        lines = ["def kernel(arguments, task, scratch):", *indent([*self.lines, *body])]
+        return Source("\n".join(lines) + "\n", width, narrow_width)
+
+
+def side_by_side(plans: Iterable[list[Wave]]) -> list[Wave]:
+    """Independent plans as one: all their first waves together, then all their second ones."""
+    stages = itertools.zip_longest(*plans, fillvalue=[])
+    return [[job for wave in stage for job in wave] for stage in stages]

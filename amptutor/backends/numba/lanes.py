@@ -1,0 +1,232 @@
+"""Teaches Numba a SIMD register, `Lanes`, and the functions that kernels call on it.
+
+Numba's own vectorizer gives up on many pointers and on short rows, and may not reorder a sum.
+Written in lanes, every kernel is vectorized, and adds in an order that we choose.
+
+Addresses are plain integers, in bytes. `live` is the number of lanes that a load or a store may
+touch, or None for all of them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
+from amptutor.core.dtypes import DType, boolean, int32, int64
+from amptutor.core.scalars import FUNCTIONS
+
+_INT32, _INT64 = ELEMENTS[int32], ELEMENTS[int64]
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, element: DType, width: int) -> None:
+        self.element, self.width = element, width
+        super().__init__(name=f"Lanes({element}, {width})")
+
+
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(ELEMENTS[kind.element], kind.width))
+
+
+register_model(Lanes)(_LanesModel)
+
+
+def define(returns: Callable[..., Any], emit: Callable[..., Any]) -> Any:
+    """A function for kernels. `emit(builder, *arguments)` gets a Vector, an int64 or None for each."""
+
+    def typer(typing_context: Any, *kinds: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            arguments = []
+            for position, kind in enumerate(kinds):
+                value = builder.extract_value(packed[0], position)
+                if isinstance(kind, Lanes):
+                    arguments.append(Vector(builder, value, kind.element))
+                else:
+                    is_none = isinstance(kind, types.NoneType)
+                    arguments.append(
+                        None if is_none else context.cast(builder, value, kind, types.int64)
+                    )
+            result = emit(builder, *arguments)
+            if signature.return_type == types.none:
+                return context.get_dummy_value()
+            return result.value if isinstance(result, Vector) else result
+
+        return returns(*kinds)(types.StarArgTuple.from_types(kinds)), generate
+
+    return intrinsic(typer)
+
+
+def _stored_type(dtype: DType) -> Any:
+    return ir.IntType(8) if dtype is boolean else ELEMENTS[dtype]
+
+
+def pointer(builder: Any, address: Any, kind: Any = _INT64) -> Any:
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(
+        first, second, ir.Constant(ir.VectorType(_INT32, len(order)), order)
+    )
+
+
+def _repeat(builder: Any, scalar: Any, width: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, width), None)
+    return _shuffle(builder, builder.insert_element(empty, scalar, _INT32(0)), empty, [0] * width)
+
+
+def _counting(builder: Any, width: int, start: Any, step: Any) -> Vector:
+    numbers = Vector(builder, ir.Constant(ir.VectorType(_INT64, width), list(range(width))), int64)
+    start, step = (numbers.holding(_repeat(builder, value, width)) for value in (start, step))
+    return numbers * step + start
+
+
+def _mask(builder: Any, width: int, live: Any) -> Any:
+    if live is None:
+        return ir.Constant(ir.VectorType(ELEMENTS[boolean], width), [1] * width)
+    capped = builder.select(builder.icmp_signed("<", live, _INT64(width)), live, _INT64(width))
+    numbers = ir.Constant(ir.VectorType(_INT32, width), list(range(width)))
+    return builder.icmp_signed("<", numbers, _repeat(builder, builder.trunc(capped, _INT32), width))
+
+
+def _loaded(builder: Any, raw: Any, dtype: DType) -> Vector:
+    if dtype is boolean:
+        raw = builder.icmp_unsigned("!=", raw, ir.Constant(raw.type, None))
+    return Vector(builder, raw, dtype)
+
+
+def _target(builder: Any, where: Any, kind: Any) -> tuple[Any, str]:
+    """One address for neighbors, or a vector of addresses; and its part of an intrinsic's name."""
+    if isinstance(where, Vector):
+        pointers = ir.VectorType(kind.element.as_pointer(), kind.count)
+        return builder.inttoptr(where.value, pointers), f"{suffix(kind)}.v{kind.count}p0"
+    return pointer(builder, where, kind), f"{suffix(kind)}.p0"
+
+
+def _load(dtype: DType, width: int, builder: Any, where: Any, live: Any) -> Vector:
+    kind = ir.VectorType(_stored_type(dtype), width)
+    target, name = _target(builder, where, kind)
+    if live is None and not isinstance(where, Vector):
+        return _loaded(builder, builder.load(target, align=1), dtype)
+    how = "gather" if isinstance(where, Vector) else "load"
+    arguments = [target, _INT32(1), _mask(builder, width, live), ir.Constant(kind, None)]
+    return _loaded(builder, call(builder, f"llvm.masked.{how}.{name}", kind, arguments), dtype)
+
+
+def _store(builder: Any, where: Any, live: Any, vector: Vector) -> None:
+    kind = ir.VectorType(_stored_type(vector.dtype), vector.value.type.count)
+    raw = builder.zext(vector.value, kind) if vector.dtype is boolean else vector.value
+    target, name = _target(builder, where, kind)
+    if live is None and not isinstance(where, Vector):
+        builder.store(raw, target, align=1)
+        return
+    how = "scatter" if isinstance(where, Vector) else "store"
+    arguments = [raw, target, _INT32(1), _mask(builder, kind.count, live)]
+    call(builder, f"llvm.masked.{how}.{name}", ir.VoidType(), arguments)
+
+
+def _splat(dtype: DType, width: int, builder: Any, address: Any) -> Vector:
+    scalar = builder.load(pointer(builder, address, _stored_type(dtype)))
+    return _loaded(builder, _repeat(builder, scalar, width), dtype)
+
+
+def _fold(function: str, builder: Any, vector: Vector) -> Vector:
+    """Every lane gets the combination of all lanes, made pair by pair."""
+    width = distance = vector.value.type.count
+    while distance := distance // 2:
+        order = [lane ^ distance for lane in range(width)]
+        partner = vector.holding(_shuffle(builder, vector.value, vector.value, order))
+        vector = SPELLINGS[function](vector, partner)
+    return vector
+
+
+def _transpose(
+    dtype: DType, width: int, builder: Any, source: Any, offsets: Any, target: Any, stride: Any
+) -> None:
+    """Copies a square block, whose lines are at `source + offsets[i]`, with its axes swapped."""
+    table, half = pointer(builder, offsets), width // 2
+    starts = (builder.load(builder.gep(table, [_INT64(i)])) for i in range(width))
+    lines = [_load(dtype, width, builder, builder.add(source, s), None).value for s in starts]
+    zips = [[first + i // 2 + i % 2 * width for i in range(width)] for first in (0, half)]
+    for _ in range(width.bit_length() - 1):
+        lines = [_shuffle(builder, lines[i], lines[i + half], z) for i in range(half) for z in zips]
+    for i, line in enumerate(lines):
+        address = builder.add(target, builder.mul(stride, _INT64(i)))
+        _store(builder, address, None, Vector(builder, line, dtype))
+
+
+def _returning(kind: Any) -> Callable[..., Any]:
+    return lambda *kinds: kind
+
+
+def _like_last(element: DType | None = None) -> Callable[..., Lanes]:
+    return lambda *kinds: Lanes(element or kinds[-1].element, kinds[-1].width)
+
+
+def _without_builder(function: Callable[..., Vector]) -> Callable[..., Vector]:
+    return lambda builder, *vectors: function(*vectors)
+
+
+@functools.cache
+def _for_any_width() -> dict[str, Any]:
+    functions = {
+        f"{name}_": define(_like_last(FUNCTIONS[name].returns), _without_builder(spelling))
+        for name, spelling in SPELLINGS.items()
+    }
+    for name in ("add", "maximum", "minimum"):
+        functions[f"fold_{name}"] = define(_like_last(), functools.partial(_fold, name))
+    for dtype in ELEMENTS:
+        convert = _without_builder(functools.partial(Vector.to, dtype=dtype))
+        functions[f"to_{dtype}"] = define(_like_last(dtype), convert)
+    return functions | {
+        "store": define(_returning(types.none), _store),
+        "multiply_add": define(_like_last(), lambda _, a, b, c: a.intrinsic("fmuladd", b, c)),
+        "integer": define(_returning(types.int64), lambda b, at: b.load(pointer(b, at))),
+        "quotient": define(_returning(types.int64), lambda builder, a, b: builder.udiv(a, b)),
+        "keep_live": define(
+            _like_last(),
+            lambda b, live, x, rest: Vector(b, _mask(b, x.value.type.count, live), boolean).select(
+                x, rest
+            ),
+        ),
+    }
+
+
+@functools.cache
+def vocabulary(width: int) -> dict[str, Any]:
+    """The names that a kernel's source may call. A scalar function's ends in an underscore."""
+    functions = dict(_for_any_width())
+    for dtype in ELEMENTS:
+        lanes = _returning(Lanes(dtype, width))
+        functions[f"load_{dtype}"] = define(lanes, functools.partial(_load, dtype, width))
+        functions[f"splat_{dtype}"] = define(lanes, functools.partial(_splat, dtype, width))
+        functions[f"transpose_{dtype}"] = define(
+            _returning(types.none), functools.partial(_transpose, dtype, width)
+        )
+    functions["counting"] = define(
+        _returning(Lanes(int64, width)), lambda builder, *line: _counting(builder, width, *line)
+    )
+    return functions
+
+
+def _call_address(builder: Any, address: Any, *arguments: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_INT64] * len(arguments))
+    builder.call(pointer(builder, address, kind), arguments)
+
+
+@functools.cache
+def thread_vocabulary() -> dict[str, Any]:
+    """What the driver calls besides."""
+    number = _returning(types.int64)
+    return {
+        "call_address": define(_returning(types.none), _call_address),
+        "atomic_read": define(number, lambda b, at: b.load_atomic(pointer(b, at), "acquire", 8)),
+        "atomic_add": define(
+            number, lambda b, at, n: b.atomic_rmw("add", pointer(b, at), n, "acq_rel")
+        ),
+    }

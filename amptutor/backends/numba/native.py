@@ -1,0 +1,134 @@
+"""From a kernel's source to the address of its machine code, through a disk cache.
+
+The cache holds object code, which llvmlite loads. So a run that finds all its kernels there never
+imports Numba, and starts in a tenth of the time. An entry is named by all that it depends on,
+carries a checksum and appears by a rename: processes can share the folder, and a damaged or
+read-only one only costs compile time.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from amptutor.core.config import cache_folder
+
+_DIGEST_BYTES = 32
+_lock = threading.RLock()
+
+
+class Source(NamedTuple):
+    """Defines `kernel(arguments, task, scratch)`. All three are addresses."""
+
+    text: str
+    width: int  # of `load_float32` and its like
+    narrow_width: int = 1  # of the same functions as `narrow_load_float32` and so on
+
+
+@functools.cache
+def _features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:
+        return ""
+
+
+def has_wide_registers() -> bool:
+    return "+avx512f" in _features().split(",")
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(
+        llvm.get_host_cpu_name(), _features(), 2, relocation, "jitdefault", jit=True
+    )
+
+
+@functools.cache
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+
+
+@functools.cache
+def _environment() -> bytes:
+    """All that machine code depends on, besides the kernel's own source."""
+    package = resources.files("amptutor")
+    files = ("backends/numba/lanes.py", "backends/numba/vector_math.py", "backends/numba/native.py")
+    digest = hashlib.sha256()
+    for file in (*files, "core/scalars.py"):
+        digest.update((package / file).read_bytes())
+    machine = (llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name())
+    return digest.digest() + repr((*machine, _features())).encode()
+
+
+def _compile(source: Source, symbol: str) -> bytes:
+    import numba
+
+    from amptutor.backends.numba.lanes import thread_vocabulary, vocabulary
+
+    names = vocabulary(source.width) | thread_vocabulary()
+    names |= {f"narrow_{name}": f for name, f in vocabulary(source.narrow_width).items()}
+    exec(source.text, names)  # Written by this package; it holds no text of the user's.
+    compiled = numba.cfunc("void(int64, int64, int64)", error_model="numpy")(names["kernel"])
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for function in module.functions:
+        if function.name == compiled.native_name:
+            function.name = symbol
+        elif not function.is_declaration:
+            function.linkage = "internal"
+    # The function inside Numba's C wrapper has been inlined, and need not be emitted again.
+    machine = _target_machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code = content[_DIGEST_BYTES:]
+    return code if content[:_DIGEST_BYTES] == _checksum(path, code) else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            temporary = Path(folder, path.name)
+            temporary.write_bytes(_checksum(path, code) + code)
+            os.replace(temporary, path)
+
+
+_addresses: dict[Source, int] = {}
+
+
+def address_of(source: Source) -> int:
+    with _lock:
+        if source not in _addresses:
+            key = hashlib.sha256(_environment() + repr(source).encode()).hexdigest()[:32]
+            symbol, path = f"kernel_{key}", cache_folder() / "numba" / f"{key}.o"
+            if (code := _read(path)) is None:
+                _write(path, code := _compile(source, symbol))
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _addresses[source] = engine.get_function_address(symbol)
+        return _addresses[source]
