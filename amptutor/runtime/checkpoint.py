@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from amptutor.core import dtypes
 from amptutor.core.dtypes import DType, HostArray
@@ -40,6 +38,8 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     The leaves are tensors, NumPy arrays, numbers, text, dtypes and None. A file that was already
     there stays whole until the new one is complete.
     """
+    import safetensors.numpy  # Here, so that the GPU tests run on a machine without it.
+
     tracing.refuse_inside_build("amptutor.save was called", "Save between calls of the graph.")
     _check_path(path, "save(state, path)")
     arrays: Arrays = {}
@@ -152,6 +152,8 @@ def _decode(entry: Any, arrays: Arrays) -> Any:
 
 
 def _read(file: Path) -> tuple[Arrays, dict[str, str]]:
+    import safetensors
+
     if file.is_dir():
         raise CheckpointError(f"{file} is a folder, but a checkpoint is one safetensors file.")
     with open(file, "rb") as stream:
