@@ -21,7 +21,7 @@ from amptutor.backends.cuda.products import (
     plan_product,
     require_indexable,
 )
-from amptutor.core.primitives import Buffer, Convolution, ConvolutionGeometry
+from amptutor.core.primitives import Buffer, Convolution, ConvolutionGeometry, Finished
 
 
 class _Window(NamedTuple):
@@ -59,7 +59,9 @@ def _patches(
     return Matrices(data, "Patches", fields, along_depth, in_group)
 
 
-def plan_convolution(kernel: Convolution, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
+def plan_convolution(
+    kernel: Convolution, uses_tensor_cores: UsesTensorCores, finished: Finished | None
+) -> list[Launch]:
     geometry = kernel.geometry
     require_indexable(
         *(geometry.batch * math.prod(size) for size in (geometry.in_size, geometry.out_size)),
@@ -67,7 +69,11 @@ def plan_convolution(kernel: Convolution, uses_tensor_cores: UsesTensorCores) ->
     )
     products = _image_products(kernel) if kernel.computes == "image" else [_product(kernel)]
     kind = f"convolution_{kernel.computes}"
-    return [launch for each in products for launch in plan_product(kind, each, uses_tensor_cores)]
+    return [
+        launch
+        for each in products
+        for launch in plan_product(kind, each, uses_tensor_cores, finished)
+    ]
 
 
 def _product(kernel: Convolution) -> Product:

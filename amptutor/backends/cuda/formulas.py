@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from amptutor.backends.cuda import launches
-from amptutor.backends.cuda.launches import C_TYPES, Address, Signature, divisor
+from amptutor.backends.cuda.launches import C_TYPES, THREADS, Address, Bounds, Signature, divisor
 from amptutor.core.dtypes import DType, Shape
 from amptutor.core.primitives import Formula, Operand, Step
 from amptutor.core.scalars import FUNCTIONS
@@ -74,6 +74,8 @@ class Loop:
         extents = (sum(map(math.prod, zip(shape, o.strides, strict=False))) for o in operands)
         is_small = max(math.prod(shape), *extents) < launches.INDEX_LIMIT
         self.index = "unsigned" if is_small else "unsigned long long"
+        # Unless told that one block will do, the compiler may spill a pack to fit in more.
+        self.bounds: Bounds = (THREADS, "1") if width > 1 else (THREADS,)
         self.before: list[str] = []  # once for each pack,
         self.lanes: list[str] = []  # for each of its lanes,
         self.after: list[str] = []  # and once more for the pack

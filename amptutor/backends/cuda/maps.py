@@ -75,7 +75,9 @@ def _launch(kernel: Map) -> Launch:
         loop.store(number, step, target)
     block = block_for(count)
     grid = (ceil_divide(count, block), 1)
-    return loop.signature.launch("map", opening + loop.body(), grid=grid, block=block)
+    return loop.signature.launch(
+        "map", opening + loop.body(), grid=grid, block=block, bounds=loop.bounds
+    )
 
 
 def _cut(kernel: Map) -> list[Map]:

@@ -44,6 +44,10 @@ def size_in_bytes(buffer: Buffer) -> int:
 def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
     """A buffer of these launches that the kernel does not name is needed only among them."""
     match kernel:
+        case Finished(Matmul() as matmul, dtype) if dtype is matmul.left.buffer.dtype:
+            return plan_matmul(matmul, uses_tensor_cores, kernel)
+        case Finished(Convolution() as convolution):
+            return plan_convolution(convolution, uses_tensor_cores, kernel)
         case Batch() | Finished():
             parts = unfused(kernel)
             return [launch for part in parts for launch in plan_kernel(part, uses_tensor_cores)]
@@ -52,9 +56,9 @@ def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Laun
         case Reduce():
             return plan_reduce(kernel)
         case Matmul():
-            return plan_matmul(kernel, uses_tensor_cores)
+            return plan_matmul(kernel, uses_tensor_cores, None)
         case Convolution():
-            return plan_convolution(kernel, uses_tensor_cores)
+            return plan_convolution(kernel, uses_tensor_cores, None)
         case ScatterAdd():
             return plan_scatter_add(kernel)
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     Address,
@@ -16,8 +18,10 @@ from amptutor.backends.cuda.maps import load, plan_map
 from amptutor.backends.cuda.reductions import add_parts
 from amptutor.core.dtypes import DType, bfloat16, float16, float64
 from amptutor.core.errors import DeviceError
+from amptutor.core.formulas import epilogue_map
 from amptutor.core.primitives import (
     Buffer,
+    Finished,
     Map,
     Matmul,
     Operand,
@@ -96,7 +100,9 @@ class Product(NamedTuple):
         return self.batch * self.rows * self.columns == self.target.buffer.size
 
 
-def plan_matmul(kernel: Matmul, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
+def plan_matmul(
+    kernel: Matmul, uses_tensor_cores: UsesTensorCores, finished: Finished | None
+) -> list[Launch]:
     batch, rows, columns, depth, left, right, bias, target = kernel
 
     def matrices(operand: Operand, length: int, stride: int, depth_stride: int) -> Matrices:
@@ -118,7 +124,7 @@ def plan_matmul(kernel: Matmul, uses_tensor_cores: UsesTensorCores) -> list[Laun
         grid=grid(rows * columns, columns),
         bias=None if bias is None else Address(bias.buffer, bias.offset),
     )
-    return gathering + plan_product("matmul", product, uses_tensor_cores)
+    return gathering + plan_product("matmul", product, uses_tensor_cores, finished)
 
 
 def require_indexable(*lengths: int) -> None:
@@ -148,21 +154,28 @@ def _tile_size(product: Product) -> int:
     return 128 if fills_gpu and is_lean and fits and min(product.rows, product.columns) > 64 else 64
 
 
-def plan_product(kind: str, product: Product, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
+def plan_product(
+    kind: str, product: Product, uses_tensor_cores: UsesTensorCores, finished: Finished | None
+) -> list[Launch]:
     require_indexable(product.rows, product.columns, product.depth)
     dtype, target = product.left.data.buffer.dtype, product.target
     c_type = C_TYPES[dtype]
     tile = _tile_size(product)
     tiles, splits, split_depth = _tiling(product, tile)
-    written = target
+    written, afterward = target, []
     if splits > 1:
         written = Address(Buffer(splits * target.buffer.size, dtype.compute))
+        afterward = add_parts(written.buffer, target.buffer)
+        if finished is not None:  # Only whole sums can be finished.
+            afterward, finished = afterward + plan_map(epilogue_map(finished)), None
+    addend = finished and finished.addend and Address(finished.addend, target.offset)
 
     signature = Signature()
     for name, side in (("left", product.left), ("right", product.right)):
         signature.add(f"const Pack<{c_type}, {side.width}>* __restrict__", name, side.data)
         signature.add(side.layout, f"{name}_layout", side.fields)
     signature.add(f"const {c_type}* __restrict__", "bias", product.bias)
+    signature.add(f"const {c_type}* __restrict__", "addend", addend)
     rounded, unrounded = (written, None) if written.buffer.dtype.is_half else (None, written)
     signature.add(f"{c_type}* __restrict__", "rounded", rounded)
     signature.add(f"{C_TYPES[dtype.compute]}* __restrict__", "unrounded", unrounded)
@@ -176,6 +189,8 @@ def plan_product(kind: str, product: Product, uses_tensor_cores: UsesTensorCores
         "columns": product.columns,
         "depth": product.depth,
         "split_depth": split_depth,
+        "finishes": np.bool_(finished is not None),
+        "relu": np.bool_(finished is not None and finished.relu),
     }
     signature.add("Product", "product", sizes)
 
@@ -186,7 +201,7 @@ def plan_product(kind: str, product: Product, uses_tensor_cores: UsesTensorCores
     directions = f"{product.left.along_depth}, {product.right.along_depth}".lower()
     body = [
         f"gemm<{engine}<{c_type}, {tile}>, {directions}>(",
-        "    left, left_layout, right, right_layout, bias, rounded, unrounded, product);",
+        "    left, left_layout, right, right_layout, bias, addend, rounded, unrounded, product);",
     ]
     launch = signature.launch(
         kind,
@@ -196,4 +211,4 @@ def plan_product(kind: str, product: Product, uses_tensor_cores: UsesTensorCores
         files=("layouts", "gemm", file),
         bounds=(2 * tile, resident_blocks),
     )
-    return [launch] if splits == 1 else [launch, *add_parts(written.buffer, target.buffer)]
+    return [launch, *afterward]

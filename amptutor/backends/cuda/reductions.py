@@ -160,4 +160,6 @@ def _launch(
         "if (!exists || team.member() != 0) return;",
         *for_each_total(f"out[blockIdx.y * split_stride + {offset}] = narrow<{stored}>({total});"),
     ]
-    return loop.signature.launch("reduce", body, grid=grid, block=block, files=("reduce",))
+    return loop.signature.launch(
+        "reduce", body, grid=grid, block=block, files=("reduce",), bounds=loop.bounds
+    )

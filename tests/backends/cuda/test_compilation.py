@@ -5,14 +5,17 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import amptutor as flow
 from amptutor.backends.cuda import describe_launches
 from amptutor.backends.cuda.comparison import Case, reals
 from amptutor.backends.cuda.launches import COMPILER_OPTIONS, module_source
 from amptutor.backends.cuda.maps import plan_gather
 from amptutor.backends.cuda.planning import plan_commit, plan_kernel
 from amptutor.backends.cuda.products import has_tensor_cores
+from amptutor.compiler.fusion import lower_and_fuse
 from amptutor.core.dtypes import bfloat16, boolean, float16, float32, int32, int64
 from amptutor.core.primitives import Buffer
 from tests import cuda_on_cpu
@@ -61,6 +64,23 @@ def test_all_kernels_compile_without_spills(capability):
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9), (10, 0), (12, 0)], ids=str)
 def test_common_kernels_compile_for_other_gpus(capability):
     assert_no_spills(cases.QUICK, capability=capability)
+
+
+@pytest.mark.slow
+def test_a_step_of_resnet_50_compiles_without_spills():
+    model = flow.models.ResNet50()
+    graph = flow.nn.TrainGraph(
+        model=model,
+        loss_fn=flow.nn.functional.cross_entropy,
+        optimizer=flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
+        scaler=flow.amp.GradScaler(),
+        amp=float16,
+    )
+    batch = (np.zeros(shape=(32, 3, 224, 224)), np.zeros(shape=32, dtype=np.int64))
+    schedule = lower_and_fuse(graph._parts.executor.explain(graph, batch, {}).program)
+    for capability in CAPABILITIES:
+        source = describe_launches(schedule, capability=capability).source
+        assert set(compile_for(capability, source=source).spills.values()) == {0}
 
 
 def every_product():

@@ -9,6 +9,7 @@ struct Product {
   long long split_stride, bias_batch_stride;
   Divisor row_tiles, column_tiles;
   unsigned rows, columns, depth, split_depth;
+  bool finishes, relu;
 };
 
 // One thread's share of a slice, in registers. The lines of the operand run along the depth, or
@@ -47,7 +48,20 @@ struct Loader {
   }
 };
 
-// Stores as many of four neighboring sums as there is room for.
+// These two move as many of four neighbors as there is room for.
+template <class T>
+__device__ inline Pack<T, 4> load_quad(const T* source, unsigned room) {
+  if (room >= 4 && (unsigned long long)source % alignof(Pack<T, 4>) == 0) {
+    return *reinterpret_cast<const Pack<T, 4>*>(source);
+  }
+  Pack<T, 4> quad{};
+#pragma unroll
+  for (int lane = 0; lane < 4; ++lane) {
+    if (lane < room) quad.lanes[lane] = source[lane];
+  }
+  return quad;
+}
+
 template <class Stored, class Sum>
 __device__ inline void store_quad(Stored* target, Pack<Sum, 4> sums, unsigned room) {
   Pack<Stored, 4> quad;
@@ -63,6 +77,18 @@ __device__ inline void store_quad(Stored* target, Pack<Sum, 4> sums, unsigned ro
   }
 }
 
+// The ops that were fused after the product, each with the rounding that it would have alone.
+template <class T>
+__device__ inline void finish(Pack<Wide<T>, 4>& sums, const T* addend, bool relu, unsigned room) {
+  const Pack<T, 4> added = addend ? load_quad(addend, room) : Pack<T, 4>{};
+#pragma unroll
+  for (int lane = 0; lane < 4; ++lane) {
+    Wide<T> value = widen(narrow<T>(sums.lanes[lane]));
+    if (addend) value = widen(narrow<T>(value + widen(added.lanes[lane])));
+    sums.lanes[lane] = relu && value <= 0 ? 0 : value;  // NaN passes.
+  }
+}
+
 // blockIdx.x is the matrix and the tile. blockIdx.y is the part of the depth: if there are
 // several, each has a target of its own, and another kernel adds those up in a fixed order.
 // The target is `rounded` if that is given, else `unrounded`.
@@ -70,8 +96,8 @@ template <class Engine, bool LeftAlongDepth, bool RightAlongDepth, class T, int 
           class LeftLayout, int RightWidth, class RightLayout>
 __device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLayout left_layout,
                                      const Pack<T, RightWidth>* right_data,
-                                     RightLayout right_layout, const T* bias, T* rounded,
-                                     Wide<T>* unrounded, Product product) {
+                                     RightLayout right_layout, const T* bias, const T* addend,
+                                     T* rounded, Wide<T>* unrounded, Product product) {
   constexpr unsigned tile = Engine::tile, quads_across = tile / 4;
   using Quad = Pack<Wide<T>, 4>;
   __shared__ union {
@@ -113,12 +139,9 @@ __device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLa
   // The sums leave through shared memory, so that neighboring threads store neighboring columns.
   const unsigned quad = threadIdx.x % quads_across, column = first_column + 4 * quad;
   const unsigned room = column < product.columns ? product.columns - column : 0;
-  Quad added{};
-#pragma unroll
-  for (int lane = 0; lane < 4; ++lane) {
-    if (bias && blockIdx.y == 0 && lane < room) {
-      added.lanes[lane] = widen(bias[batch * product.bias_batch_stride + column + lane]);
-    }
+  Pack<T, 4> biases{};
+  if (bias && blockIdx.y == 0 && room) {
+    biases = load_quad(bias + batch * product.bias_batch_stride + column, room);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -132,9 +155,10 @@ __device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLa
       if (room == 0 || top + row >= product.rows) break;
       Quad sums = shared.half_tile[row][quad];
 #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) sums.lanes[lane] += added.lanes[lane];
+      for (int lane = 0; lane < 4; ++lane) sums.lanes[lane] += widen(biases.lanes[lane]);
       const long long offset =
           blockIdx.y * product.split_stride + product.target.locate(batch, top + row, column);
+      if (product.finishes) finish(sums, addend ? addend + offset : nullptr, product.relu, room);
       if (sizeof(T) == 2 && rounded) {
         store_quad(rounded + offset, sums, room);
       } else {

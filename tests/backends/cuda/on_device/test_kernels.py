@@ -8,6 +8,8 @@ from amptutor.backends.cuda import describe_launches, launches
 from amptutor.backends.cuda.comparison import Case, integers, reals, reductions
 from amptutor.core import contractions
 from amptutor.core.dtypes import bfloat16, float16, float32
+from amptutor.core.formulas import unfused
+from amptutor.core.primitives import Buffer, Convolution, Finished, Matmul, Schedule
 from tests.backends.cuda import cases
 
 ALL_CASES = [
@@ -29,6 +31,38 @@ def test_casts_round_every_tie_as_numpy_does(backend, dtype):
     values = np.concatenate([normal, ties, *(np.nextafter(ties, end) for end in (-np.inf, np.inf))])
     case = Case(name="cast", function=lambda x: [x.stored(dtype=dtype)], inputs=[values])
     assert case.run(backend)[0].tobytes() == case.run(CPU)[0].tobytes()
+
+
+FINISHED = {
+    "ragged": cases.matmul_case(float16, 3, 65, 67, 33),
+    "split": cases.matmul_case(float16, 1, 5, 3, 1031),
+    "float32": cases.matmul_case(float32, 3, 65, 67, 33),
+    "convolutions": next(case for case in cases.QUICK if case.name.startswith("convolution")),
+}
+
+
+@pytest.mark.parametrize("name", FINISHED)
+@pytest.mark.parametrize("widens", [False, True])
+@pytest.mark.parametrize(("adds", "relu"), [(False, False), (True, False), (True, True)])
+def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, adds, relu):
+    case = FINISHED[name]
+    # Sums beyond 2,048 are inexact in float16, so a rounding that is left out shows.
+    arrays = [x * x.dtype.type(23) for x in case.inputs]
+    plain = case.schedule()
+    for kernel in (k for k in plain.kernels if isinstance(k, Matmul | Convolution)):
+        dtype, size = kernel.target.dtype, kernel.target.size
+        target = Buffer(size=size, dtype=dtype.compute if widens else dtype)
+        role = kernel.computes if isinstance(kernel, Convolution) else "target"
+        addend = Buffer(size=size, dtype=dtype)
+        fused = Finished(kernel._replace(**{role: target}), dtype, addend if adds else None, relu)
+        schedule = Schedule((*plain.inputs, addend), state=(), kernels=(), outputs=(target,))
+        given = list(zip([*arrays, *reals(dtype, (size,))], schedule.inputs, strict=True))
+        results = []
+        for each, kernels in ((backend, [fused]), (CPU, unfused(fused))):
+            inputs = [each.upload(x, dtype=buffer.dtype) for x, buffer in given]
+            (output,) = each.run(schedule.with_kernels(kernels), inputs=inputs)
+            results.append(each.download(output, dtype=target.dtype))
+        np.testing.assert_array_equal(*results)
 
 
 def test_sums_of_real_numbers_are_accurate_and_repeatable(backend):
