@@ -78,8 +78,9 @@ def _tidy(output):
     data.pop(_WIDGET_VIEW, None)
     if "image/png" in data:
         data["image/png"] = _with_palette(data["image/png"])
-        data.pop("image/svg+xml", None)
-        data.pop("text/html", None)
+        for other_picture in ("image/svg+xml", "text/html"):
+            data.pop(other_picture, None)
+            output.metadata.pop(other_picture, None)
     for kind, content in data.items():
         if kind != "image/png" and isinstance(content, str):
             data[kind] = _without_paths(content)
