@@ -6,6 +6,7 @@ from itertools import pairwise
 import graphviz
 
 from amptutor.amp.coloring import Coloring
+from amptutor.analysis.plan import Plan
 from amptutor.compiler.pipeline import Compilation
 from amptutor.core.program import Node
 from amptutor.viz import labels
@@ -30,9 +31,9 @@ _MANY_CARDS = 300
 
 
 def new_digraph(scene: Scene) -> graphviz.Digraph:
-    """Columns that stand side by side, in the order of their `sortv`, with their tops level."""
+    """Columns that stand side by side, in the order of the text, with their tops level."""
     graph = graphviz.Digraph("amptutor")
-    graph.attr(pack="14", packmode="array_ut8")
+    graph.attr(pack="14", packmode="array_it8")
     if len(scene.cards) > _MANY_CARDS:
         graph.attr(nslimit="1", mclimit="0.2")  # Some crooked edges, for a tenth of the time.
     return graph
@@ -56,8 +57,8 @@ def to_digraph(scene: Scene, compilation: Compilation, overlay: Overlay | None) 
     graph.attr("node", width="0", height="0", penwidth="1.1")
     graph.attr("edge", arrowsize="0.55", penwidth="1.2")
     clusters = new_clusters(scene)
-    for place, (frame, cluster) in enumerate(clusters.items()):
-        cluster.attr(labeljust="l", sortv=str(place), **_frame_style(frame, scene))
+    for frame, cluster in clusters.items():
+        cluster.attr(labeljust="l", **_frame_style(frame, scene))
 
     names = {card: f"n{number}" for number, card in enumerate(scene.cards)}
     for card, name in names.items():
@@ -87,8 +88,7 @@ def to_digraph(scene: Scene, compilation: Compilation, overlay: Overlay | None) 
             fillcolor=CAST,
             margin="0.1,0.045",
         )
-    _add_legend(graph, clusters, names, _legend(scene, compilation, overlay))
-    nest(graph, clusters)
+    _nest_with_legend(graph, clusters, names, _legend(scene, compilation, overlay))
     for (tail, head), (value, phase) in edges.items():
         color = STROKES[tone_of(value.dtype) if value and not overlay else "other"]
         add_edge(graph, tail, head, phase, value, color=color)
@@ -106,7 +106,7 @@ def add_edge(
         graph.edge(tail, head, **style)
 
 
-def _add_legend(
+def _nest_with_legend(
     graph: graphviz.Digraph,
     clusters: dict[Group, graphviz.Digraph],
     names: dict[Card, str],
@@ -117,16 +117,19 @@ def _add_legend(
     last = [name for card, name in names.items() if card.item.key == "section:commit"]
     if len(update) == 1 and last:
         clusters[update[0]].node("legend", label=label, shape="plain", style="")
+        nest(graph, clusters)
         graph.edge(last[0], "legend", style="invis", minlen="3")
     else:
+        nest(graph, clusters)
         with graph.subgraph(name="cluster_legend") as legend:
-            legend.attr(sortv=str(len(clusters)), style="invis", margin="6")
+            legend.attr(style="invis", margin="6")
             legend.node("legend", label=label, shape="plain", style="")
 
 
 def _common_frame(cards: Sequence[Card]) -> Group:
     levels = zip(*(ancestors(card.item) for card in cards), strict=False)
-    return [frames[0] for frames in levels if len(set(frames)) == 1][-1]
+    shared: list[Group] = [frames[0] for frames in levels if len(set(frames)) == 1]
+    return shared[-1]
 
 
 def _tooltip(lines: Iterable[str]) -> str:
@@ -207,5 +210,5 @@ def _legend(scene: Scene, compilation: Compilation, overlay: Overlay | None) -> 
         fills,
         {name: meaning for name, meaning in classes.items() if name in used},
         marks=marks | {"cast": bool(casts)},
-        warnings=compilation.warnings,
+        warnings=Plan(compilation).warnings,
     )

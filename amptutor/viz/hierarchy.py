@@ -18,7 +18,6 @@ from amptutor.core.regions import Region
 
 # A group with more children than this is cut into runs, so that even a flat graph can be folded.
 _MOST_CHILDREN, _RUN_LENGTH = 250, 32
-_STATISTICS = "running statistics"
 
 
 @dataclass(eq=False)
@@ -220,7 +219,7 @@ class Hierarchy:
 
     def _add_update(self, node: Node) -> None:
         parent = self._column("update")
-        label = _STATISTICS if node.origin and node.source else node.module or "graph"
+        label = "buffers" if node.origin and node.source else node.module or "graph"
         if node.op == "inject_overflow":
             label = "scaler"  # It comes before the scaler, and the rest of its section after.
         if (key := f"section:{label}") not in self.groups:
@@ -248,7 +247,7 @@ class Hierarchy:
                 label = "∂ " + parameters.get(name, "parameter").rpartition(".")[2]
                 self.unit_of[value.name].rows.append(Row(label, value, casts))
 
-        delivered = dict.fromkeys(parameters)
+        delivered = set(parameters)
         for node in nodes:
             assert node.definition is not None
             target = self.unit_of[node.name]
@@ -266,13 +265,13 @@ class Hierarchy:
                     source = entry(node.phase, value.name, value)
                     self.wires.append(Wire(source, target, value, casts))
                 elif value.phase == "backward":
-                    delivered[name] = None
+                    delivered.add(name)
                     self.wires.append(Wire(entry("update", "gradients"), target, None))
                 elif value.definition is None and (value.op != STATE or node.phase == "update"):
                     label = value.name.removeprefix(node.module).lstrip("./") or value.name
                     target.rows.append(Row(label, value, casts, role in node.definition.never_cast))
         order = {node.name: place for place, node in enumerate(self.program.nodes)}
-        for name in sorted(delivered, key=lambda name: order[parameters.get(name, name)]):
+        for name in sorted(delivered, key=lambda name: (order[parameters.get(name, name)], name)):
             deliver(name)
 
     def _cut_into_runs(self, group: Group) -> None:

@@ -127,7 +127,7 @@ def _bar(tones: Counter[Tone]) -> str:
         for tone in FILLS
         if tones[tone]
     ]
-    return _table(["".join(cells)], padding=0) if cells else text("")
+    return _table(["".join(cells)], padding=0)
 
 
 def card_label(card: Card, paint: Paint | None) -> str:
@@ -166,7 +166,9 @@ def _folded_rows(card: Card, title: str) -> list[str]:
     order = sorted(dtypes, key=lambda dtype: list(FILLS).index(tone_of(dtype)))
     mix = text(", ".join(f"{dtypes[dtype]:,} {dtype}" for dtype in order) + "  ", color=LIGHT.ink)
     casts = _cast_chip(counted(len(card.hidden_casts), "cast")) if card.hidden_casts else text("")
-    rows += [_wide(_bar(card.tones)), _cell(mix) + _cell(casts, "right")]
+    if len(card.tones) > 1:
+        rows.append(_wide(_bar(card.tones)))
+    rows.append(_cell(mix) + _cell(casts, "right"))
     if card.has_region:
         rows.append(_wide(text("has an auto_cast region", color=REGION, bold=True)))
     return rows

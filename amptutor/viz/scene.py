@@ -31,6 +31,7 @@ _SECTION_NOTES = {
     "optimizer": "new master weights",
     "commit": "store, unless skipped",
     "graph": "counters",
+    "buffers": "running statistics",
     "accumulation": "split the batch; average",
 }
 
@@ -63,9 +64,14 @@ def conversion(value: Node, casts: Sequence[Node]) -> str:
     return " → ".join(str(node.dtype) for node in (value, *casts))
 
 
+def forward_name(node: Node, coloring: Coloring) -> str:
+    """An op's name in the coloring. Gradient accumulation repeats each op, with a number."""
+    repeated = node.name.rpartition("#")[0]
+    return repeated if repeated in coloring.decisions else node.name
+
+
 def decision_for(node: Node, coloring: Coloring) -> Decision | None:
-    """Gradient accumulation repeats each op under its name and a number."""
-    return coloring.decisions.get(node.name) or coloring.decisions.get(node.name.rpartition("#")[0])
+    return coloring.decisions.get(forward_name(node, coloring))
 
 
 class CardRow(NamedTuple):
@@ -149,7 +155,11 @@ class Scene:
         self.frames: list[Group] = []  # Each comes after the one around it.
         self.cards: list[Card] = []
         self._card_of: dict[Unit, Card] = {}
-        stack: list[Group | Unit] = [*hierarchy.columns.values()][::-1]
+        stack: list[Group | Unit] = [
+            hierarchy.columns[phase]
+            for phase in reversed(COLUMN_TITLES)
+            if phase in hierarchy.columns
+        ]
         while stack:
             item = stack.pop()
             if isinstance(item, Unit):

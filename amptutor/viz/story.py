@@ -1,0 +1,143 @@
+"""The coloring as a film for the explorer: a scene, with the look of each card at each step."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from amptutor.amp.coloring import Coloring
+from amptutor.viz.geometry import frame_title, lay_out
+from amptutor.viz.scene import Card, Link, Scene, conversion, counted, forward_name, tone_of
+
+# The set that each sweep grows, and the sets that still matter when it ends. The first one wins.
+_GROWS = ("reach", "black", "candidate", "half", "half", "half")
+_SHOWS = (
+    ("reach",),
+    ("black", "reach"),
+    ("black", "candidate"),
+    ("black", "half", "candidate"),
+    ("black", "half"),
+    ("black", "half"),
+)
+
+
+class Step(NamedTuple):
+    title: str
+    sentence: str
+    states: dict[str, str] | None  # By op; None once each has its dtype.
+    added: frozenset[str] = frozenset()
+
+
+def steps_of(coloring: Coloring) -> list[Step]:
+    """The classes, the sweeps, and last the casts."""
+    classes = Step("Classes", "The policy gives each op a class; no op has a precision yet.", {})
+    if coloring.dtype is None:
+        sentence = "AMP is off for this graph, so each op keeps its dtype. Pick a preset to try it."
+        return [classes, Step("No casts", sentence, None)]
+    steps = [classes]
+    if coloring.algorithm == "per_op":
+        sentence = (
+            "No sweeps: white ops take half, black ops float32, and the rest their widest input."
+        )
+        states = {n: "half" if d.is_half else "float32" for n, d in coloring.decisions.items()}
+        steps.append(Step("Op by op", sentence, states))
+    sets: dict[str, set[str]] = {name: set() for name in _GROWS}
+    for number, sweep in enumerate(coloring.sweeps):
+        sets[_GROWS[number]].update(sweep.added)
+        states = {op: name for name in reversed(_SHOWS[number]) for op in sets[name]}
+        title = f"{number + 1} {sweep.title}"
+        steps.append(Step(title, sweep.description, states, frozenset(sweep.added)))
+    sentence = (
+        "The other ops stay float32, and a cast goes on each edge whose ends differ: "
+        "one for each value, shared by its consumers."
+    )
+    return [*steps, Step("Casts", sentence, None)]
+
+
+def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
+    """All that graph.js needs to draw any step without asking again."""
+    geometry, steps = lay_out(scene), steps_of(coloring)
+    bundles: dict[tuple[Card, Card], list[Link]] = {}
+    for link in scene.links:
+        bundles.setdefault((link.source, link.target), []).append(link)
+    drawn: set[str] = set()
+    links = []
+    for (source, target), route in geometry.routes.items():
+        bundle = bundles[source, target]
+        casts = {cast.name for link in bundle for cast in link.casts}
+        texts = {conversion(link.value, link.casts) for link in bundle if link.value and link.casts}
+        text = texts.pop() if len(texts) == 1 == len(bundle) else counted(len(casts), "cast")
+        links.append(
+            {
+                "source": source.item.key,
+                "target": target.item.key,
+                "phase": source.item.phase,
+                "route": route,
+                "cast": "" if not casts else "same cast" if casts <= drawn else text,
+            }
+        )
+        drawn |= casts
+    several = len(scene.hierarchy.columns) > 1
+    return {
+        "size": geometry.size,
+        "steps": [
+            {
+                "title": step.title,
+                "sentence": step.sentence,
+                "count": f"Adds {counted(len(step.added), 'op')}."
+                if step.title[0].isdigit()
+                else "",
+            }
+            for step in steps
+        ],
+        "frames": [
+            {"key": frame.key, "kind": frame.kind, "title": frame_title(frame), "box": box}
+            for frame, box in geometry.frames.items()
+            if several or frame.kind != "column"
+        ],
+        "cards": [
+            _card(card, steps, coloring) | {"box": box} for card, box in geometry.cards.items()
+        ],
+        "links": links,
+    }
+
+
+def _card(card: Card, steps: list[Step], coloring: Coloring) -> dict[str, Any]:
+    return {
+        "key": card.item.key,
+        "kind": "section" if card.item.kind == "section" else card.kind,
+        "phase": card.item.phase,
+        "name": card.nodes[0].name if card.kind == "op" else card.item.label,
+        "owner": card.owner,
+        "label": card.label,
+        "opClass": card.op_class,
+        "forced": card.forced,
+        "note": card.note,
+        "size": counted(len(card.nodes), "op"),
+        "casts": counted(len(card.hidden_casts), "cast") if card.hidden_casts else "",
+        "hasRegion": card.has_region,
+        "rows": [{"label": r.label, "text": r.text, "isCast": bool(r.casts)} for r in card.rows],
+        "looks": [_look(card, step, coloring) for step in steps],
+    }
+
+
+def _look(card: Card, step: Step, coloring: Coloring) -> dict[str, Any]:
+    """A state for the fill, the same in words, and for a folded card the share of each state."""
+    names = [forward_name(node, coloring) for node in card.nodes]
+    if step.states is None or card.kind == "value":
+        states = Counter[str](tone_of(node.dtype) for node in card.nodes)
+        words = Counter(str(node.dtype) for node in card.nodes)
+    else:
+        states = Counter(step.states.get(name, "open") for name in names)
+        words = Counter(
+            {str(coloring.dtype) if s == "half" else s: n for s, n in states.items() if s != "open"}
+        )
+    look: dict[str, Any] = {"isNew": not step.added.isdisjoint(names)}
+    if card.kind == "folded":
+        state = next(iter(states)) if len(states) == 1 else "mixed"
+        if card.item.kind == "section" and step.states is None:
+            state = card.tone
+        text = ", ".join(f"{number:,} {word}" for word, number in words.most_common(2))
+        return look | {"state": state, "text": text, "shares": sorted(states.items(), reverse=True)}
+    if step.states is None or card.kind == "value":
+        dtypes = [str(node.dtype) for node in card.nodes if tone_of(node.dtype) == card.tone]
+        return look | {"state": card.tone, "text": next(iter(dtypes), "")}
+    return look | {"state": next(iter(states)), "text": next(iter(words), "")}

@@ -1,0 +1,255 @@
+"""Where a learner is in the `ColoringExplorer`, and what each control does to that.
+
+An `Exploration` never changes. Each action returns the next one, so one that fails loses nothing.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from amptutor.amp.coloring import colored_inputs
+from amptutor.amp.policy import Policy, class_of
+from amptutor.amp.presets import PRESETS
+from amptutor.analysis.plan import Plan
+from amptutor.compiler.pipeline import Compilation
+from amptutor.viz.details import describe
+from amptutor.viz.hierarchy import Group, Hierarchy, Unit, ancestors, walk
+from amptutor.viz.labels import CLASS_MEANINGS, PER_OP_MEANINGS
+from amptutor.viz.scene import Card, Scene, counted, opened_around, opened_to
+from amptutor.widgets.what_if import RESULT, WhatIf, with_train_step
+
+_MOST_CARDS = 1200  # A layout of more would keep the learner waiting.
+
+
+def _family(key: str) -> str:
+    """All calls of a module, and their gradients, fold together."""
+    return re.sub(r"^gradient:|@\d+", "", key)
+
+
+def _counts(compilation: Compilation) -> tuple[int, int, int]:
+    nodes = compilation.stages["colored"].nodes
+    ops = [node for node in nodes if node.is_user_op]
+    return len(ops), sum(op.dtype.is_half for op in ops), sum(n.is_inserted_cast for n in nodes)
+
+
+@dataclass(frozen=True)
+class Exploration:
+    base: Compilation  # The graph as it is.
+    compilation: Compilation  # As it would be.
+    hierarchy: Hierarchy
+    scene: Scene
+    opened: frozenset[str]
+    changes: WhatIf = field(default_factory=WhatIf)
+    whole_step: bool = False
+    selected: str | None = None  # The key of a unit or a group.
+    query: str = ""
+
+    @staticmethod
+    def start(base: Compilation) -> Exploration:
+        hierarchy = Hierarchy(base.stages["colored"])
+        opened = opened_to(hierarchy, None)
+        scene = Scene(hierarchy, base.coloring, opened)
+        return Exploration(base, base, hierarchy, scene, frozenset(map(_family, opened)))
+
+    # Looking.
+
+    def select(self, key: str | None) -> Exploration:
+        return replace(self, selected=key)
+
+    def move(self, by: int) -> Exploration:
+        """Selects the next or the previous card."""
+        cards = self.scene.cards
+        if not cards:
+            return self
+        place = 0 if self.card is None else max(0, min(cards.index(self.card) + by, len(cards) - 1))
+        return self.select(cards[place].item.key)
+
+    def reveal(self, name: str) -> Exploration:
+        """Selects a node by its name, and unfolds what hides it."""
+        if name not in self.hierarchy.unit_of:
+            return self
+        opened = self.opened | set(map(_family, opened_around(self.hierarchy, [name])))
+        return self._opening(opened).select(self.hierarchy.unit_of[name].key)
+
+    def search(self, query: str) -> Exploration:
+        return replace(self, query=query)
+
+    def next_match(self, by: int) -> Exploration:
+        keys = [unit.key for unit in self.matches]
+        if not keys:
+            return self
+        place = keys.index(self.selected) + by if self.selected in keys else min(by, 0)
+        return self.reveal(self.matches[place % len(keys)].nodes[0].name)
+
+    def unfold(self, key: str | None = None) -> Exploration:
+        """Unfolds a group; by default the selected one."""
+        group = self.hierarchy.groups.get(key or self.selected or "")
+        if group is None:
+            return self
+        after = self._opening(self.opened | {_family(group.key)})
+        inside = next(card for card in after.scene.cards if group in ancestors(card.item))
+        return after.select(inside.item.key if self.selected == group.key else self.selected)
+
+    def fold(self, key: str | None = None) -> Exploration:
+        """Folds a group; by default the one around the selection."""
+        group = self.hierarchy.groups.get(key) if key else self._around_selection
+        if group is None:
+            return self
+        return self._opening(self.opened - {_family(group.key)}).select(group.key)
+
+    def unfold_all(self) -> Exploration:
+        modules = (group for group in self.hierarchy.groups.values() if group.phase == "forward")
+        return self._opening(self.opened | {_family(group.key) for group in modules})
+
+    def fold_all(self) -> Exploration:
+        return self._opening(frozenset())
+
+    def show(self, whole_step: bool) -> Exploration:
+        return replace(self, whole_step=whole_step)._showing(self.compilation)
+
+    # Trying.
+
+    def set_preset(self, name: str) -> Exploration:
+        return self._trying(preset=name or None)
+
+    def set_class(self, op: str, op_class: str) -> Exploration:
+        others = replace(
+            self.changes, classes={k: v for k, v in self.changes.classes.items() if k != op}
+        )
+        nodes = self.compilation.stages["pruned"].nodes
+        definition = next(node.definition for node in nodes if node.op == op and node.definition)
+        is_change = class_of(others.policy(self.base), definition) != op_class
+        return self._trying(classes={**others.classes, **({op: op_class} if is_change else {})})
+
+    def keep(self, entry: str, on: bool) -> Exploration:
+        others = [other for other in self.changes.kept if other != entry]
+        return self._trying(kept=(*others, entry) if on else tuple(others))
+
+    def mark(self, op: str, place: int, color: str | None) -> Exploration:
+        """Puts a marker on an op's result or on one of its inputs. No color takes it away."""
+        markers = {key: value for key, value in self.changes.markers.items() if key != (op, place)}
+        after = self._trying(markers=markers | ({(op, place): color} if color else {}))
+        return after.reveal(op)
+
+    def reset(self) -> Exploration:
+        return replace(self, changes=WhatIf())._showing(self.base)
+
+    def _trying(self, **changes: Any) -> Exploration:
+        what_if = replace(self.changes, **changes)
+        return replace(self, changes=what_if)._showing(what_if.apply(self.base))
+
+    def _showing(self, compilation: Compilation) -> Exploration:
+        compilation = with_train_step(compilation) if self.whole_step else compilation
+        hierarchy = Hierarchy(compilation.stages["train_step" if self.whole_step else "colored"])
+        return replace(self, compilation=compilation, hierarchy=hierarchy)._opening(self.opened)
+
+    def _opening(self, opened: frozenset[str]) -> Exploration:
+        if self.scene.hierarchy is self.hierarchy and opened == self.opened:
+            return self
+        keys = {key for key in self.hierarchy.groups if _family(key) in opened}
+        scene = Scene(self.hierarchy, self.compilation.coloring, keys)
+        if len(scene.cards) > _MOST_CARDS:
+            raise ValueError(
+                f"That would show {len(scene.cards):,} boxes, and at most {_MOST_CARDS:,} can be "
+                "laid out quickly. Unfold one module at a time, or search for an op."
+            )
+        return replace(self, scene=scene, opened=opened)
+
+    # What the panels say.
+
+    @cached_property
+    def card(self) -> Card | None:
+        """The selected card, or the folded one that hides it."""
+        units = (unit for unit in self._units if unit.key == self.selected)
+        item = self.hierarchy.groups.get(self.selected or "") or next(units, None)
+        around = [] if item is None else [*ancestors(item), item]
+        return next((card for card in self.scene.cards if card.item in around), None)
+
+    @cached_property
+    def matches(self) -> list[Unit]:
+        """The units whose name, op type, class or dtype has each word of the query in it."""
+        words, decisions = self.query.casefold().split(), self.compilation.coloring.decisions
+
+        def text(unit: Unit) -> str:
+            classes = [
+                decisions[node.name].op_class for node in unit.nodes if node.name in decisions
+            ]
+            nodes = [f"{node.name} {node.op} {node.dtype}" for node in unit.nodes]
+            return " ".join([unit.label, *nodes, *classes]).casefold()
+
+        units = [unit for unit in self._units if unit.nodes] if words else []
+        return [unit for unit in units if all(word in text(unit) for word in words)]
+
+    @property
+    def _units(self) -> list[Unit]:
+        columns = [frame for frame in self.scene.frames if frame.kind == "column"]
+        return [item for column in columns for item in walk(column) if isinstance(item, Unit)]
+
+    @property
+    def _around_selection(self) -> Group | None:
+        around = [] if self.card is None else ancestors(self.card.item)
+        return next((group for group in reversed(around) if group.can_fold), None)
+
+    def panels(self) -> dict[str, Any]:
+        """All that coloring.js shows beside the graph."""
+        coloring, setup = self.compilation.coloring, self.base.setup
+        (ops, half, casts), (_, half_before, casts_before) = map(
+            _counts, (self.compilation, self.base)
+        )
+        own = next((name for name in PRESETS if Policy.preset(name) == setup.policy), "custom")
+        details = self._details(self.card) if self.card else None
+        keys = [unit.key for unit in self.matches]
+        found = counted(len(keys), "hit") if self.query.strip() else ""
+        return {
+            "canTrain": "train_step" in self.base.stages,
+            "wholeStep": self.whole_step,
+            "halfName": str(coloring.dtype or "half"),
+            "ops": ops,
+            "half": [half, half - half_before],
+            "casts": [casts, casts - casts_before],
+            "ownPolicy": own if setup.amp_dtype else "AMP off",
+            "presets": list(PRESETS),
+            "preset": self.changes.preset or "",
+            "classes": PER_OP_MEANINGS if coloring.algorithm == "per_op" else CLASS_MEANINGS,
+            "warnings": Plan(self.compilation).warnings,
+            "code": self.changes.code(self.base),
+            "selected": self.card.item.key if self.card else None,
+            "details": details,
+            "lit": self._keys(details["path"] if details else []),
+            "query": self.query,
+            "matches": self._keys([unit.nodes[0].name for unit in self.matches]),
+            "found": f"{keys.index(self.selected) + 1} of {found}"
+            if self.selected in keys
+            else found,
+        }
+
+    def _keys(self, names: list[str]) -> list[str]:
+        cards = [self.scene.card_of(name) or self.scene.card_of(f"{name}#0") for name in names]
+        return list(dict.fromkeys(card.item.key for card in cards if card))
+
+    def _details(self, card: Card) -> dict[str, Any]:
+        details = describe(card, self.hierarchy, self.compilation)
+        around, name = self._around_selection, details["op"]
+        details["canUnfold"] = card.kind == "folded"
+        if around is not None:
+            details |= {"around": around.label, "aroundKey": around.key}
+        entry = card.item.label if card.item.kind == "module" else name
+        _, added = self.changes.marked(self.base.stages["pruned"])
+        if name in added:
+            return details | {"addedMarker": added[name]}
+        if entry is not None:
+            details["keep"] = {"entry": entry, "on": entry in self.changes.kept}
+        if name is not None:
+            program = self.base.stages["pruned"]
+            node = program.by_name[name]
+            assert node.definition is not None
+            floats = colored_inputs(node, program)
+            places = [(RESULT, "its result")] if node.dtype.is_floating_point else []
+            for place, (role, value) in enumerate(zip(node.roles, node.inputs, strict=True)):
+                places += [(place, f"its input {role}")] if value in floats else []
+            op_class = class_of(self.compilation.setup.policy, node.definition)
+            details |= {"opType": node.op, "opClass": op_class, "places": places}
+        return details

@@ -1,0 +1,141 @@
+// The cards, frames and links of a film, as SVG. Their sizes come from viz/geometry.py.
+
+const TITLE_HEIGHT = 28;
+const ROW_HEIGHT = 20;
+
+function label(x, y, name, words, anchor = "start") {
+  return svg("text", { x, y, class: name, "text-anchor": anchor }, words);
+}
+
+function pill(x, y, width, name, words) {
+  const shape = svg("rect", { x: x - width / 2, y: y - 8, width, height: 16, rx: 8 });
+  return svg("g", { class: name }, shape, label(x, y, "", words, "middle"));
+}
+
+const castWidth = (words) => 14 + 5.7 * words.length;
+const castPill = (x, y, words) => pill(x, y, castWidth(words), "amp-cast", words);
+
+/** A small boxed plus or minus. */
+function foldSign(x, y, isFolded) {
+  const strokes = `M${x - 3.5} ${y}h7` + (isFolded ? `M${x} ${y - 3.5}v7` : "");
+  const shape = svg("rect", { x: x - 7, y: y - 7, width: 14, height: 14, rx: 3 });
+  return svg("g", { class: "amp-fold-sign" }, shape, svg("path", { d: strokes }));
+}
+
+/** A card's element, and the function that gives it the look of a step. */
+function drawCard(card) {
+  const [x, y, width, height] = card.box;
+  const isFolded = card.kind === "folded" || card.kind === "section";
+  const middle = TITLE_HEIGHT / 2 + 0.5;
+  const element = svg("g", {
+    class: "amp-node",
+    transform: `translate(${x} ${y})`,
+    "data-key": card.key,
+    "data-name": card.name,
+    "data-kind": card.kind,
+    "data-phase": card.phase,
+  });
+  const rx = card.kind === "value" ? 14 : 7;
+  const halo = { x: -4, y: -4, width: width + 8, height: height + 8, rx: rx + 3 };
+  element.append(svg("title", {}, card.name), svg("rect", { class: "amp-halo", ...halo }));
+  if (isFolded) element.append(svg("rect", { class: "amp-body", x: 3, y: 3, width, height, rx }));
+  element.append(svg("rect", { class: "amp-body", width, height, rx }));
+
+  const title = label(isFolded ? 30 : 11, middle, "amp-title", "");
+  if (card.owner) title.append(svg("tspan", { class: "amp-owner" }, `${card.owner} `));
+  title.append(card.label);
+  element.append(title);
+
+  let state = label(width - (card.opClass ? 68 : 11), middle, "amp-state", "", "end");
+  const bar = svg("g", { class: "amp-shares" });
+  if (isFolded) {
+    const sign = foldSign(16, middle, true);
+    sign.dataset.unfold = card.key;
+    sign.prepend(svg("title", {}, `Unfold ${card.name}`));
+    element.append(sign, label(width - 10, middle, "amp-small", card.size, "end"));
+    state = label(10, height - 13, "amp-small", "");
+    if (card.kind === "folded") element.append(bar);
+    if (card.casts && card.kind === "folded") {
+      element.append(castPill(width - 8 - castWidth(card.casts) / 2, height - 13, card.casts));
+    }
+  }
+  element.append(state);
+  if (card.opClass) {
+    element.append(pill(width - 34, middle - 0.5, 52, `amp-class amp-${card.opClass}`, card.opClass));
+  }
+  if (card.forced || card.hasRegion) {
+    const [words, size] = card.forced ? ["kept", 36] : ["region", 46];
+    element.append(pill(width - 5 + size / 2, middle - 0.5, size, "amp-flag", words));
+  }
+  card.rows.forEach((row, index) => {
+    const line = TITLE_HEIGHT + ROW_HEIGHT * index + 7;
+    element.append(
+      label(11, line, "amp-small", row.label),
+      row.isCast
+        ? castPill(width - 8 - castWidth(row.text) / 2, line, row.text)
+        : label(width - 11, line, "amp-small amp-late", row.text, "end"),
+    );
+  });
+
+  function show(step) {
+    const look = card.looks[step];
+    element.dataset.state = look.state;
+    element.classList.toggle("amp-new", look.isNew);
+    state.textContent = card.kind === "section" ? card.note : look.text;
+    const total = (look.shares ?? []).reduce((sum, [, count]) => sum + count, 0);
+    let left = 10;
+    bar.replaceChildren();
+    for (const [name, count] of look.shares ?? []) {
+      const share = ((width - 20) * count) / total;
+      bar.append(svg("rect", { x: left, y: 26, width: share, height: 5, "data-state": name }));
+      left += share;
+    }
+  }
+  return { element, show };
+}
+
+function drawFrame(frame) {
+  const [x, y, width, height] = frame.box;
+  const element = svg("g", { class: "amp-frame", "data-kind": frame.kind, "data-key": frame.key });
+  element.append(svg("rect", { x, y, width, height, rx: 10 }));
+  const canFold = frame.kind !== "column" && frame.kind !== "region";
+  const heading = svg("g", {}, label(x + (canFold ? 27 : 10), y + 14, "amp-heading", frame.title));
+  if (canFold) {
+    heading.dataset.fold = frame.key;
+    heading.append(svg("title", {}, `Fold ${frame.title}`), foldSign(x + 15, y + 14, false));
+  }
+  return { element, heading: svg("g", { "data-kind": frame.kind }, heading) };
+}
+
+/** A link's line, and its cast, which goes on top of all lines. */
+function drawLink(link, cards) {
+  const points = link.route.slice(0, -1);
+  const [[endX, endY], [tipX, tipY]] = link.route.slice(-2);
+  const [dx, dy] = [(tipX - endX) * 0.5, (tipY - endY) * 0.5];
+  const head = `M${tipX} ${tipY}L${endX - dy} ${endY + dx}L${endX + dy} ${endY - dx}Z`;
+  const element = svg(
+    "g",
+    { class: "amp-link", "data-phase": link.phase },
+    svg("path", { class: "amp-wire", d: `M${points[0]}C${points.slice(1).join(" ")}` }),
+    svg("path", { class: "amp-arrow", d: head }),
+  );
+  if (!link.cast) return { element, cast: "" };
+  // Between neighbors, a cast sits low, under any frame's heading. On a long way, in the middle.
+  const [top, bottom] = [points[0][1], tipY].sort((a, b) => a - b);
+  const isPassed = ({ phase, box }) => phase === link.phase && box[1] > top && box[1] + box[3] < bottom;
+  const level = cards.some(isPassed) ? (top + bottom) / 2 : bottom - (tipY === bottom ? 19 : 15);
+  return { element, cast: castPill(...pointAtHeight(points, level), link.cast) };
+}
+
+/** The point of a chain of cubic curves that comes nearest to a height. */
+function pointAtHeight(points, wanted) {
+  let best = points[0];
+  for (let start = 0; start + 3 < points.length; start += 3) {
+    for (let t = 0; t <= 1; t += 1 / 32) {
+      const weights = [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t ** 3];
+      const at = (axis) => weights.reduce((sum, w, i) => sum + w * points[start + i][axis], 0);
+      if (Math.abs(at(1) - wanted) < Math.abs(best[1] - wanted)) best = [at(0), at(1)];
+    }
+  }
+  return best;
+}

@@ -1,0 +1,206 @@
+// The explorer's canvas: a film's cards under a camera, worked by mouse, touch or keyboard.
+
+const READABLE_SCALE = 0.8; // Titles are 10 pixels high at this scale.
+const MARGIN = 10;
+
+class GraphCanvas {
+  /** `act(action, details)` asks the kernel for something. */
+  constructor(act) {
+    this.act = act;
+    this.camera = { x: 0, y: 0, scale: 1 };
+    this.world = svg("g", { class: "amp-world" });
+    this.element = html(
+      "div",
+      { class: "amp-canvas", tabindex: 0, role: "application", "aria-label": "The colored graph" },
+      svg("svg", {}, this.world),
+    );
+    this.cards = new Map();
+    this.boxes = new Map();
+    this.links = [];
+    this.listen();
+    // A notebook builds a view before it has a place on the page, and so before it has a size.
+    this.observer = new ResizeObserver(() => this.isTouched || this.open());
+    this.observer.observe(this.element);
+  }
+
+  /** Draws a film. The first of `anchors` that is in both films keeps its place on the screen. */
+  draw(film, anchors) {
+    const before = this.boxes;
+    this.film = film;
+    this.boxes = new Map([...film.frames, ...film.cards].map((item) => [item.key, item.box]));
+    this.cards = new Map(film.cards.map((card) => [card.key, drawCard(card)]));
+    this.links = film.links.map((link) => ({ ...link, ...drawLink(link, film.cards) }));
+    const frames = film.frames.map(drawFrame);
+    const layers = [
+      frames.map((frame) => frame.element),
+      this.links.map((link) => link.element),
+      frames.map((frame) => frame.heading),
+      [...this.cards.values()].map((card) => card.element),
+      this.links.map((link) => link.cast),
+    ];
+    this.world.replaceChildren(...layers.map((layer) => svg("g", {}, ...layer)));
+
+    const anchor = anchors.find((key) => before.has(key) && this.boxes.has(key));
+    if (!anchor) return this.open();
+    const [old, now] = [before.get(anchor), this.boxes.get(anchor)];
+    const { x, y, scale } = this.camera;
+    const shift = old[0] + old[2] / 2 - now[0] - now[2] / 2;
+    if (shift || old[1] !== now[1]) this.look(x + shift * scale, y + (old[1] - now[1]) * scale, scale);
+  }
+
+  showStep(step) {
+    this.world.classList.toggle("amp-unfinished", step < this.film.steps.length - 1);
+    for (const card of this.cards.values()) card.show(step);
+  }
+
+  highlight({ selected, lit, matches }) {
+    const [path, found] = [new Set(lit), new Set(matches)];
+    this.world.classList.toggle("amp-has-path", path.size > 1);
+    for (const [key, { element }] of this.cards) {
+      element.classList.toggle("amp-selected", key === selected);
+      element.classList.toggle("amp-lit", path.has(key));
+      element.classList.toggle("amp-found", found.has(key));
+    }
+    for (const { element, source, target } of this.links) {
+      element.classList.toggle("amp-lit", path.has(source) && path.has(target));
+    }
+    if (selected && selected !== this.selected) this.bringIntoView(this.boxes.get(selected));
+    this.selected = selected;
+  }
+
+  get viewport() {
+    return [this.element.clientWidth, this.element.clientHeight];
+  }
+
+  /** The scales at which the graph's width and its height would just fit. */
+  get fits() {
+    return this.viewport.map((room, axis) => (room - 2 * MARGIN) / this.film.size[axis]);
+  }
+
+  /** All of the graph if it can be read that way, and else its top. */
+  open() {
+    if (!this.film || !this.viewport[0]) return;
+    const [across, down] = this.fits;
+    const isLong = down < 0.6 * READABLE_SCALE; // Shrinking it would not show much more of it.
+    this.center(Math.max(Math.min(across, isLong ? 1 : down, 1.15), READABLE_SCALE));
+    this.isTouched = false;
+  }
+
+  fit() {
+    this.center(Math.min(...this.fits, 1.15));
+  }
+
+  center(scale) {
+    const slack = (axis) => (this.viewport[axis] - this.film.size[axis] * scale) / 2;
+    this.look(Math.max(slack(0), MARGIN), Math.max(slack(1), MARGIN), scale);
+  }
+
+  zoom(factor, [aroundX, aroundY] = this.viewport.map((size) => size / 2)) {
+    const { x, y, scale } = this.camera;
+    const smallest = Math.min(...this.fits, 0.3);
+    const ratio = Math.min(Math.max(scale * factor, smallest), 3) / scale;
+    this.look(aroundX - (aroundX - x) * ratio, aroundY - (aroundY - y) * ratio, scale * ratio);
+  }
+
+  pan(dx, dy) {
+    this.look(this.camera.x + dx, this.camera.y + dy, this.camera.scale);
+  }
+
+  bringIntoView(box) {
+    if (!box || !this.viewport[0]) return;
+    const { x, y, scale } = this.camera;
+    const [dx, dy] = [x, y].map((offset, axis) => {
+      const [start, size] = [offset + box[axis] * scale, box[axis + 2] * scale];
+      const isVisible = start >= 0 && start + size <= this.viewport[axis];
+      return isVisible ? 0 : (this.viewport[axis] - size) / 2 - start;
+    });
+    this.pan(dx, dy);
+  }
+
+  look(x, y, scale) {
+    // Some of the graph always stays in sight.
+    [x, y] = [x, y].map((offset, axis) =>
+      Math.min(Math.max(offset, 80 - this.film.size[axis] * scale), this.viewport[axis] - 80),
+    );
+    this.camera = { x, y, scale };
+    this.isTouched = true;
+    this.world.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
+  }
+
+  listen() {
+    const on = (name, handler) => this.element.addEventListener(name, handler, { passive: false });
+    let drag = null;
+    on("pointerdown", (event) => {
+      if (event.button === 0) drag = { x: event.clientX, y: event.clientY, target: event.target };
+    });
+    on("pointermove", (event) => {
+      if (!drag || !event.buttons) return;
+      const [dx, dy] = [event.clientX - drag.x, event.clientY - drag.y];
+      if (drag.target && Math.hypot(dx, dy) < 4) return; // Still a click.
+      this.element.setPointerCapture(event.pointerId);
+      drag = { x: event.clientX, y: event.clientY };
+      this.pan(dx, dy);
+    });
+    on("pointerup", () => {
+      if (drag?.target) this.click(drag.target);
+      drag = null;
+    });
+    on("dblclick", (event) => {
+      const key = event.target.closest(".amp-node")?.dataset.key;
+      if (key) this.act("unfold", { key });
+    });
+    on("wheel", (event) => {
+      // The plain wheel scrolls the page, until a click has made the graph the reader's business.
+      const { left, top } = this.element.getBoundingClientRect();
+      const before = this.world.getAttribute("transform");
+      if (event.ctrlKey || event.metaKey) {
+        const factor = Math.exp(-Math.max(-40, Math.min(event.deltaY, 40)) / 160);
+        this.zoom(factor, [event.clientX - left, event.clientY - top]);
+        event.preventDefault();
+      } else if (document.activeElement === this.element && this.hides(event)) {
+        this.pan(-event.deltaX, -event.deltaY);
+        if (this.world.getAttribute("transform") !== before) event.preventDefault();
+      }
+    });
+    on("keydown", (event) => this.press(event));
+  }
+
+  /** Whether there is more of the graph to see in the direction of a wheel's turn. */
+  hides({ deltaX, deltaY }) {
+    const { x, y, scale } = this.camera;
+    const axis = Math.abs(deltaX) > Math.abs(deltaY) ? 0 : 1;
+    const [offset, delta] = axis ? [y, deltaY] : [x, deltaX];
+    return delta < 0 ? offset < 0 : offset + this.film.size[axis] * scale > this.viewport[axis];
+  }
+
+  click(target) {
+    const { fold, unfold } = target.closest("[data-fold], [data-unfold]")?.dataset ?? {};
+    if (fold) this.act("fold", { key: fold });
+    else if (unfold) this.act("unfold", { key: unfold });
+    else this.act("select", { key: target.closest(".amp-node")?.dataset.key ?? null });
+  }
+
+  press(event) {
+    const pan = (dx, dy) => () => this.pan(dx, dy);
+    const arrows = event.shiftKey
+      ? { ArrowDown: pan(0, -80), ArrowUp: pan(0, 80), ArrowLeft: pan(80, 0), ArrowRight: pan(-80, 0) }
+      : {
+          ArrowDown: () => this.act("move", { by: 1 }),
+          ArrowUp: () => this.act("move", { by: -1 }),
+          ArrowLeft: () => this.act("fold"),
+          ArrowRight: () => this.act("unfold"),
+          Enter: () => this.act("unfold"),
+        };
+    const action = {
+      ...arrows,
+      Escape: () => this.act("select", { key: null }),
+      "+": () => this.zoom(1.25),
+      "=": () => this.zoom(1.25),
+      "-": () => this.zoom(0.8),
+      0: () => this.fit(),
+    }[event.key];
+    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    action();
+  }
+}
