@@ -58,7 +58,8 @@ def _input_names(build: Callable[..., Any], arguments: Structure) -> list[str]:
     try:
         signature.bind(*positional, **dict(zip(keywords, by_keyword, strict=True)))
     except TypeError as error:
-        parameters = ", ".join(map(str, signature.parameters))
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        parameters = ", ".join(map(str, bare))
         raise TypeError(f"A graph takes the arguments of build({parameters}): {error}.") from None
     named = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     labels = [named[i] if i < len(named) else f"input_{i}" for i in range(len(positional))]

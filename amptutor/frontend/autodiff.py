@@ -77,7 +77,8 @@ def backward(root: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
     if not root.requires_grad:
         raise RuntimeError(
             "backward needs a tensor that depends on one with requires_grad=True. Check for "
-            f"no_grad, detach and frozen parameters on the way to this one.{locate()}"
+            "no_grad, detach and frozen parameters on the way to this one. What a graph returns "
+            f"has no history: there, call backward inside build.{locate()}"
         )
     if gradient is None and root.numel() != 1:
         raise ValueError(

@@ -25,6 +25,13 @@ def is_foreign(data: object) -> bool:
     return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | tensors.Tensor)
 
 
+def pytorch_hint(value: object) -> str:
+    """A sentence for an error, if `value` is PyTorch's: its names read just like ours."""
+    is_theirs = any(kind.__module__.startswith("torch.") for kind in type(value).__mro__)
+    cure = " This one is PyTorch's: use amptutor's, or convert a model with amptutor.from_torch."
+    return cure if is_theirs else ""
+
+
 def host_array(data: Any) -> HostArray:
     try:
         return np.asarray(data)
@@ -44,6 +51,15 @@ def upload(array: HostArray, dtype: DType, device: object = None) -> Tensor:
     backend = CPU if device is None else get_backend(device)
     kind = TensorType(array.shape, dtype)
     return tensors.Tensor._wrap(kind, backend, backend.upload(array, dtype))
+
+
+def rebuild(
+    kind: type[Tensor], array: HostArray, device: str, is_state: bool, requires_grad: bool
+) -> Tensor:
+    tensor = kind.__new__(kind)
+    tensors.Tensor.__init__(tensor, upload(array, dtypes.from_numpy(array.dtype), device))
+    tensor._is_state, tensor._requires_grad = is_state, requires_grad
+    return tensor
 
 
 def from_dlpack(source: Any) -> Tensor:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from amptutor.backends import CPU
 from amptutor.core.checks import check_choice
 from amptutor.core.dtypes import DType, TensorType, promote
@@ -65,6 +67,7 @@ def _trace_body(
     backward: Callable[..., Any],
     arguments: tuple[Any, ...],
     options: tuple[tuple[str, Any], ...],
+    options_text: str,  # For the cache: 1, 1.0 and True are equal keys, but trace differently.
 ) -> _Body:
     trace = tracing.Trace(tracing.Bindings(CPU))
     with tracing.active(trace), no_grad():
@@ -125,6 +128,10 @@ def _sums_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
         return False
 
 
+def _is_data(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray | list) or conversion.is_foreign(value)
+
+
 def custom_op(
     name: str,
     forward: Callable[..., Tensor],
@@ -159,17 +166,20 @@ def custom_op(
     body_for = functools.lru_cache(256)(functools.partial(_trace_body, name, forward, backward))
 
     def call(*args: Any, **options: Any) -> Tensor:
-        values = [
-            conversion.as_tensor(a) if hasattr(a, "__array__") and a.shape else a for a in args
-        ]
-        if any(isinstance(value, Tensor) for value in options.values()):
-            raise TypeError(f"Pass tensors to {name} by position, not by keyword.{locate()}")
+        values = [conversion.as_tensor(a) if _is_data(a) else a for a in args]
+        if any(map(_is_data, options.values())):
+            raise TypeError(
+                f"Pass tensors, arrays and lists to {name} by position, not by keyword. "
+                f"For a setting, use a tuple.{locate()}"
+            )
         kinds = tuple(
             TensorType(v.shape, v.dtype.compute) if isinstance(v, Tensor) else (v, repr(v))
             for v in values
         )
-        body = body_for(kinds, tuple(options.items()))
         inputs = [value for value in values if isinstance(value, Tensor)]
+        if not inputs:
+            raise TypeError(f"{name} needs a tensor. Make one with amptutor.tensor(...).{locate()}")
+        body = body_for(kinds, tuple(options.items()), repr(options))
         device = next((tensor.device for tensor in inputs if tensor.device != "cpu"), None)
         others = [tensor for tensor in inputs if not tensor.dtype.is_floating_point]
         return apply(

@@ -34,7 +34,7 @@ def apply(op: Op, /, **arguments: Any) -> Tensor:
         if name in LISTS:
             roles += [name] * len(value)
             inputs += value
-        elif isinstance(value, tensors.Tensor | np.ndarray | list):
+        elif isinstance(value, tensors.Tensor | np.ndarray | list) or conversion.is_foreign(value):
             roles.append(name)
             inputs.append(value)
         else:
@@ -50,6 +50,11 @@ def apply(op: Op, /, **arguments: Any) -> Tensor:
     given = [value for value in inputs if isinstance(value, tensors.Tensor)]
     if len(given) < len(inputs):
         device = given[0].device if given else None
+        if any(conversion.is_foreign(v) and getattr(v, "requires_grad", False) for v in inputs):
+            raise TypeError(
+                f"{op.name} got another library's tensor that requires grad, and no gradient "
+                f"would reach it. Detach it, or copy it with nn.Parameter(...).{locate()}"
+            )
         inputs = [conversion.as_tensor(value, device) for value in inputs]
     return dispatch(op, tuple(roles), inputs, tuple(attributes))
 
@@ -86,11 +91,18 @@ def _lower(call: Call) -> LoweredCall:
         return lower_alone(call)
     except (ValueError, TypeError, OverflowError, AttributeError) as error:
         kind = ValueError if isinstance(error, ValueError | OverflowError) else TypeError
-        # A lowering that finds a number or None in a tensor's place fails on its first method.
-        problem = f"expected a tensor ({error})." if isinstance(error, AttributeError) else error
+        problem = _not_a_tensor(call, error) if isinstance(error, AttributeError) else error
         trace = tracing.current.trace
         module = f" in {trace.module}" if trace is not None and trace.module else ""
         raise kind(f"{call}{module}: {problem}{locate()}") from None
+
+
+def _not_a_tensor(call: Call, error: AttributeError) -> str:
+    """A lowering that finds a number or None in a tensor's place fails on its first method."""
+    for name, value in call.attributes:
+        if value is error.obj:
+            return f"expected a tensor, an array or a list for {name}, but got {value!r}."
+    return f"expected a tensor ({error})."
 
 
 def _run(call: Call, lowered: LoweredCall, inputs: Sequence[Tensor]) -> Tensor:

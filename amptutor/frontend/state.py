@@ -13,7 +13,7 @@ from amptutor.core import revision
 from amptutor.core.dtypes import DType, Scalar
 from amptutor.core.errors import CheckpointError
 from amptutor.core.grad_mode import no_grad
-from amptutor.frontend import creation, tracing
+from amptutor.frontend import conversion, creation, tracing
 from amptutor.frontend.tensor import Tensor
 
 Writes = list[tuple[Tensor, Tensor]]  # pairs of a state tensor and its next value
@@ -26,7 +26,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         tracing.refuse_inside_build("A parameter was created", "Create layers in __init__.")
-        super().__init__(data)
+        super().__init__(conversion.as_tensor(data))
         make_state(self).requires_grad_(requires_grad)
 
     def __repr__(self) -> str:

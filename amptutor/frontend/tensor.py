@@ -37,8 +37,13 @@ class Tensor(Methods):
     # NumPy leaves `array + tensor` to us.
     __array_priority__ = 1000
 
-    def __init__(self, data: Any) -> None:
-        source = conversion.as_tensor(data)
+    def __init__(self, *data: Any) -> None:
+        """PyTorch's old way: float32 from an array or a list, or zeros from sizes."""
+        if len(data) != 1 or isinstance(data[0], builtins.int):
+            data = (np.zeros(data or 0),)
+        (source,) = data
+        if not isinstance(source, Tensor):
+            source = conversion.upload(conversion.host_array(source), dtypes.float32)
         source._check_real()
         source = source._snapshot()
         self._set_up(source._type, source._backend, source._array)
@@ -146,7 +151,8 @@ class Tensor(Methods):
 
     def backward(self, gradient: Tensor | None = None, retain_graph: builtins.bool = False) -> None:
         """Adds this tensor's gradient to `.grad` of each leaf. Inside `build`, marks the loss."""
-        autodiff.backward(self, gradient, retain_graph)
+        seed = None if gradient is None else conversion.as_tensor(gradient)
+        autodiff.backward(self, seed, retain_graph)
 
     def detach(self) -> Tensor:
         """The present value, cut off from autograd."""
@@ -332,6 +338,11 @@ class Tensor(Methods):
         twin._node, twin._trace, twin._is_state = self._node, self._trace, self._is_state
         twin._requires_grad, twin._grad = self._requires_grad, copy.deepcopy(self._grad, memo)
         return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `pickle`, as between processes: the values, with no history."""
+        flags = (self._is_state, self._requires_grad and self.is_leaf)
+        return conversion.rebuild, (type(self), self.numpy(), self.device, *flags)
 
     # Writing
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -19,12 +20,13 @@ class _Numbered(Module):
         self.add_module(name, item)
 
     def append(self, item: Any) -> Self:
-        self._add(str(len(self)), item)
-        return self
+        return self.extend([item])
 
     def extend(self, items: Iterable[Any]) -> Self:
-        for position, item in enumerate(items, len(self)):
-            self._add(str(position), item)
+        # A number may be taken, if items were given by name or one was deleted.
+        free = (name for name in map(str, itertools.count(len(self))) if name not in vars(self))
+        for item in items:
+            self._add(next(free), item)
         return self
 
     def __len__(self) -> int:

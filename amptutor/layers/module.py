@@ -25,6 +25,11 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
+def _is_array(value: object) -> bool:
+    """Whether a module converts this argument, as it does a batch from PyTorch's DataLoader."""
+    return isinstance(value, np.ndarray) or conversion.is_foreign(value)
+
+
 class Module:
     """Subclass it, assign layers and parameters in `__init__`, and write `forward`.
 
@@ -73,11 +78,9 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._check_initialized()
-        if any(isinstance(argument, np.ndarray) for argument in args):
+        if any(map(_is_array, args)):
             device = next((tensor.device for tensor in self.parameters()), None)
-            args = tuple(
-                conversion.as_tensor(a, device) if isinstance(a, np.ndarray) else a for a in args
-            )
+            args = tuple(conversion.as_tensor(a, device) if _is_array(a) else a for a in args)
         trace = tracing.current.trace
         if trace is None:
             return self.forward(*args, **kwargs)
@@ -90,7 +93,12 @@ class Module:
 
     def add_module(self, name: str, module: Module) -> None:
         if not isinstance(module, Module):
-            raise TypeError(f"{name} must be an nn.Module, but got {type(module).__name__}.")
+            cure = conversion.pytorch_hint(module)
+            if isinstance(module, type | list | tuple):
+                cure = " Pass instances, one by one: nn.Sequential(nn.ReLU(), *layers)."
+            raise TypeError(
+                f"Child {name!r} must be an nn.Module, but got {type(module).__name__}.{cure}"
+            )
         self._check_name(name)
         setattr(self, name, module)
 
@@ -105,7 +113,7 @@ class Module:
         self._check_name(name)
         self._buffers[name] = persistent
         self.__dict__[name] = None
-        setattr(self, name, None if tensor is None else Tensor(tensor))
+        setattr(self, name, None if tensor is None else Tensor(conversion.as_tensor(tensor)))
 
     def _check_name(self, name: str) -> None:
         self._check_initialized()
@@ -196,9 +204,10 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
-            parameter.grad = None
+            is_kept = not set_to_none and parameter.grad is not None
+            parameter.grad = creation.zeros_like(parameter) if is_kept else None
 
     def to(self, *targets: Any, device: object = None, dtype: DType | None = None) -> Self:
         """Moves parameters and buffers, in place, and converts the floating ones."""
@@ -240,12 +249,16 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the parameters and buffers: later training does not change them."""
+        tracing.refuse_inside_build(
+            "state_dict was called", "Its copies would never change. Use the parameters themselves."
+        )
         return {name: tensor._snapshot() for name, tensor in self._state().items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> IncompatibleKeys:
         """Loads everything, or raises `CheckpointError` and changes nothing."""
+        tracing.refuse_inside_build("load_state_dict was called", "Load between calls.")
         writes, keys = self._loading(state_dict, strict)
         state.write(writes)
         return keys

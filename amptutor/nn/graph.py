@@ -14,7 +14,7 @@ from amptutor.compiler.statistics import TensorStatistics
 from amptutor.core import revision
 from amptutor.core.checks import check_integer
 from amptutor.core.errors import GraphError
-from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.frontend import Tensor, conversion, creation, state, tracing
 from amptutor.layers.module import Module, describe_tree
 from amptutor.nn.graph_config import GraphConfig
 from amptutor.optim.optimizer import Optimizer
@@ -64,10 +64,20 @@ class Graph:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Module):
             self._parts  # noqa: B018
+        elif callable(value) and hasattr(value, "state_dict") and conversion.pytorch_hint(value):
+            raise TypeError(f"{name} must be an amptutor module.{conversion.pytorch_hint(value)}")
         if name in ("config", "training", "device", "grad_scaler", "is_compiled"):
             raise GraphError(f"nn.Graph uses the name {name!r}. Give your attribute another one.")
         object.__setattr__(self, name, value)
         revision.bump()
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name):
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            if not name.startswith("_") and hasattr(Module, name):
+                message += f". A graph only binds its modules: use model.{name}, and it follows."
+            raise AttributeError(message, name=name, obj=self)
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         """One step, written on tensors. To train, call `backward` on the loss."""
@@ -90,7 +100,7 @@ class Graph:
         """Makes this a training graph. It advances `lr_sch` once for each applied update."""
         tracing.refuse_inside_build("add_optimizer was called", "Call it in __init__.")
         if not isinstance(optim, Optimizer):
-            raise TypeError(f"optim must be one of amptutor.optim, but got {type(optim)}.")
+            raise TypeError(f"optim must be an optimizer of amptutor.optim, but got {type(optim)}.")
         if lr_sch is not None and not isinstance(lr_sch, LRScheduler):
             raise TypeError(f"lr_sch must be one of optim.lr_scheduler, but got {type(lr_sch)}.")
         if lr_sch is not None and lr_sch.optimizer is not optim:

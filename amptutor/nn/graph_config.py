@@ -20,6 +20,8 @@ class GraphConfig:
         self, mode: bool = True, *, dtype: DType = float16, policy: Policy | str = "default"
     ) -> None:
         """Turns automatic mixed precision on or off. `policy` may be a preset's name."""
+        if isinstance(mode, DType):
+            raise TypeError(f"The dtype goes by keyword: enable_amp(True, dtype={mode!r}).")
         check_flag("mode", mode)
         check_half(dtype)
         as_policy(policy)

@@ -7,6 +7,7 @@ from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import Scaler
 from amptutor.core.dtypes import DType, float16
 from amptutor.frontend import Tensor
+from amptutor.frontend.conversion import pytorch_hint
 from amptutor.layers.module import Module
 from amptutor.nn.graph import Graph
 from amptutor.optim.optimizer import Optimizer
@@ -32,7 +33,9 @@ class TrainGraph(Graph):
     ) -> None:
         super().__init__()
         if not isinstance(model, Module):
-            raise TypeError(f"model must be an amptutor nn.Module, but got {type(model)}.")
+            raise TypeError(
+                f"model must be an amptutor nn.Module, but got {type(model)}.{pytorch_hint(model)}"
+            )
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise TypeError(
                 "loss_fn must be a function such as nn.functional.cross_entropy, or an instance "

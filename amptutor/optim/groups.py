@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from amptutor.core import revision
 from amptutor.core.checks import check_flag, check_number
 from amptutor.core.dtypes import float64
+from amptutor.core.source import warn
 from amptutor.frontend import Tensor, creation, state, tracing
 from amptutor.optim.clipping import check_norm_type
 
@@ -71,6 +73,8 @@ class ParamGroup(MutableMapping[str, Any]):
         elif key in CHECKS:
             raise ValueError(f"{type(self._optimizer).__name__} has no setting {key!r}.")
         else:
+            if close := difflib.get_close_matches(str(key), self._optimizer.defaults, cutoff=0.75):
+                warn(f"The group's key {key!r} has no effect. Did you mean {close[0]!r}?")
             self.extras[key] = value
 
     def __delitem__(self, key: str) -> None:

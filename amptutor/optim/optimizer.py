@@ -10,7 +10,7 @@ from amptutor.core import revision
 from amptutor.core.dtypes import float64, int64
 from amptutor.core.errors import CheckpointError
 from amptutor.core.grad_mode import no_grad
-from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.frontend import Tensor, conversion, creation, state, tracing
 from amptutor.frontend.state import Writes, saved_entry
 from amptutor.optim.clipping import clip, total_norm
 from amptutor.optim.groups import CHECKS, ParamGroup
@@ -69,7 +69,10 @@ class Optimizer(ABC):
         for parameter in params:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
                 kind = "a computed tensor" if isinstance(parameter, Tensor) else type(parameter)
-                raise TypeError(f"An optimizer takes parameters or leaf tensors, but got {kind}.")
+                cure = conversion.pytorch_hint(parameter) or " Pass model.parameters()."
+                raise TypeError(
+                    f"An optimizer takes parameters or leaf tensors, but got {kind}.{cure}"
+                )
         if len({*params, *self._parameters()}) != len(params) + len(self._parameters()):
             raise ValueError("A parameter is listed twice, and would be updated twice. Keep one.")
         group = ParamGroup(self, params, self.defaults | given)
@@ -78,6 +81,11 @@ class Optimizer(ABC):
             state.make_state(parameter)
         self.param_groups.append(group)
         revision.bump()
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        """Each parameter's moments and counts, by name, from its first step on."""
+        return {parameter: dict(slots) for parameter, slots in self._state.items() if slots}
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group.params]

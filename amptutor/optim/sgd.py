@@ -39,8 +39,8 @@ class SGD(Optimizer):
         slots: dict[str, Tensor],
         settings: Settings,
     ) -> Tensor:
-        if settings["weight_decay"]:
-            gradient = gradient + settings["weight_decay"] * weight
+        # Also for a decay of 0, as in OneFlow: an infinite weight turns NaN on its next step.
+        gradient = gradient + settings["weight_decay"] * weight
         if momentum := settings["momentum"]:
             push = gradient
             if settings["dampening"]:

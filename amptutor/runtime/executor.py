@@ -103,8 +103,8 @@ class Executor:
 
     def forget(self) -> None:
         with self.lock:
-            self._cache.clear()
             self._valid.clear()
+            self._cache.clear()
 
     def _step_for(
         self, graph: Traceable, signature: Signature, data: list[Tensor | HostArray]
@@ -126,7 +126,12 @@ class Executor:
             step = self._valid[key] = tracing.sheltered(lambda: self._find_or_compile(graph, *key))
         else:
             self._compilations_in_a_row = 0
+            if step is not self.latest:
+                self._make_most_recent(step)
         return step
+
+    def _make_most_recent(self, step: CompiledStep) -> None:
+        self._cache = [*(other for other in self._cache if other is not step), step][-CACHE_SIZE:]
 
     def _fingerprint(self, graph: Traceable) -> Fingerprint:
         return take_fingerprint(graph._user_attributes(), graph._setup(), self._strangers.values())
@@ -141,7 +146,6 @@ class Executor:
         for step in self._cache:
             fits = (step.signature, step.compilation.setup.with_statistics, step.backend)
             if fits == (signature, observed, backend) and step.fingerprint == fingerprint:
-                self._cache.remove(step)
                 self._compilations_in_a_row = 0
                 break
         else:
@@ -150,7 +154,7 @@ class Executor:
             # Tracing may have met new modules, and may itself have set attributes.
             step.fingerprint = self._fingerprint(graph)
             graph._before_running(step)
-        self._cache = [*self._cache, step][-CACHE_SIZE:]
+        self._make_most_recent(step)
         self._valid = {key: kept for key, kept in self._valid.items() if kept in self._cache}
         return step
 
