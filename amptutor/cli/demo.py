@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import amptutor as flow
@@ -21,15 +20,23 @@ class Recipe:
     lr: float
 
 
+def _resnet(kind: Callable[..., flow.nn.Module], last_norm: str) -> flow.nn.Module:
+    model = kind(in_channels=1, num_classes=10)
+    # Blocks that start close to the identity let a deep network learn within a short run.
+    for name, parameter in model.named_parameters():
+        if name.endswith(f".{last_norm}.weight"):
+            flow.nn.init.constant_(parameter, 0.1)
+    return model
+
+
 _IMAGE = (1, 8, 8)
-_FOR_DIGITS = {"in_channels": 1, "num_classes": 10}
 RECIPES = {
     "mlp": Recipe(lambda: flow.models.MLP([64, 64, 64, 10]), (64,), steps=1000, lr=0.05),
-    "cnn": Recipe(flow.models.SmallCNN, _IMAGE, steps=500, lr=0.05),
-    "maxout": Recipe(flow.models.MaxoutNet, _IMAGE, steps=500, lr=0.05),
-    "transformer": Recipe(flow.models.SmallTransformer, _IMAGE, steps=1000, lr=0.05),
-    "resnet18": Recipe(partial(flow.models.ResNet18, **_FOR_DIGITS), _IMAGE, steps=200, lr=0.01),
-    "resnet50": Recipe(partial(flow.models.ResNet50, **_FOR_DIGITS), _IMAGE, steps=300, lr=0.002),
+    "cnn": Recipe(flow.models.SmallCNN, _IMAGE, steps=300, lr=0.05),
+    "maxout": Recipe(flow.models.MaxoutNet, _IMAGE, steps=300, lr=0.05),
+    "transformer": Recipe(flow.models.SmallTransformer, _IMAGE, steps=500, lr=0.05),
+    "resnet18": Recipe(lambda: _resnet(flow.models.ResNet18, "bn2"), _IMAGE, steps=100, lr=0.02),
+    "resnet50": Recipe(lambda: _resnet(flow.models.ResNet50, "bn3"), _IMAGE, steps=100, lr=0.01),
 }
 _BATCH_SIZE = 32
 
@@ -85,6 +92,8 @@ def run(options: argparse.Namespace) -> int:
     graph.flush()
     seconds = time.perf_counter() - start
     print(f"Steps: {steps:,} in {seconds:.1f} s, {recording.skipped.sum()} skipped for overflow")
+    if recording.skipped.all():
+        print("Nothing was learned: the loss scale had yet to fall far enough. Give more --steps.")
     print(f"Test accuracy: {test.accuracy(model):.1%}")
 
     recording.to_csv(folder / "steps.csv")

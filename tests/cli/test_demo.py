@@ -47,18 +47,16 @@ def test_each_dtype_computes_in_its_own_precision(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["cnn", "maxout", "transformer", "resnet18"])
+@pytest.mark.parametrize("model", [name for name in RECIPES if name != "mlp"])
 def test_each_model_learns(model, tmp_path, capsys):
     accuracy, rows = demo(capsys, tmp_path, "--model", model)
     assert accuracy > 90
     assert len(rows) == RECIPES[model].steps
 
 
-@pytest.mark.slow
-def test_resnet50_gets_past_calibration(tmp_path, capsys):
-    _, rows = demo(capsys, tmp_path, "--model", "resnet50", "--steps", "20")
-    assert int(rows[-1]["updates"]) > 0
-    assert "layer4" in labels(tmp_path / "graph.svg")
+def test_a_run_that_ends_while_calibrating_says_so(tmp_path, capsys):
+    assert main(["demo", "--steps", "2", "--out", str(tmp_path)]) == 0
+    assert "Nothing was learned" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

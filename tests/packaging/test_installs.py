@@ -66,18 +66,21 @@ def assert_demo_runs(programs, home):
     assert files == ["curves.png", "graph.svg", "steps.csv"]
 
 
-def assert_serves_the_tutorials(command, home):
+def assert_serves_the_tutorials(command, clone):
+    home = clone.parent
     environment = without_checkout(private_environment(home))
     with running_server(command, home=home, environment=environment) as server:
         served = {path.name for path in Path(server["root_dir"]).iterdir()}
-    assert served >= {HOW_TO, *(path.name for path in (ROOT / "tutorials").glob("*.ipynb"))}
+    assert served >= {HOW_TO, *(path.name for path in (clone / "tutorials").glob("*.ipynb"))}
 
 
 def assert_works_without_the_clone(programs, clone):
     home = clone.parent
-    clone.rename(home / "gone")
+    moved = clone.rename(home / "gone")
     assert_demo_runs(programs, home)
-    assert_serves_the_tutorials([programs / "amptutor", "lab", home / "mine", *OFFLINE_FLAGS], home)
+    assert_serves_the_tutorials(
+        [programs / "amptutor", "lab", home / "mine", *OFFLINE_FLAGS], moved
+    )
     # A widget reads its scripts and styles when it is imported.
     run(programs / "python", "-c", "from amptutor.widgets import *", cwd=home)
     assert run(programs / "amptutor", "--version", cwd=home).startswith("amptutor 0.")
@@ -109,9 +112,7 @@ def test_binders_files(clone, programs, tmp_path):
 def test_make_lab_from_a_bare_clone(clone, tmp_path):
     options = ["-C", clone, f"PYTHON={sys.executable}", "CUDA="]
     run("make", *options, ".venv/has-base", cwd=tmp_path)  # It may outlast the wait for a server.
-    assert_serves_the_tutorials(
-        ["make", *options, "lab", f"ARGS={' '.join(OFFLINE_FLAGS)}"], tmp_path
-    )
+    assert_serves_the_tutorials(["make", *options, "lab", f"ARGS={' '.join(OFFLINE_FLAGS)}"], clone)
     programs = clone / ".venv" / "bin"
     assert_demo_runs(programs, tmp_path)
     assert "torch" not in run(programs / "python", "-m", "pip", "freeze", cwd=tmp_path)
