@@ -4,7 +4,6 @@ Python keeps every step, and a few times a second sends the browser an outline o
 does not grow with the run. The browser does the drawing, so training does not wait for it.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -25,11 +24,9 @@ from amptutor.viz.figures import display_width, to_png
 from amptutor.viz.notebook import after_each_cell, notebook_shell
 from amptutor.viz.theme import SERIES
 from amptutor.widgets.base import StaticPicture, script, stylesheet
+from amptutor.widgets.frame_budget import FrameBudget
 from amptutor.widgets.history import History
 from amptutor.widgets.trainer import Trainer, why_clicks_cannot_arrive
-
-_FRAME_SECONDS = 0.125
-_SHARE_OF_TIME = 0.015  # Frames come less often where they would take more of training's time.
 
 
 class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
@@ -57,7 +54,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         self._histories = [History(name) for name in _names(graphs, names)]
         self._trainer: Trainer | None = None
         self._outcome = "following"
-        self._frame_due = 0.0
+        self._frames = FrameBudget()
         self._picture_is_stale = False
         super().__init__(_frame=self._make_frame())
         self.on_msg(self._on_message)
@@ -128,7 +125,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         history.add(event)
         self._picture_is_stale = True
         self._outcome = "following"
-        if time.perf_counter() >= self._frame_due:
+        if self._frames.is_due():
             self._send_frame()
 
     def _flush(self) -> None:
@@ -146,10 +143,8 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
                 self._refresh_picture()
 
     def _send_frame(self) -> None:
-        start = time.perf_counter()
-        self._frame = self._make_frame()
-        end = time.perf_counter()
-        self._frame_due = end + max(_FRAME_SECONDS, (end - start) / _SHARE_OF_TIME)
+        with self._frames.spending():
+            self._frame = self._make_frame()
 
     def _make_frame(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -17,7 +17,7 @@ from amptutor.viz.notebook import notebook_shell
 from amptutor.widgets.history import History
 
 _LISTEN_SECONDS = 0.02  # How long a click may have to wait, beyond the step in progress.
-_WATCHABLE_SECONDS = 0.1  # At this pace the eye follows single steps, so each is shown at once.
+_PACED_FRAME_SECONDS = 0.1
 _NO_MORE = object()
 
 
@@ -63,7 +63,7 @@ class Trainer:
     async def run(self) -> None:
         """Train until the batches run out or Stop is pressed."""
         self._on_change()
-        step_due = listen_due = -math.inf
+        step_due = listen_due = show_due = -math.inf
         while self.state in ("running", "paused"):
             now = time.perf_counter()
             if self._commands:
@@ -78,8 +78,10 @@ class Trainer:
                 # Make up for a sleep that ran long, but not for a pause.
                 step_due = max(step_due, now - _LISTEN_SECONDS) + self._step_seconds
                 self._step()
-                if self._step_seconds >= _WATCHABLE_SECONDS:
+                # A paced run has time to spare, so its frames cost nothing and need no budget.
+                if show_due <= time.perf_counter() < step_due:
                     self._show()
+                    show_due = now + _PACED_FRAME_SECONDS
 
     def _obey(self, command: str) -> None:
         match command:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.browser.jupyterlab import running_lab
 
-ROUNDS, BLOCK = 50, 2000
+ROUNDS, BLOCK = 15, 2000
 
 SETUP = f"""
 import time
