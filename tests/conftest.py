@@ -8,6 +8,7 @@ import amptutor as flow
 
 
 def pytest_addoption(parser):
+    parser.addoption("--kernels", default="auto", help="config.cpu_kernels for the whole run")
     parser.addoption("--device", default="cpu", help="where the op and graph tests run")
 
 
@@ -17,7 +18,8 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(request):
+    flow.config.cpu_kernels = request.config.getoption("--kernels")
     flow.manual_seed(0)
 
 

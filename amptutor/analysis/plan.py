@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from amptutor.amp.sweeps import Sweep
+from amptutor.analysis.cost import Cost, estimate_cost
 from amptutor.analysis.static_warnings import static_warnings
 from amptutor.compiler.pipeline import Compilation
 from amptutor.compiler.stage import Stage, format_table
@@ -96,6 +97,10 @@ class Plan:
     def warnings(self) -> tuple[str, ...]:
         """What can be seen to be wrong before running."""
         return (*self._compilation.warnings, *static_warnings(self._compilation))
+
+    def cost(self) -> Cost:
+        """Logical bytes by kind, with and without AMP. Printing the result gives a table."""
+        return estimate_cost(self._compilation)
 
     def draw(self, stage: str = "colored", depth: int | None = None) -> Drawing:
         """A picture of one of `stages`, for a notebook or for `.save("graph.svg")`.

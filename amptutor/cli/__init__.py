@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from amptutor.cli import demo, lab
+from amptutor.cli import bench, demo, lab
 from amptutor.core.errors import DeviceError
 
 
@@ -20,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser.parse_args(arguments)
         if options.command == "demo":
             return demo.run(options)
+        if options.command == "bench":
+            return bench.run(options)
         if options.command == "doctor":
             from amptutor import doctor
 
@@ -45,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     lab.describe(commands.add_parser("lab", help="open the tutorials in JupyterLab"))
     demo.describe(commands.add_parser("demo", help="train on handwritten digits and save pictures"))
+    bench.describe(commands.add_parser("bench", help="time training steps beside PyTorch's"))
     commands.add_parser(
         "doctor",
         help="check the installation and the GPU",

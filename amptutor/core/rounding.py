@@ -10,18 +10,23 @@ import numpy as np
 
 from amptutor.core.dtypes import DType, HostArray, bfloat16, float16
 
-_EXPONENT_BITS = np.uint32(0x7F80_0000)
-_SMALLEST_NORMAL = np.float32(2.0**-14)
-_BEYOND_RANGE = np.float32(2.0**16)
-_DROPPED_BITS = np.float32(1.5 * 2.0**13)
-_RANGE_UP = np.float32(2.0**112)
-_RANGE_DOWN = np.float32(2.0**-112)
+_EXPONENT_BITS = np.array(0x7F80_0000, np.uint32)
+_SIGN_BIT = np.array(0x8000_0000, np.uint32)
+_SMALLEST_NORMAL = np.array(2.0**-14, np.float32)
+_BEYOND_RANGE = np.array(2.0**16, np.float32)
+_DROPPED_BITS = np.array(1.5 * 2.0**13, np.float32)
+_RANGE_UP = np.array(2.0**112, np.float32)
+_RANGE_DOWN = np.array(2.0**-112, np.float32)
 
 
 def round_to_float16(x: HostArray) -> HostArray:
     """Equal to `x.astype(float16).astype(float32)`, and fifty times as fast on tiny values."""
-    power = (x.view(np.uint32) & _EXPONENT_BITS).view(np.float32)
-    magnet = np.minimum(np.maximum(power, _SMALLEST_NORMAL), _BEYOND_RANGE)
+    if x.size <= 256:  # For so few, the ten calls below cost more than they save.
+        return x.astype(np.float16).astype(np.float32)
+    bits = x.view(np.uint32)
+    magnet: HostArray = (bits & _EXPONENT_BITS).view(np.float32)
+    np.maximum(magnet, _SMALLEST_NORMAL, out=magnet)
+    np.minimum(magnet, _BEYOND_RANGE, out=magnet)
     magnet *= _DROPPED_BITS
     # Next to the magnet, float32's own spacing is float16's spacing at x: the addition rounds.
     rounded = x + magnet
@@ -29,8 +34,10 @@ def round_to_float16(x: HostArray) -> HostArray:
     # 2^16 becomes 2^128, so what is too large for float16 overflows.
     rounded *= _RANGE_UP
     rounded *= _RANGE_DOWN
-    signed: HostArray = np.copysign(rounded, x)
-    return signed
+    # What was rounded to 0 has lost its sign.
+    signs = np.bitwise_and(bits, _SIGN_BIT, out=magnet.view(np.uint32))
+    signs |= rounded.view(np.uint32)
+    return magnet
 
 
 def round_to_bfloat16(x: HostArray) -> HostArray:

@@ -6,6 +6,7 @@ The Numba spellings, which need LLVM, are in `backends/numba/vector_math.py`, by
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,15 +55,27 @@ def _power(base: HostArray, exponent: HostArray) -> Any:
     return np.float_power(base, exponent).astype(base.dtype)
 
 
+def _where(condition: HostArray, if_true: HostArray, if_false: HostArray) -> HostArray:
+    if not condition.ndim:  # The guard on an update: nothing needs to be copied.
+        return if_true if condition else if_false
+    if if_false.ndim or if_false.tobytes().strip(b"\0"):
+        return np.where(condition, if_true, if_false)
+    # Choosing between a value and 0, as relu's gradient does, is a product of the value's bits.
+    # np.where would branch on each element, and mispredict half of them.
+    masked: HostArray = if_true.view(f"u{if_true.itemsize}") * condition
+    return masked.view(if_true.dtype)
+
+
+# Operators are NumPy's functions, and on single numbers ten times as fast.
 FUNCTIONS: dict[str, ScalarFunction] = {
-    "add": ScalarFunction(np.add, "{0} + {1}"),
-    "subtract": ScalarFunction(np.subtract, "{0} - {1}"),
-    "multiply": ScalarFunction(np.multiply, "{0} * {1}"),
-    "divide": ScalarFunction(np.divide, "{0} / {1}"),
+    "add": ScalarFunction(operator.add, "{0} + {1}"),
+    "subtract": ScalarFunction(operator.sub, "{0} - {1}"),
+    "multiply": ScalarFunction(operator.mul, "{0} * {1}"),
+    "divide": ScalarFunction(operator.truediv, "{0} / {1}"),
     # Integers only. It rounds down as Python does, and gives 0 for a divisor of 0.
     "floor_divide": ScalarFunction(np.floor_divide, "floor_divide({0}, {1})"),
-    "negative": ScalarFunction(np.negative, "-{0}"),
-    "absolute": ScalarFunction(np.absolute, "absolute({0})"),
+    "negative": ScalarFunction(operator.neg, "-{0}"),
+    "absolute": ScalarFunction(operator.abs, "absolute({0})"),
     # These two return a NaN argument. CUDA's fmaxf drops it, and would hide an overflow.
     "maximum": ScalarFunction(np.maximum, "({0} > {1} || {0} != {0}) ? {0} : {1}"),
     "minimum": ScalarFunction(np.minimum, "({0} < {1} || {0} != {0}) ? {0} : {1}"),
@@ -79,15 +92,15 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "floor": ScalarFunction(np.floor, "floor{f}({0})"),
     # floor(log2(|x|)), exactly, for a finite x that is not 0.
     "exponent": ScalarFunction(lambda x: np.frexp(x)[1] - 1, "ilogb{f}({0})", int32),
-    "equal": ScalarFunction(np.equal, "{0} == {1}", boolean),
-    "not_equal": ScalarFunction(np.not_equal, "{0} != {1}", boolean),
-    "less": ScalarFunction(np.less, "{0} < {1}", boolean),
-    "less_equal": ScalarFunction(np.less_equal, "{0} <= {1}", boolean),
+    "equal": ScalarFunction(operator.eq, "{0} == {1}", boolean),
+    "not_equal": ScalarFunction(operator.ne, "{0} != {1}", boolean),
+    "less": ScalarFunction(operator.lt, "{0} < {1}", boolean),
+    "less_equal": ScalarFunction(operator.le, "{0} <= {1}", boolean),
     "is_finite": ScalarFunction(np.isfinite, "isfinite({0})", boolean),
-    "and": ScalarFunction(np.logical_and, "{0} && {1}", boolean),
-    "or": ScalarFunction(np.logical_or, "{0} || {1}", boolean),
-    "not": ScalarFunction(np.logical_not, "!{0}", boolean),
-    "where": ScalarFunction(np.where, "{0} ? {1} : {2}"),
+    "and": ScalarFunction(operator.and_, "{0} && {1}", boolean),
+    "or": ScalarFunction(operator.or_, "{0} || {1}", boolean),
+    "not": ScalarFunction(operator.invert, "!{0}", boolean),
+    "where": ScalarFunction(_where, "{0} ? {1} : {2}"),
     "round_float16": ScalarFunction(round_to_float16, "__half2float(__float2half_rn({0}))"),
     "round_bfloat16": ScalarFunction(
         round_to_bfloat16, "__bfloat162float(__float2bfloat16_rn({0}))"

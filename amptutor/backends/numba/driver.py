@@ -19,7 +19,7 @@ from amptutor.backends.numba.native import Source, address_of
 TASK_ROW = 2 + TASK_FIELDS
 
 # A wave's row is its first task, its number of tasks, and whether it is worth sharing.
-# `counters` has the number of waves opened, then each wave's finished tasks, then each task's claims.
+# `counters` has the waves opened, then each wave's finished tasks, then each task's claims.
 _SOURCE = f"""\
 def kernel(step, counters, thread):
     waves, wave_count, tasks = integer(step), integer(step + 8), integer(step + 16)
@@ -75,7 +75,7 @@ def relax_address() -> int:
 
 
 class Helpers:
-    """Threads that sleep between steps. Each job is a call, and the arrays that it must keep alive."""
+    """Threads that sleep between steps. A job is a call, and the arrays that it keeps alive."""
 
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[tuple[Callable[[], None], object]] = queue.SimpleQueue()

@@ -37,7 +37,7 @@ register_model(Lanes)(_LanesModel)
 
 
 def define(returns: Callable[..., Any], emit: Callable[..., Any]) -> Any:
-    """A function for kernels. `emit(builder, *arguments)` gets a Vector, an int64 or None for each."""
+    """A function for kernels. `emit` gets the builder, then Vectors, int64s and Nones."""
 
     def typer(typing_context: Any, *kinds: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:

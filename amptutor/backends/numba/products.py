@@ -46,12 +46,14 @@ for matrix in range(first_matrix, end_matrix):
                 if integer(offsets + 8 * (count - 1)) - integer(offsets) == {size} * (count - 1):
                     line = right + integer(offsets)
                     for d in range(depth):
-                        store(panel + {line} * d, None, narrow_load_{dtype}(line + integer(depths + 8 * d), count))
+                        values = narrow_load_{dtype}(line + integer(depths + 8 * d), count)
+                        store(panel + {line} * d, None, values)
                     continue
                 if is_dense_in_depth and count == {narrow}:
                     done = depth - depth % {narrow}
                     for d in range(0, done, {narrow}):
-                        narrow_transpose_{dtype}(right + integer(depths + 8 * d), offsets, panel + {line} * d, {line})
+                        line = right + integer(depths + 8 * d)
+                        narrow_transpose_{dtype}(line, offsets, panel + {line} * d, {line})
                 spread = narrow_load_int64(offsets, count)
                 for d in range(done, depth):
                     places = add_(spread, narrow_counting(right + integer(depths + 8 * d), 0))

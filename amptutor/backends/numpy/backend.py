@@ -18,7 +18,7 @@ from amptutor.core.primitives import Schedule, raise_failed_check, written
 from amptutor.core.rounding import convert
 
 # From this many elements in a training step on, Numba repays its compile time within a short run.
-NUMBA_PAYS_FROM = 2_500_000_000
+NUMBA_PAYS_FROM = 2_500_000
 
 
 class NumpyExecutable(Executable):
@@ -55,7 +55,7 @@ class NumpyBackend(Backend):
         return "CPU"
 
     def for_workload(self, training_work: int) -> Backend:
-        """By the program alone, never by a cache or a step count: a seed must give the same bits."""
+        """By the program alone, not a cache or a step count: a seed must give the same bits."""
         choice = config.cpu_kernels
         if choice == "numba" or (
             choice == "auto" and training_work >= NUMBA_PAYS_FROM and has_numba()

@@ -1,0 +1,1 @@
+"""`amptutor bench`: our training step beside PyTorch's, on the same weights and the same batch."""

@@ -1,0 +1,66 @@
+"""Our side of each comparison: a step that can be timed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amptutor import amp, nn, optim
+from amptutor.backends import get_backend
+from amptutor.bench.workloads import LOSS_SCALE, MAXOUT_SHAPE, MOMENTUM, RATE, Workload
+from amptutor.core.dtypes import DType, float16, float32
+from amptutor.frontend import Tensor, creation
+
+
+class Contender(NamedTuple):
+    step: Callable[[], Any]  # Its result has `item()`, which waits for the device.
+    describe: Callable[[], str]
+    device_bytes: Callable[[], int | None]  # the peak so far, on a GPU
+
+
+def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contender:
+    def describe() -> str:
+        compiled = graph._parts.executor.latest
+        assert compiled is not None
+        kernels = type(compiled.executable).__name__.removesuffix("Executable")
+        return f"{get_backend(device).describe()}, {kernels} kernels"
+
+    def device_bytes() -> int | None:
+        if device == "cpu":
+            return None
+        import cupy
+
+        return int(cupy.get_default_memory_pool().total_bytes())
+
+    return Contender(step, describe, device_bytes)
+
+
+def training(workload: Workload, dtype: DType, device: str) -> Contender:
+    model, *batch = workload.set_up()
+    x, y = (creation.tensor(array, device=device) for array in batch)
+    graph = nn.TrainGraph(
+        model.to(device),
+        nn.functional.cross_entropy,
+        optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM),
+        scaler=amp.GradScaler(init_scale=LOSS_SCALE) if dtype is float16 else None,
+        amp=None if dtype is float32 else dtype,
+    )
+    return _contender(graph, lambda: graph(x, y), device)
+
+
+class _Maxout(nn.Graph):
+    """The input is held by the graph, so that no call copies it in."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.x = nn.Parameter(x, requires_grad=False)
+
+    def build(self) -> tuple[Tensor, Tensor]:
+        result = nn.functional.maxout(self.x, groups=2, axis=1)
+        return result, result[0, 0, 0, 0]
+
+
+def maxout(dtype: DType, device: str) -> Contender:
+    values = np.random.default_rng(0).standard_normal(MAXOUT_SHAPE, np.float32)
+    graph = _Maxout(creation.tensor(values, dtype=dtype, device=device))
+    return _contender(graph, lambda: graph()[1], device)

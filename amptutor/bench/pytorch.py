@@ -1,0 +1,109 @@
+"""PyTorch's side of each comparison: the very same `forward` code, on PyTorch's layers."""
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amptutor import models, nn
+from amptutor.bench.contenders import Contender
+from amptutor.bench.workloads import LOSS_SCALE, MOMENTUM, RATE, Workload
+
+
+def _layer(ours: nn.Module) -> Any:
+    """Our layers have PyTorch's names, and keep their arguments as attributes."""
+    kind = getattr(torch.nn, type(ours).__name__)
+    names = [name for name in inspect.signature(kind).parameters if hasattr(ours, name)]
+    arguments = {name: getattr(ours, name) for name in names}
+    if "bias" in arguments:
+        arguments["bias"] = arguments["bias"] is not None
+    return kind(**arguments)
+
+
+def _twin(ours: nn.Module) -> Any:
+    children = {name: _twin(child) for name, child in ours.named_children()}
+    if isinstance(ours, models.MLP):
+        twin = torch.nn.Sequential()
+        for name, layer in children.items():
+            if len(twin):
+                twin.add_module(f"before_{name}", torch.nn.ReLU())
+            twin.add_module(name, layer)
+        return twin
+    if isinstance(ours, nn.Sequential):
+        return torch.nn.Sequential(*children.values())
+    if type(ours).__module__.startswith("amptutor.layers"):
+        return _layer(ours)
+    code = type(ours).forward
+    names = code.__globals__ | {"nn": torch.nn}
+    forward = types.FunctionType(code.__code__, names, argdefs=code.__defaults__)
+    twin = type(type(ours).__name__, (torch.nn.Module,), {"forward": forward})()
+    for name, value in (vars(ours) | children).items():
+        if isinstance(value, nn.Parameter):
+            value = torch.nn.Parameter(torch.empty(value.shape))
+        if not name.startswith("_"):
+            setattr(twin, name, value)
+    return twin
+
+
+def copy_model(ours: nn.Module) -> Any:
+    twin = _twin(ours)
+    twin.load_state_dict({key: torch.from_numpy(v.numpy()) for key, v in ours.state_dict().items()})
+    return twin
+
+
+def training(workload: Workload, *, half: str | None, captured: bool, device: str) -> Contender:
+    ours, *batch = workload.set_up()
+    model, kind = copy_model(ours).to(device), torch.device(device).type
+    x, y = (torch.from_numpy(array).to(device) for array in batch)
+    if kind == "cuda":
+        torch.cuda.set_device(x.device)
+        torch.backends.cudnn.benchmark = True
+    # Only the fused optimizer skips a step without asking the host, as a capture requires.
+    sgd = torch.optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM, fused=captured or None)
+    scaler = torch.amp.GradScaler(kind, init_scale=LOSS_SCALE) if half == "float16" else None
+    autocast = torch.autocast(kind, getattr(torch, half), cache_enabled=False) if half else None
+
+    def forward() -> Any:
+        return torch.nn.functional.cross_entropy(model(x), y)
+
+    run_forward = autocast(forward) if autocast else forward
+
+    def step() -> Any:
+        sgd.zero_grad()
+        loss = run_forward()
+        if scaler is None:
+            loss.backward()
+            sgd.step()
+        else:
+            scaler.scale(loss).backward()
+            scaler.step(sgd)
+            scaler.update()
+        return loss.detach()
+
+    return Contender(
+        _capturing(step) if captured else step,
+        lambda: f"PyTorch {torch.__version__}",
+        lambda: torch.cuda.max_memory_reserved() if kind == "cuda" else None,
+    )
+
+
+def _capturing(step: Callable[[], Any]) -> Callable[[], Any]:
+    """The first call warms up, captures and returns the first loss. Later calls replay."""
+    graph, losses = torch.cuda.CUDAGraph(), []
+
+    def replay() -> Any:
+        if losses:
+            graph.replay()
+            return losses[0]
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            first, *_ = [step() for _ in range(3)]
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            losses.append(step())
+        return first
+
+    return replay

@@ -1,0 +1,114 @@
+"""Checks that the contenders agree, then times them in turns, so that all meet the same noise."""
+
+import importlib.util
+import math
+import multiprocessing
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from amptutor.bench.worker import Entry, FirstStep, serve
+from amptutor.core.config import has_numba
+
+_TURN_SECONDS = 0.1
+# How far a first loss may lie from the float32 one, as a share of it.
+_TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+class BenchmarkError(RuntimeError):
+    """A contender failed, or computed something else than the others."""
+
+
+@dataclass(frozen=True)
+class Result:
+    label: str
+    description: str
+    first_loss: float
+    first_step_seconds: float  # with tracing and compiling, or loading from the kernel cache
+    median_seconds: float
+    quartile_seconds: tuple[float, float]
+    ratio: float  # the median of this contender's time over the first one's in the same round
+    peak_bytes: int | None  # on a CPU, how far the process's peak lies above that after imports
+
+
+def has_pytorch(device: str) -> bool:
+    if importlib.util.find_spec("torch") is None:
+        return False
+    return device == "cpu" or bool(importlib.import_module("torch").cuda.is_available())
+
+
+def line_up(name: str, device: str, kernels: str) -> list[Entry]:
+    """The first entry is the one that the others are measured against."""
+    ours = [Entry("amptutor", dtype, kernels) for dtype in ("float32", "float16", "bfloat16")]
+    if device == "cpu" and kernels == "auto" and has_numba() and name in ("mlp", "maxout"):
+        # "auto" leaves such short programs to NumPy.
+        ours += [entry._replace(kernels="numba") for entry in ours[:2]]
+    if name == "maxout":
+        return [entry for entry in ours if entry.dtype != "bfloat16"]
+    if not has_pytorch(device):
+        return ours
+    if device == "cpu":  # bfloat16 is what PyTorch's autocast uses there.
+        return [Entry("PyTorch", "float32"), Entry("PyTorch", "bfloat16"), *ours]
+    theirs = [
+        Entry("PyTorch", d, captured=c) for c in (False, True) for d in ("float32", "float16")
+    ]
+    return theirs + ours
+
+
+@contextmanager
+def _started(name: str, entry: Entry, device: str) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=serve, args=(theirs, name, entry, device))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        process.terminate()
+        process.join()
+
+
+def _ask(connection: Connection, entry: Entry, count: int | None) -> Any:
+    try:
+        if count is not None:
+            connection.send(count)
+        answer = connection.recv()
+    except (EOFError, OSError):
+        answer = RuntimeError("its process ended, perhaps for want of memory")
+    if isinstance(answer, Exception):
+        raise BenchmarkError(f"{entry.label} failed: {answer}")
+    return answer
+
+
+def check_agreement(entries: Sequence[Entry], firsts: Sequence[FirstStep]) -> None:
+    for entry, first in zip(entries, firsts, strict=True):
+        if not math.isclose(first.result, firsts[0].result, rel_tol=_TOLERANCES[entry.dtype]):
+            raise BenchmarkError(
+                f"{entry.label} computes {first.result}, but {entries[0].label} "
+                f"{firsts[0].result}. Their times would not be comparable; run `amptutor doctor`."
+            )
+
+
+def race(name: str, entries: Sequence[Entry], device: str, rounds: int) -> list[Result]:
+    with ExitStack() as stack:
+        pairs, firsts = [], []
+        for entry in entries:  # One at a time, or they would compile against each other.
+            pairs.append((stack.enter_context(_started(name, entry, device)), entry))
+            firsts.append(_ask(*pairs[-1], None))
+        check_agreement(entries, firsts)
+        counts = [math.ceil(_TURN_SECONDS / _ask(*pair, 1)) for pair in pairs]
+        times = [
+            [_ask(*pair, n) for pair, n in zip(pairs, counts, strict=True)] for _ in range(rounds)
+        ]
+        peaks = [_ask(*pair, 0) for pair in pairs]
+    results = []
+    for i, (entry, first) in enumerate(zip(entries, firsts, strict=True)):
+        low, median, high = statistics.quantiles([row[i] for row in times], method="inclusive")
+        ratio = statistics.median(row[i] / row[0] for row in times)
+        facts = (entry.label, first.description, first.result, first.seconds)
+        results.append(Result(*facts, median, (low, high), ratio, peaks[i]))
+    return results

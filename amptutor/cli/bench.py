@@ -1,0 +1,104 @@
+"""`amptutor bench`: the options, the table and the JSON file."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from amptutor.backends import get_backend
+from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race
+from amptutor.bench.workloads import MAXOUT_SHAPE, WORKLOADS
+from amptutor.compiler.stage import format_table
+from amptutor.core.config import config
+from amptutor.cuda import default_device
+from amptutor.runtime.files import replacing
+
+_NAMES = (*WORKLOADS, "maxout")
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Time our training step beside PyTorch's, in turns, on equal weights."
+    parser.add_argument("--device", help="cpu or cuda; by default the GPU, if one works")
+    parser.add_argument(
+        "--model",
+        action="append",
+        choices=("resnet50", *_NAMES),
+        metavar="M",
+        help=f"{', '.join(_NAMES)}, or resnet50 for all its batches; may be repeated; default: all",
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the figures to this file")
+    parser.add_argument(
+        "--threads", type=int, default=config.cpu_threads, help="on the CPU, for both sides"
+    )
+    parser.add_argument(
+        "--kernels", choices=("auto", "numpy", "numba"), default="auto", help="config.cpu_kernels"
+    )
+    parser.add_argument("--rounds", type=int, default=9, help="timed turns for each contender")
+
+
+def _title(name: str) -> str:
+    if name == "maxout":
+        return f"maxout of {list(MAXOUT_SHAPE)}, groups 2, forward"
+    return f"{WORKLOADS[name].title}, batch {WORKLOADS[name].shape[0]}"
+
+
+def _table(results: Sequence[Result]) -> str:
+    rows = [
+        (
+            result.label,
+            f"{result.median_seconds * 1e3:.4g}",
+            "{:.4g} to {:.4g}".format(*(seconds * 1e3 for seconds in result.quartile_seconds)),
+            f"{result.ratio:.2f}",
+            f"{result.first_step_seconds:.2f}",
+            "unknown" if result.peak_bytes is None else f"{result.peak_bytes / 2**20:.0f}",
+            result.description,
+        )
+        for result in results
+    ]
+    return format_table(
+        ("", "median ms", "quartiles", "ratio", "first step s", "peak MiB", "on"), rows
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.threads < 1 or options.rounds < 2:
+        print("amptutor: --threads must be at least 1, and --rounds at least 2.", file=sys.stderr)
+        return 2
+    backend = get_backend(options.device or default_device())
+    wanted = options.model or _NAMES
+    names = [name for name in _NAMES if name in wanted or name.partition("-")[0] in wanted]
+    report: dict[str, Any] = {"device": backend.describe(), "machine": platform.platform()}
+    report |= {"threads": options.threads, "rounds": options.rounds, "workloads": {}}
+    print(f"On the {backend.describe()}, with {options.threads} CPU thread(s).")
+    if not has_pytorch(backend.device):
+        print("No PyTorch for this device is installed, so only our own steps are compared.")
+    limits = (
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+    )
+    with ExitStack() as stack:
+        # Opened first, so that a bad path fails before the long part.
+        file = stack.enter_context(replacing(options.json)) if options.json else None
+        os.environ.update(dict.fromkeys(limits, str(options.threads)))
+        status = 0
+        for name in names:
+            entries = line_up(name, backend.device, options.kernels)
+            print(f"\n{_title(name)}", flush=True)
+            try:
+                results = race(name, entries, backend.device, options.rounds)
+            except BenchmarkError as error:
+                print(f"amptutor: {error}", file=sys.stderr)
+                status = 1
+                continue
+            print(_table(results), flush=True)
+            report["workloads"][name] = [dataclasses.asdict(result) for result in results]
+        if file is not None:
+            file.write_text(json.dumps(report, indent=2) + "\n")
+    return status
