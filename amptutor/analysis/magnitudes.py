@@ -80,8 +80,8 @@ class Magnitudes:
 
     @property
     def nonzero(self) -> int:
-        """What shares are shares of: a value that is zero anyway cannot be lost."""
-        return int(self.counts.sum() - self.counts[_ZEROS])
+        """What shares are shares of: a value that is zero or inf anyway cannot be lost."""
+        return int(self.counts[:_ZEROS].sum())
 
     @property
     def nonfinite(self) -> int:
@@ -93,10 +93,10 @@ class Magnitudes:
         return int(self.counts[: _slot(HalfRange.of(dtype).flush - exponent, 1)].sum())
 
     def overflowed(self, dtype: DType, exponent: int = 0) -> int:
-        """How many values, times 2^exponent, are not finite in `dtype`."""
+        """How many finite values, times 2^exponent, become inf in `dtype`."""
         last_octave = HalfRange.of(dtype).overflow - 1 - exponent
         first = _slot(last_octave, _FIRST_SLOT_ROUNDED_UP[dtype])
-        return int(self.counts[first:_ZEROS].sum()) + self.nonfinite
+        return int(self.counts[first:_ZEROS].sum())
 
 
 def _slot(octave: int, part: int) -> int:

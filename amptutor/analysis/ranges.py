@@ -66,9 +66,14 @@ class Ranges:
         totals = self.total.values
         return Magnitudes.pooled([totals[k].magnitudes for k in totals if k != ACTIVATIONS])
 
+    def with_nonfinite(self, kind: str) -> list[str]:
+        """The layers whose values of this kind have an inf or NaN even in float32."""
+        found = [layer for layer in self.layers if kind in layer.values]
+        return [layer.name for layer in found if layer.values[kind].magnitudes.nonfinite]
+
     def highest_safe_exponent(self, dtype: DType) -> int | None:
         """The largest k at which a scale of 2^k overflows no gradient, if there is such a k."""
-        if not self.gradients.nonzero:
+        if not self.gradients.nonzero or self.with_nonfinite(WEIGHT_GRADIENTS):
             return None
         candidates = range(HIGHEST, LOWEST, -1)
         return next((k for k in candidates if not self.gradients.overflowed(dtype, k)), None)
@@ -151,7 +156,9 @@ def _attributions(program: Program) -> Iterator[tuple[Node, str, str]]:
                 target = uncast(forward.inputs[position or 0])
                 if is_layer(target):
                     places[node.name] = target.name, GRADIENTS
-                elif target.op == PARAMETER and forward.is_user_op:
+                elif target.op == PARAMETER:
+                    while forward.is_inserted_cast:
+                        forward = nodes[program.consumers[forward.name][0]]
                     places[node.name] = forward.name, WEIGHT_GRADIENTS
             elif summands := [name for name in node.inputs if name in places]:
                 # A value with several consumers gets the sum of their gradients.

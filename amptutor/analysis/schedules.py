@@ -94,7 +94,8 @@ class ScheduleSettings:
         def call(name: str, first: str, arguments: dict[str, Any]) -> str:
             given = [first, *(f"{key}={value!r}" for key, value in arguments.items())]
             text = ", ".join(given).replace("'", '"')
-            return f"flow.optim.lr_scheduler.{name}(\n    {text}\n)"
+            text = f"\n    {text}\n" if name == "WarmUpLR" else text
+            return f"flow.optim.lr_scheduler.{name}({text})"
 
         if self.inner == "none":
             return f"schedule = {call('WarmUpLR', 'optimizer', self.warmup_arguments)}"

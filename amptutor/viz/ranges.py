@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from amptutor.analysis.magnitudes import HIGHEST, LOWEST, HalfRange, Magnitudes
-from amptutor.analysis.ranges import ACTIVATIONS, KINDS, Layer, Ranges, Values
+from amptutor.analysis.ranges import ACTIVATIONS, KINDS, WEIGHT_GRADIENTS, Layer, Ranges, Values
 from amptutor.core.dtypes import DType
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import power_of_two, share
@@ -66,19 +66,17 @@ def lost_shares(values: Values, dtype: DType, exponent: int) -> tuple[str, str]:
 
 def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
     """What the format does to this step at a loss scale of 2^exponent."""
+    if broken := ranges.with_nonfinite(WEIGHT_GRADIENTS):
+        return (
+            f"The weight gradient of {broken[-1]} has an inf or NaN in float32 too, so no scale "
+            "and no format can save this step. amptutor.diagnose finds the cause."
+        )
     sentences = []
-    broken = [
-        layer.name
-        for layer in ranges.layers
-        if any(values.magnitudes.nonfinite for values in layer.values.values())
-    ]
-    if broken:
-        in_forward = [n.name for n in ranges.layers if _activations(n).nonfinite]
-        where = f"result of {in_forward[0]}" if in_forward else f"gradient of {broken[-1]}"
-        sentences.append(f"The {where} has an inf or NaN in float32 too, whatever the format.")
+    if unbounded := ranges.with_nonfinite(ACTIVATIONS):  # A mask's -inf, for one, is harmless.
+        sentences.append(f"{unbounded[0]} has an inf or NaN in float32 too, which is not counted.")
     for layer in ranges.layers:
-        counted = _activations(layer)
-        if counted.overflowed(dtype) > counted.nonfinite and layer.values[ACTIVATIONS].is_half:
+        values = layer.values.get(ACTIVATIONS)
+        if values and values.is_half and values.magnitudes.overflowed(dtype):
             sentences.append(
                 f"{layer.name} overflows {dtype} in the forward pass, which no loss scale changes."
             )
@@ -109,11 +107,6 @@ def caption(ranges: Ranges) -> str:
 
 def _amount(count: int, magnitudes: Magnitudes) -> str:
     return share(count, magnitudes.nonzero) if count else "none"
-
-
-def _activations(layer: Layer) -> Magnitudes:
-    values = layer.values.get(ACTIVATIONS)
-    return values.magnitudes if values else Magnitudes.pooled([])
 
 
 def _shift(kind: str, exponent: int) -> int:

@@ -17,6 +17,7 @@ class Line(NamedTuple):
     color: str
     width: float
     dashes: tuple[float, ...] = ()
+    opacity: float = 1
 
 
 def lines(curves: ScheduleCurves) -> list[Line]:
@@ -24,7 +25,7 @@ def lines(curves: ScheduleCurves) -> list[Line]:
     settings = curves.settings
     inner = "base rate" if settings.inner == "none" else f"{settings.inner} alone"
     drawn = [
-        Line("combined", curves.combined, "sky", 5),
+        Line("combined", curves.combined, "blue", 6, opacity=0.5),
         Line("warm-up alone", curves.warmup, "orange", 2, (7, 4)),
         Line(inner, curves.inner, "green", 2, (2, 3)),
     ]
@@ -73,7 +74,7 @@ def plot_schedule(curves: ScheduleCurves) -> Figure:
     for line in lines(curves):
         width = 0.75 * line.width  # From pixels to points; matplotlib's dashes count in widths.
         dashes = (0, [length / line.width for length in line.dashes]) if line.dashes else "-"
-        color = getattr(LIGHT, line.color)
+        color = getattr(LIGHT, line.color), line.opacity
         axes.plot(line.rates, label=line.name, color=color, linewidth=width, linestyle=dashes)
     axes.set(xlim=(0, settings.steps), ylim=(0, None))
     axes.set_xlabel("Step", color=LIGHT.muted, fontsize=9)

@@ -83,7 +83,7 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
 
     @property
     def overflowed(self) -> float:
-        """The share of the nonzero half gradients that are not finite at `loss_scale`."""
+        """The share of the nonzero half gradients that become inf at `loss_scale`."""
         gradients = self._ranges.gradients
         return gradients.overflowed(self.dtype, self._exponent) / max(gradients.nonzero, 1)
 

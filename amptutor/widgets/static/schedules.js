@@ -66,11 +66,11 @@ class ScheduleView {
     this.code.textContent = code;
 
     this.lastStep = settings.steps;
-    this.curves = lines.map(({ name, rates, color, width, dashes }) => ({
+    this.curves = lines.map(({ name, rates, color, width, dashes, opacity }) => ({
       name,
       color,
       rows: { step: rates.map((_, step) => step), rate: rates },
-      lineStyle: `stroke: var(--amp-${color}); stroke-width: ${width}; stroke-dasharray: ${dashes.join(" ") || "none"}`,
+      lineStyle: `stroke: var(--amp-${color}); stroke-width: ${width}; stroke-dasharray: ${dashes.join(" ") || "none"}; opacity: ${opacity}`,
     }));
     const { width, height } = this.chart.plot.getBoundingClientRect();
     if (width <= MARGIN.left + MARGIN.right) return;
