@@ -1,0 +1,66 @@
+"""The claims of the lesson on number formats."""
+
+import math
+
+import numpy as np
+import pytest
+
+import amptutor as flow
+
+pytestmark = pytest.mark.slow
+
+RIGHT = "in_float16 = {2049: 2048, 2051: 2052, 65519: 65504, 70000: float('inf'), 1e-8: 0}"
+WIDE = "def normalize(x):\n    w = x.float()\n    return "
+WRONG_ANSWERS = {
+    "check_rounding": [
+        (f"{RIGHT} | {{2049: 2050}}", "last bit is 0"),
+        (f"{RIGHT} | {{2051: 2050}}", "do not always go down"),
+        (f"{RIGHT} | {{65519: float('inf')}}", "midpoint"),
+        (f"{RIGHT} | {{70000: 65504}}", "does not stop"),
+        (f"{RIGHT} | {{1e-8: 2**-24}}", "nearer"),
+    ],
+    "check_bits": [
+        ("value = 5.5", "sign bit"),
+        ("value = -1.375 * 2**17", "bias"),
+        ("value = -1.5", "leading 1"),
+        ("value = 7", "Read the exponent"),
+    ],
+    "check_normalize": [
+        ("", "past float16's range"),
+        (WIDE + "(w / (w * w).sum().sqrt()).half()", "0 / 0"),
+        (WIDE + "(w / ((w * w).sum().sqrt() + 1e-4)).half()", "large epsilon"),
+        (WIDE + "x / ((w * w).sum().sqrt() + 1e-7).half()", "Cast back last"),
+        (WIDE + "w / ((w * w).sum().sqrt() + 1e-12)", "Cast the result back"),
+    ],
+}
+
+
+def test_bfloat16_has_the_range_and_float16_the_precision(lesson):
+    single, brain, half = lesson.limits.values()
+    assert float(brain.max) == pytest.approx(float(single.max), rel=0.01) and half.max == 65504
+    assert float(brain.eps) == 8 * float(half.eps)
+
+
+def test_the_picture_of_errors(lesson):
+    sizes, half, brain = lesson.sizes, lesson.errors[flow.float16], lesson.errors[flow.bfloat16]
+    assert (half[sizes < 2.9e-8] == 1).all() and (half[sizes > 65520] == 1).all()
+    assert half[(sizes > 6.2e-5) & (sizes < 65504)].max() <= 2**-11
+    assert half[(sizes > 1e-7) & (sizes < 1e-6)].max() > 0.05
+    assert all(2**-9 < part.max() <= 2**-8 for part in np.split(brain, 10))
+
+
+def test_each_line_breaks_in_the_formats_that_the_table_names(lesson):
+    total, product, update, cosine = lesson.results.values()
+    assert total == [70000, pytest.approx(70000, rel=0.01), math.inf]
+    assert product[:2] == pytest.approx([1e-8, 1e-8], rel=0.01) and product[2] == 0
+    assert update[0] < 1 == update[1] == update[2]
+    assert cosine[1] < 0 < 0.8 < min(cosine[0], cosine[2])
+
+
+def test_a_running_sum_sticks_and_a_sum_op_rounds_once(lesson):
+    assert lesson.running == {flow.bfloat16: 256, flow.float16: 2048}
+    assert lesson.at_once == {flow.bfloat16: 3008, flow.float16: 3000}
+
+
+def test_a_half_norm_is_finite_and_wrong(lesson):
+    assert (lesson.in_half.tolist(), lesson.mended.tolist()) == ([0, 0], [1, -1])
