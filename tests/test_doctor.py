@@ -59,7 +59,7 @@ def test_a_wrong_result_is_a_failure():
 import itertools, sys
 from amptutor import doctor
 from amptutor.core.scalars import FUNCTIONS
-FUNCTIONS["maximum"] = FUNCTIONS["maximum"]._replace(cuda="fmax{f}({0}, {1})")  # It drops NaN.
+FUNCTIONS["minimum"] = FUNCTIONS["minimum"]._replace(cuda="fmin{f}({0}, {1})")  # It drops NaN.
 comparisons = doctor._comparisons
 doctor._comparisons = lambda backend: itertools.islice(comparisons(backend), 2)
 sys.exit(doctor.main())
