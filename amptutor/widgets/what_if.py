@@ -53,7 +53,8 @@ class WhatIf:
         pruned, _ = self.marked(base.stages["pruned"])
         coloring = color(pruned, setup.policy, setup.amp_dtype)
         colored = insert_casts(pruned, coloring)
-        stages = {"pruned": pruned, "colored": colored, "cast": remove_markers(colored)}
+        stages = {"traced": base.stages["traced"], "pruned": pruned, "colored": colored}
+        stages["cast"] = remove_markers(colored)
         return replace(
             base, setup=setup, stages=stages, coloring=coloring, warnings=coloring.warnings
         )
