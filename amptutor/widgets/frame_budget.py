@@ -1,4 +1,4 @@
-"""When a live view may have its next frame, so that frames take a small share of training's time."""
+"""When a live view may have its next frame, so that frames take little of training's time."""
 
 import time
 from collections.abc import Iterator

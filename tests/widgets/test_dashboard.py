@@ -208,9 +208,9 @@ def test_a_slow_pace_is_kept_and_each_step_is_shown():
 
 
 def test_an_old_kernel_trains_without_buttons_and_says_why(monkeypatch):
+    board, reasons = TrainingDashboard(digits_graph()), []
     monkeypatch.setattr(trainer, "notebook_shell", object)
     monkeypatch.setattr(ipykernel, "version_info", (6, 17, 1))
-    board, reasons = TrainingDashboard(digits_graph()), []
     board.observe(lambda change: reasons.append(change.new["deafBecause"]), names="_frame")
     train_and_press(board, TRAIN.batches(batch_size=32, steps=3))
     assert board._frame["state"] == "finished"
