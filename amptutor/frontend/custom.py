@@ -166,7 +166,8 @@ def custom_op(
     body_for = functools.lru_cache(256)(functools.partial(_trace_body, name, forward, backward))
 
     def call(*args: Any, **options: Any) -> Tensor:
-        values = [conversion.as_tensor(a) if _is_data(a) else a for a in args]
+        device = next((a.device for a in args if isinstance(a, Tensor) and a.device != "cpu"), None)
+        values = [conversion.as_tensor(a, device) if _is_data(a) else a for a in args]
         if any(map(_is_data, options.values())):
             raise TypeError(
                 f"Pass tensors, arrays and lists to {name} by position, not by keyword. "
@@ -180,7 +181,6 @@ def custom_op(
         if not inputs:
             raise TypeError(f"{name} needs a tensor. Make one with amptutor.tensor(...).{locate()}")
         body = body_for(kinds, tuple(options.items()), repr(options))
-        device = next((tensor.device for tensor in inputs if tensor.device != "cpu"), None)
         others = [tensor for tensor in inputs if not tensor.dtype.is_floating_point]
         return apply(
             op,

@@ -54,7 +54,9 @@ class Adam(Optimizer):
         step = slots["step"].to(float64)
         step_size = (rate / (1 - beta1**step)).to(weight.dtype)
         correction = (1 - beta2**step).sqrt().to(weight.dtype)
-        return weight - step_size * (mean / (power.sqrt() / correction + settings["eps"]))
+        direction: Tensor = mean / (power.sqrt() / correction + settings["eps"])
+        stepped: Tensor = weight - step_size * direction
+        return stepped
 
 
 class AdamW(Adam):

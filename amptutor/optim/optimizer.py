@@ -11,7 +11,7 @@ from amptutor.core.dtypes import float64, int64
 from amptutor.core.errors import CheckpointError
 from amptutor.core.grad_mode import no_grad
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
-from amptutor.frontend.state import Writes, saved_entry
+from amptutor.frontend.state import Restoration, Writes, saved_entry
 from amptutor.optim.clipping import clip, total_norm
 from amptutor.optim.groups import CHECKS, ParamGroup
 
@@ -179,7 +179,7 @@ class Optimizer(ABC):
         """Loads everything, or raises `CheckpointError` and changes nothing."""
         state.restore(self._loading(state_dict))
 
-    def _loading(self, saved: Mapping[str, Any]) -> state.Restoration:
+    def _loading(self, saved: Mapping[str, Any]) -> Restoration:
         name = type(self).__name__
         kind, states, groups = (
             saved_entry(saved, k, name) for k in ("type", "state", "param_groups")
@@ -210,7 +210,7 @@ class Optimizer(ABC):
             for group, values in loaded.items():
                 group.update(values)
 
-        return state.Restoration(writes, [finish])
+        return Restoration(writes, [finish])
 
     def _loading_slots(
         self, parameter: Tensor, settings: Settings, saved: Any, number: int

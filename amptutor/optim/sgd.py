@@ -48,4 +48,5 @@ class SGD(Optimizer):
                 slots["step"] = slots["step"] + 1
             velocity = slots["momentum_buffer"] = momentum * slots["momentum_buffer"] + push
             gradient = gradient + momentum * velocity if settings["nesterov"] else velocity
-        return weight - rate * gradient
+        stepped: Tensor = weight - rate * gradient
+        return stepped

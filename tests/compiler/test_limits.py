@@ -9,7 +9,7 @@ import pytest
 
 import amptutor as flow
 from amptutor.frontend import tracing
-from tests.engine import FunctionGraph, batch, classifier, minimizing, weights
+from tests.engine import FunctionGraph, minimizing, weights
 
 
 def chain(length):
@@ -76,13 +76,15 @@ def test_a_step_that_needs_more_memory_than_there_is_is_refused(device):
 
 @pytest.mark.parametrize("steps", [400, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_a_long_run_grows_only_by_the_recording(steps):
-    graph, (x, y) = classifier(scaler=flow.amp.GradScaler()), batch()
+    model, x = weights(w=[1.0]), np.ones(1)
+    sgd = flow.optim.SGD(model.parameters())
+    graph = minimizing(lambda x: x @ model.w, model, sgd, scaler=flow.amp.GradScaler())
     run = flow.record(graph)
-    graph(x, y)
+    graph(x)
 
     def memory_after(calls):
         for _ in range(calls):
-            graph(x, y)
+            graph(x)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
