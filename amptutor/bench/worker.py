@@ -3,6 +3,7 @@
 import sys
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 from amptutor.bench import contenders
@@ -33,6 +34,9 @@ class FirstStep(NamedTuple):
 def _resident_peak() -> int | None:
     if sys.platform == "win32":
         return None
+    if sys.platform == "linux":  # There, getrusage counts the parent process's peak too.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

@@ -20,8 +20,18 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from amptutor.core.config import cache_folder
+from amptutor.core.errors import DeviceError
 
 _DIGEST_BYTES = 32
+# In place of Numba's C wrapper, which needs Numba's runtime for exceptions. We raise none.
+_ENTRY = """
+define void @{symbol}(i64 %arguments, i64 %task, i64 %scratch) nounwind {{
+  %result = alloca ptr
+  %exception = alloca ptr
+  call i32 @"{inner}"(ptr %result, ptr %exception, i64 %arguments, i64 %task, i64 %scratch)
+  ret void
+}}
+"""
 _lock = threading.RLock()
 
 
@@ -81,17 +91,23 @@ def _compile(source: Source, symbol: str) -> bytes:
     names |= {f"narrow_{name}": f for name, f in vocabulary(source.narrow_width).items()}
     exec(source.text, names)  # Written by this package; it holds no text of the user's.
     compiled = numba.cfunc("void(int64, int64, int64)", error_model="numpy")(names["kernel"])
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    inner = compiled.native_name.removeprefix("cfunc.")
+    module = llvm.parse_assembly(
+        compiled.inspect_llvm() + _ENTRY.format(symbol=symbol, inner=inner)
+    )
     for function in module.functions:
-        if function.name == compiled.native_name:
-            function.name = symbol
-        elif not function.is_declaration:
+        if not function.is_declaration and function.name != symbol:
             function.linkage = "internal"
-    # The function inside Numba's C wrapper has been inlined, and need not be emitted again.
     machine = _target_machine()
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    # LLVM would end the process over a symbol that it cannot find.
+    if needed := [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_", "Py"))]:
+        raise DeviceError(
+            f"Numba {numba.__version__} made a kernel that needs its runtime ({needed[0]}). "
+            "Set amptutor.config.cpu_kernels = 'numpy'."
+        )
     return bytes(machine.emit_object(module))
 
 
