@@ -133,7 +133,9 @@ def _common_frame(cards: Sequence[Card]) -> Group:
 
 
 def _tooltip(lines: Iterable[str]) -> str:
-    return str(graphviz.nohtml("\\n".join(map(labels.escaped, lines))))
+    # Graphviz reads a tooltip's escapes twice, so a zero-width space must end each backslash.
+    safe = (labels.escaped(line).replace("\\\\", "\\\\\u200b") for line in lines)
+    return str(graphviz.nohtml("\\n".join(safe)))
 
 
 def _frame_style(frame: Group, scene: Scene) -> dict[str, str]:

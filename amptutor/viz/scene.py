@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from amptutor.amp.coloring import Coloring, Decision
@@ -110,7 +111,7 @@ class Card:
         is_section = self.item.kind == "section"
         return _SECTION_NOTES.get(self.item.label.rstrip("_0123456789"), "") if is_section else ""
 
-    @property
+    @cached_property
     def tones(self) -> Counter[Tone]:
         return Counter(tone_of(node.dtype) for node in self.nodes)
 

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     sentence: str
     states: dict[str, str] | None  # By op; None once each has its dtype.
     added: frozenset[str] = frozenset()
+    tally: str = ""
 
 
 def steps_of(coloring: Coloring) -> list[Step]:
@@ -44,7 +45,8 @@ def steps_of(coloring: Coloring) -> list[Step]:
         sets[_GROWS[number]].update(sweep.added)
         states = {op: name for name in reversed(_SHOWS[number]) for op in sets[name]}
         title = f"{number + 1} {sweep.title}"
-        steps.append(Step(title, sweep.description, states, frozenset(sweep.added)))
+        tally = f"Adds {counted(len(sweep.added), 'op')}."
+        steps.append(Step(title, sweep.description, states, frozenset(sweep.added), tally))
     sentence = (
         "The other ops stay float32, and a cast goes on each edge whose ends differ: "
         "one for each value, shared by its consumers."
@@ -78,16 +80,7 @@ def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
     several = len(scene.hierarchy.columns) > 1
     return {
         "size": geometry.size,
-        "steps": [
-            {
-                "title": step.title,
-                "sentence": step.sentence,
-                "count": f"Adds {counted(len(step.added), 'op')}."
-                if step.title[0].isdigit()
-                else "",
-            }
-            for step in steps
-        ],
+        "steps": [{"title": s.title, "sentence": s.sentence, "tally": s.tally} for s in steps],
         "frames": [
             {"key": frame.key, "kind": frame.kind, "title": frame_title(frame), "box": box}
             for frame, box in geometry.frames.items()
@@ -115,29 +108,42 @@ def _card(card: Card, steps: list[Step], coloring: Coloring) -> dict[str, Any]:
         "casts": counted(len(card.hidden_casts), "cast") if card.hidden_casts else "",
         "hasRegion": card.has_region,
         "rows": [{"label": r.label, "text": r.text, "isCast": bool(r.casts)} for r in card.rows],
-        "looks": [_look(card, step, coloring) for step in steps],
+        "looks": _looks(card, steps, coloring),
     }
 
 
-def _look(card: Card, step: Step, coloring: Coloring) -> dict[str, Any]:
-    """A state for the fill, the same in words, and for a folded card the share of each state."""
-    names = [forward_name(node, coloring) for node in card.nodes]
-    if step.states is None or card.kind == "value":
-        states = Counter[str](tone_of(node.dtype) for node in card.nodes)
-        words = Counter(str(node.dtype) for node in card.nodes)
-    else:
-        states = Counter(step.states.get(name, "open") for name in names)
-        words = Counter(
-            {str(coloring.dtype) if s == "half" else s: n for s, n in states.items() if s != "open"}
-        )
-    look: dict[str, Any] = {"isNew": not step.added.isdisjoint(names)}
+def _looks(card: Card, steps: list[Step], coloring: Coloring) -> list[dict[str, Any]]:
+    """For each step, a state for the fill and the same in words. A folded card has shares too."""
+    dtypes = Counter(node.dtype for node in card.nodes)
     if card.kind == "folded":
-        state = next(iter(states)) if len(states) == 1 else "mixed"
-        if card.item.kind == "section" and step.states is None:
-            state = card.tone
-        text = ", ".join(f"{number:,} {word}" for word, number in words.most_common(2))
-        return look | {"state": state, "text": text, "shares": sorted(states.items(), reverse=True)}
-    if step.states is None or card.kind == "value":
-        dtypes = [str(node.dtype) for node in card.nodes if tone_of(node.dtype) == card.tone]
-        return look | {"state": card.tone, "text": next(iter(dtypes), "")}
-    return look | {"state": next(iter(states)), "text": next(iter(words), "")}
+        final = _folded_look(card.tones, Counter({str(dtype): n for dtype, n in dtypes.items()}))
+        final |= {"state": card.tone} if card.item.kind == "section" else {}
+    else:
+        text = next((str(dtype) for dtype in dtypes if tone_of(dtype) == card.tone), "")
+        final = {"state": card.tone, "text": text}
+    if card.kind == "value":
+        return [final] * len(steps)
+
+    names = [forward_name(node, coloring) for node in card.nodes if node.phase == "forward"]
+    spelled = {"half": str(coloring.dtype), "open": ""}
+    looks = []
+    for step in steps:
+        if step.states is None:
+            look = final
+        elif card.kind == "folded" and names:
+            states = Counter(step.states.get(name, "open") for name in names)
+            words = Counter({spelled.get(s, s): n for s, n in states.items() if s != "open"})
+            look = _folded_look(states, words)
+        else:
+            state = step.states.get(names[0], "open") if names else "open"
+            look = {"state": state, "text": spelled.get(state, state)}
+        looks.append(look if step.added.isdisjoint(names) else look | {"isNew": True})
+    return looks
+
+
+def _folded_look(states: Counter[Any], words: Counter[str]) -> dict[str, Any]:
+    return {
+        "state": next(iter(states)) if len(states) == 1 else "mixed",
+        "text": ", ".join(f"{number:,} {word}" for word, number in words.most_common(2)),
+        "shares": sorted(states.items(), reverse=True),
+    }

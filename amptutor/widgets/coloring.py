@@ -4,6 +4,7 @@ The browser draws, zooms and steps by itself. For the rest it sends the name of 
 `Exploration`, and gets back the panels, and a new film if the graph's picture has changed.
 """
 
+import json
 from typing import Any
 
 import anywidget
@@ -15,7 +16,7 @@ from amptutor.core.errors import GraphError
 from amptutor.nn.graph import Graph
 from amptutor.viz.drawing import Drawing
 from amptutor.viz.engine import GraphvizMissing
-from amptutor.viz.story import film, steps_of
+from amptutor.viz.story import film
 from amptutor.widgets.base import StaticPicture, script, stylesheet
 from amptutor.widgets.exploration import Exploration
 from amptutor.widgets.what_if import with_train_step
@@ -31,7 +32,8 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
     _css = stylesheet("graph.css", "coloring.css")
 
     _step = traitlets.Int().tag(sync=True)
-    _film = traitlets.Dict().tag(sync=True)
+    # As text, since ipywidgets would search every value of a dict for binary buffers.
+    _film_text = traitlets.Unicode().tag(sync=True)
     _panels = traitlets.Dict().tag(sync=True)
 
     def __init__(self, graph: Graph, /, *inputs: Any, **keyword_inputs: Any) -> None:
@@ -43,11 +45,11 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
         exploration = Exploration.start(graph.explain(*inputs, **keyword_inputs)._compilation)
         super().__init__()
         self._exploration, self._answers = exploration, 0
-        self._step = len(steps_of(exploration.base.coloring)) - 1
+        self._film: dict[str, Any] = {"steps": []}
         try:
-            self._film = film(exploration.scene, exploration.base.coloring)
+            self._show(film(exploration.scene, exploration.base.coloring))
         except GraphvizMissing:
-            self._film = {"table": self._picture_text()}
+            self._show({"steps": [], "table": self._picture_text()})
         self._answer()
         self.on_msg(lambda widget, message, buffers: self._act(**message))
 
@@ -86,7 +88,7 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
         # Another algorithm has other steps, and only its result can be compared.
         if len(new_film["steps"]) != len(self._film["steps"]):
             self._step = len(new_film["steps"]) - 1
-        self._film = new_film
+        self._film, self._film_text = new_film, json.dumps(new_film, separators=(",", ":"))
 
     def _answer(self, problem: str = "") -> None:
         self._answers += 1
@@ -101,7 +103,7 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
             return None
 
     def _picture_text(self) -> str:
-        if self._film.get("steps"):
+        if self._film["steps"]:
             return super()._picture_text()
         data, _ = Plan(self._exploration.base)._repr_mimebundle_()
         return str(data["text/plain"])

@@ -38,7 +38,7 @@ def _counts(compilation: Compilation) -> tuple[int, int, int]:
 @dataclass(frozen=True)
 class Exploration:
     base: Compilation  # The graph as it is.
-    compilation: Compilation  # As it would be.
+    plan: Plan  # As it would be.
     hierarchy: Hierarchy
     scene: Scene
     opened: frozenset[str]
@@ -52,7 +52,11 @@ class Exploration:
         hierarchy = Hierarchy(base.stages["colored"])
         opened = opened_to(hierarchy, None)
         scene = Scene(hierarchy, base.coloring, opened)
-        return Exploration(base, base, hierarchy, scene, frozenset(map(_family, opened)))
+        return Exploration(base, Plan(base), hierarchy, scene, frozenset(map(_family, opened)))
+
+    @property
+    def compilation(self) -> Compilation:
+        return self.plan._compilation
 
     # Looking.
 
@@ -86,12 +90,12 @@ class Exploration:
 
     def unfold(self, key: str | None = None) -> Exploration:
         """Unfolds a group; by default the selected one."""
-        group = self.hierarchy.groups.get(key or self.selected or "")
+        group = self.hierarchy.groups.get(key or (self.card.item.key if self.card else ""))
         if group is None:
             return self
         after = self._opening(self.opened | {_family(group.key)})
-        inside = next(card for card in after.scene.cards if group in ancestors(card.item))
-        return after.select(inside.item.key if self.selected == group.key else self.selected)
+        inside = [card.item.key for card in after.scene.cards if group in ancestors(card.item)]
+        return after.select(inside[0]) if inside and self.selected == group.key else after
 
     def fold(self, key: str | None = None) -> Exploration:
         """Folds a group; by default the one around the selection."""
@@ -144,7 +148,7 @@ class Exploration:
     def _showing(self, compilation: Compilation) -> Exploration:
         compilation = with_train_step(compilation) if self.whole_step else compilation
         hierarchy = Hierarchy(compilation.stages["train_step" if self.whole_step else "colored"])
-        return replace(self, compilation=compilation, hierarchy=hierarchy)._opening(self.opened)
+        return replace(self, plan=Plan(compilation), hierarchy=hierarchy)._opening(self.opened)
 
     def _opening(self, opened: frozenset[str]) -> Exploration:
         if self.scene.hierarchy is self.hierarchy and opened == self.opened:
@@ -214,7 +218,7 @@ class Exploration:
             "presets": list(PRESETS),
             "preset": self.changes.preset or "",
             "classes": PER_OP_MEANINGS if coloring.algorithm == "per_op" else CLASS_MEANINGS,
-            "warnings": Plan(self.compilation).warnings,
+            "warnings": self.plan.warnings,
             "code": self.changes.code(self.base),
             "selected": self.card.item.key if self.card else None,
             "details": details,

@@ -142,7 +142,8 @@ def test_names_stay_text(name, capfd):
     shown = name.replace("\x00", "\ufffd").replace("\n", "\ufffd")
     assert {f"{shown}!", f"{shown}?"} <= set(words(picture))
     tooltips = [link.attrib for link in ElementTree.fromstring(picture.svg()).findall(".//{*}a")]
-    assert any(f"model.{shown}!/linear_0" in text for each in tooltips for text in each.values())
+    texts = [text.replace("\u200b", "") for each in tooltips for text in each.values()]
+    assert any(f"model.{shown}!/linear_0" in text for text in texts)
     assert capfd.readouterr().err == ""
 
 

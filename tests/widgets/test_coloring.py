@@ -118,6 +118,14 @@ def test_a_folded_module_can_be_kept_in_float32():
     assert explorer._panels["half"] == [0, -5] and explorer.plan.casts == ()
 
 
+def test_unfolding_follows_a_selection_that_a_fold_has_hidden():
+    actions = ("reveal", {"name": "model/relu_1"}), ("fold_all", {})
+    explorer = tried(mlp(), *actions)
+    assert explorer._panels["selected"] == "module:model@1"
+    explorer._act("unfold")
+    assert explorer._panels["selected"] == "op:model/relu_1"
+
+
 def test_exploring_leaves_a_running_graph_alone():
     losses = []
     for explore in (False, True):

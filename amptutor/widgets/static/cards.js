@@ -80,7 +80,7 @@ function drawCard(card) {
   function show(step) {
     const look = card.looks[step];
     element.dataset.state = look.state;
-    element.classList.toggle("amp-new", look.isNew);
+    element.classList.toggle("amp-new", Boolean(look.isNew));
     state.textContent = card.kind === "section" ? card.note : look.text;
     const total = (look.shares ?? []).reduce((sum, [, count]) => sum + count, 0);
     let left = 10;

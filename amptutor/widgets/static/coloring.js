@@ -12,9 +12,18 @@ const STATE_MEANINGS = {
   open: "undecided",
 };
 
+let parsed = { text: null, film: null };
+
+/** The model's film: the same object for as long as it does not change. */
+function filmOf(model) {
+  const text = model.get("_film_text");
+  if (text !== parsed.text) parsed = { text, film: JSON.parse(text) };
+  return parsed.film;
+}
+
 function stepper(model) {
   let timer = null;
-  const last = () => model.get("_film").steps.length - 1;
+  const last = () => filmOf(model).steps.length - 1;
   const go = (step) => {
     model.set("_step", Math.max(0, Math.min(step, last())));
     model.save_changes();
@@ -43,14 +52,14 @@ function stepper(model) {
   const sentence = html("p", { class: "amp-sentence", "aria-live": "polite" });
 
   function show() {
-    const [all, current] = [model.get("_film").steps, model.get("_step")];
+    const [all, current] = [filmOf(model).steps, model.get("_step")];
     if (steps.textContent !== all.map((step) => step.title).join("")) {
       steps.replaceChildren(...all.map((step, index) => button(step.title, () => jump(index))));
     }
     [...steps.children].forEach((each, index) => each.setAttribute("aria-pressed", index === current));
     previous.setAttribute("aria-disabled", current === 0);
     next.setAttribute("aria-disabled", current === last());
-    sentence.replaceChildren(`${all[current].sentence} `, html("strong", {}, all[current].count));
+    sentence.replaceChildren(`${all[current].sentence} `, html("strong", {}, all[current].tally));
   }
   const row = html("div", { class: "amp-row" }, play, previous, next, steps);
   return { elements: [row, sentence], show, stop };
@@ -152,13 +161,13 @@ function codeBox(act, afterReset) {
 }
 
 function render({ model, el }) {
-  if (model.get("_film").table) return el.append(html("pre", {}, model.get("_film").table));
+  if (filmOf(model).table) return el.append(html("pre", {}, filmOf(model).table));
 
   let anchors = [];
   const act = (action, details = {}) => {
     // What was clicked stays under the pointer. A new view of the whole starts from its top.
     const { selected, details: shown } = model.get("_panels");
-    const visible = model.get("_film").cards.map((card) => card.key);
+    const visible = filmOf(model).cards.map((card) => card.key);
     const isFresh = ["show", "fold_all", "unfold_all"].includes(action);
     anchors = isFresh ? [] : [details.key, action === "fold" && shown?.aroundKey, selected, ...visible];
     model.send({ action, ...details });
@@ -184,7 +193,7 @@ function render({ model, el }) {
 
   let shownPanels = null;
   function update() {
-    const [film, step, panels] = ["_film", "_step", "_panels"].map((name) => model.get(name));
+    const [film, step, panels] = [filmOf(model), model.get("_step"), model.get("_panels")];
     if (step >= film.steps.length) return;
     if (film !== canvas.film) canvas.draw(film, anchors);
     canvas.showStep(step);

@@ -114,7 +114,8 @@ class GraphCanvas {
       const isVisible = start >= 0 && start + size <= this.viewport[axis];
       return isVisible ? 0 : (this.viewport[axis] - size) / 2 - start;
     });
-    this.pan(dx, dy);
+    const slack = this.viewport[0] - this.film.size[0] * scale;
+    this.look(dy && slack > 0 ? slack / 2 : x + dx, y + dy, scale);
   }
 
   look(x, y, scale) {
