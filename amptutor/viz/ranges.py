@@ -101,8 +101,11 @@ def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
 
 
 def caption(ranges: Ranges) -> str:
-    text = "True magnitudes, from a float32 replay of one step. Shares are of the nonzero values."
-    return text if ranges.amp_is_on else f"{text} AMP is off: this is what it would do."
+    text = (
+        "True magnitudes from a float32 replay, with shares of the nonzero values. "
+        "Half also loses what is computed from lost values."
+    )
+    return text if ranges.amp_is_on else f"{text}\nAMP is off: this is what it would do."
 
 
 def _amount(count: int, magnitudes: Magnitudes) -> str:
@@ -117,14 +120,14 @@ def _shift(kind: str, exponent: int) -> int:
 def _worst_layers(ranges: Ranges, dtype: DType, exponent: int) -> list[Layer]:
     """As many layers as a picture can hold, in the model's order."""
 
-    def harm(layer: Layer) -> tuple[bool, float]:
+    def harm(layer: Layer) -> tuple[float, float]:
         at_risk = [
             (values.magnitudes, _shift(kind, exponent))
             for kind, values in layer.values.items()
             if values.is_half and values.magnitudes.nonzero
         ]
         flushed = max((m.flushed(dtype, k) / m.nonzero for m, k in at_risk), default=-1.0)
-        return any(m.overflowed(dtype, k) for m, k in at_risk), flushed
+        return max((m.overflowed(dtype, k) / m.nonzero for m, k in at_risk), default=0.0), flushed
 
     chosen = {layer.name for layer in sorted(ranges.layers, key=harm, reverse=True)[:_MOST_ROWS]}
     return [layer for layer in ranges.layers if layer.name in chosen]

@@ -6,6 +6,7 @@ import pytest
 import amptutor as flow
 from amptutor.analysis.ranges import measure_ranges
 from amptutor.viz.ranges import verdict
+from tests import cuda_on_cpu
 
 F = flow.nn.functional
 HALVES = [flow.float16, flow.bfloat16]
@@ -121,6 +122,13 @@ def test_every_half_gradient_of_a_real_step_is_counted_once(batch):
     assert ranges.gradients.counts.sum() == sum(entry.size for entry in half) > 0
 
 
+def test_a_result_and_its_gradient_are_counted_alike(batch):
+    ranges = measure_ranges(training(small_cnn()), batch[0].reshape(-1, 1, 8, 8), batch[1])
+    for layer in ranges.layers[1:-1]:
+        result, gradient = (layer.values[kind].magnitudes for kind in ("activations", "gradients"))
+        assert result.counts.sum() == gradient.counts.sum(), layer.name
+
+
 def test_it_changes_no_state_and_fires_no_hook(batch):
     x, y = batch[0].reshape(-1, 1, 8, 8), batch[1]
     measured, untouched = (training(small_cnn(), scaler=flow.amp.GradScaler()) for _ in range(2))
@@ -198,3 +206,27 @@ def test_bad_arguments_are_named(batch):
         measure_ranges(training(deep_model()), x[:0], y[:0])
     with pytest.raises(ValueError, match="cross_entropy"):
         measure_ranges(training(deep_model()), x, y + 10)
+
+
+ON_TWO_DEVICES = """
+import numpy as np
+import amptutor as flow
+from amptutor.analysis.ranges import measure_ranges
+x, y = next(iter(flow.data.digits()[0].batches(batch_size=8, steps=1)))
+found = []
+for device in ("cpu", "cuda"):
+    flow.manual_seed(0)
+    model = flow.models.MLP(sizes=[64, 16, 10]).to(device)
+    sgd = flow.optim.SGD(model.parameters(), lr=0.1)
+    graph = flow.nn.TrainGraph(model, loss_fn=flow.nn.functional.cross_entropy, optimizer=sgd)
+    found.append(measure_ranges(graph, x, y).gradients.counts)
+print(found[0].sum(), np.abs(found[0] - found[1]).sum())
+"""
+
+
+@pytest.mark.slow
+def test_the_cuda_back_end_counts_as_the_cpu_does():
+    child = cuda_on_cpu.run("-c", ON_TWO_DEVICES)
+    assert child.returncode == 0, child.stderr
+    total, difference = map(int, child.stdout.split())
+    assert total > 1000 and difference <= 4  # A sum's last bit may carry a value over an edge.

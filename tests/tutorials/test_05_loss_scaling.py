@@ -52,6 +52,7 @@ def load(graph, checkpoint):
 def test_unscaled_float16_fails_in_silence_and_a_scaler_cures_it(lesson):
     assert lesson.unscaled_accuracy < 0.3 and np.isfinite(lesson.unscaled_run.loss).all()
     assert min(lesson.float32_accuracy, lesson.scaled_accuracy) > 0.85
+    assert abs(lesson.float32_accuracy - lesson.scaled_accuracy) < 0.08
 
 
 def test_the_first_layer_loses_its_gradient_until_it_is_scaled(lesson):
