@@ -25,7 +25,8 @@ METADATA = {
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
 }
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_CELL_FILE = re.compile(r"[^\s\"'>(]*ipykernel_\d+[/\\]\d+\.py")
+# It starts only where a word does, or the search would be quadratic in an embedded picture.
+_CELL_FILE = re.compile(r"(?<![^\s\"'>(])[^\s\"'>(]*ipykernel_\d+[/\\]\d+\.py")
 
 
 def find_notebooks(*prefixes):
