@@ -15,7 +15,7 @@ from amptutor.amp.coloring import color
 from amptutor.compiler.pipeline import Compilation
 from amptutor.core.dtypes import DType, HostArray, float16
 from amptutor.core.errors import GraphError
-from amptutor.core.program import BUFFER, CONSTANT, Node, Program
+from amptutor.core.program import BUFFER, CONSTANT, OUTPUT, Node, Program
 from amptutor.core.rounding import convert
 from amptutor.core.source import Source, locate
 from amptutor.ops.casts import MARKERS
@@ -23,7 +23,7 @@ from amptutor.ops.casts import MARKERS
 # A key that says which warnings are the same, and the text.
 _Keyed = tuple[object, str]
 
-_VIEWS = {"reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "expand", "slice"}
+VIEWS = {"reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "expand", "slice"}
 # The arguments that end up in the result as they are, at least where the other operand is 0.
 _FILL_VALUES = {
     **dict.fromkeys(("add", "sub", "where", "maximum", "minimum"), ("x", "other")),
@@ -44,7 +44,7 @@ def _lost_value(values: HostArray, dtype: DType) -> tuple[float, float] | None:
 
 def _behind_views(program: Program, name: str) -> Node:
     node = program.by_name[name]
-    while node.op in _VIEWS:
+    while node.op in VIEWS:
         node = program.by_name[node.inputs[0]]
     return node
 
@@ -112,7 +112,7 @@ def _round_trips(compilation: Compilation) -> Iterator[_Keyed]:
         waiting = list(program.consumers[first.name])
         while waiting:
             user = nodes[waiting.pop()]
-            if user.op in _VIEWS:
+            if user.op in VIEWS:
                 waiting += program.consumers[user.name]
             elif (user.op, user.dtype) != ("cast", dtype):
                 return False
@@ -141,15 +141,17 @@ def _round_trips(compilation: Compilation) -> Iterator[_Keyed]:
         yield (first.source, first.dtype), text
 
 
-def _precisions(program: Program) -> dict[str, tuple[DType, ...]]:
-    """The dtypes that each op takes and gives, and each cast that AMP adds, by their number."""
-    nodes = program.by_name
-    casts = [node.dtype for node in program.nodes if node.is_inserted_cast]
-    return {"": tuple(sorted(casts, key=str))} | {
-        node.name: (node.dtype, *(nodes[name].dtype for name in node.inputs))
-        for node in program.nodes
-        if node.is_user_op
-    }
+def _precisions(program: Program) -> dict[str, list[object]]:
+    """Each op's dtype, and the dtypes that each of its inputs goes through on its way there."""
+
+    def way(name: str) -> list[DType]:
+        nodes = [program.by_name[name]]
+        while nodes[-1].is_inserted_cast:
+            nodes.append(program.by_name[nodes[-1].inputs[0]])
+        return [node.dtype for node in nodes]
+
+    ops = (node for node in program.nodes if node.is_user_op or node.op == OUTPUT)
+    return {node.name: [node.dtype, *map(way, node.inputs)] for node in ops}
 
 
 def _changes_nothing(compilation: Compilation, without: Program) -> bool:

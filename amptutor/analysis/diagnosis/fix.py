@@ -12,6 +12,7 @@ from amptutor.analysis.diagnosis.wording import counted, scale_text
 from amptutor.analysis.flops import half_share
 from amptutor.analysis.plan import Plan, PlannedOp
 from amptutor.core.dtypes import DType
+from amptutor.interop.pytorch_fix import pytorch_code
 
 _MOST_NAMES = 4
 _SCALER_DEFAULTS = {
@@ -109,14 +110,17 @@ def describe_cure(replayer: Replayer, cure: Cure, shown: Replay) -> Fix:
         )
     else:
         steps.append(f"It adds no cast, and {flops[1]:.1%} of the forward FLOPs stay in half.")
+    dtype = new.dtype if new.dtype is not old.dtype else None
+    scale = new.scale if new.scale != old.scale else None
     return Fix(
         text=" ".join(steps),
         code="\n".join(code),
         policy=new.policy if cure.needed else None,
-        dtype=new.dtype if new.dtype is not old.dtype else None,
-        scale=new.scale if new.scale != old.scale else None,
+        dtype=dtype,
+        scale=scale,
         needed=tuple(ops[name] for name in cure.needed),
         close=tuple(ops[name] for name in cure.close),
         casts=casts,
         half_flops=flops,
+        other_code=pytorch_code([v.compilation for v in variants], new.policy, dtype, scale),
     )

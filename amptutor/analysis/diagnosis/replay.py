@@ -19,6 +19,7 @@ from amptutor.amp.coloring import color
 from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import StaticGradScaler
 from amptutor.analysis.diagnosis.twin import TWIN_SCALE, Comparison, Pair, half_copy, pair_with_twin
+from amptutor.analysis.static_warnings import VIEWS
 from amptutor.backends import CPU
 from amptutor.backends.base import DeviceArray, Executable, Report
 from amptutor.compiler.binding import bound_arrays, model_backend, start_bindings
@@ -70,19 +71,27 @@ class Variant:
         )
         self.is_training = bool(traced.setup.optimizations)
 
-    def blamed_op(self, node: Node) -> str | None:
-        """The op, among those that the user called, that a forward or backward node works for."""
+    def blamed_op(self, node: Node, *, past_views: bool = False) -> str | None:
+        """The op, among those that the user called, that a forward or backward node works for.
+
+        With `past_views`, the op that computes is preferred to a reshape between it and a cast.
+        """
+
+        def is_candidate(node: Node) -> bool:
+            return node.is_user_op and not (past_views and node.op in VIEWS and node.dtype.is_half)
+
         nodes, consumers = self.forward.by_name, self.forward.consumers
         if node.phase == "backward":
             node = nodes.get(node.origin or "") or nodes[self.forward.losses[0]]
         # A cast works for the op on its half side. Each walk goes one way, and so it ends.
         after, before = node, node
-        while not after.is_user_op and consumers[after.name]:
+        while not is_candidate(after) and consumers[after.name]:
             after = nodes[consumers[after.name][0]]
-        while not before.is_user_op and before.inputs:
+        while not is_candidate(before) and before.inputs:
             before = nodes[before.inputs[0]]
         sides = (after, before) if node.dtype.is_half or not node.inputs else (before, after)
-        return next((side.name for side in sides if side.is_user_op), None)
+        found = next((side.name for side in sides if is_candidate(side)), None)
+        return self.blamed_op(node) if past_views and found is None else found
 
 
 class _Lowered:

@@ -57,7 +57,9 @@ def tensor_reports(replay: Replay) -> tuple[TensorReport, ...]:
         reports.append(
             TensorReport(
                 name=node.name,
-                op=replay.variant.blamed_op(node) if node.definition else None,
+                op=replay.variant.blamed_op(node, past_views=node.op == "cast")
+                if node.definition
+                else None,
                 phase=node.phase,
                 dtype=node.dtype,
                 size=node.type.size,

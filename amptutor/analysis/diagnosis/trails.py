@@ -81,6 +81,19 @@ def wrong_results(replay: Replay) -> list[str]:
     return wrong
 
 
+def far_from_twin(replay: Replay) -> list[str]:
+    """The wrong results, and the predictions that are further off than an inner tensor may be."""
+    limit = tolerance(replay).inner
+    far = [name for name in predictions(replay) if replay.tensors[name].error > limit]
+    return [*wrong_results(replay), *far]
+
+
+def uses_batch_statistics(replay: Replay, name: str) -> bool:
+    """Such networks amplify any rounding a little in each layer, and train well all the same."""
+    before = ancestors(replay.program, [name], lambda node: node.inputs)
+    return any(node.op == "batch_norm" and "running_mean" not in node.roles for node in before)
+
+
 def sources(replay: Replay, starts: Iterable[str], *, in_twin: bool = False) -> list[str]:
     """Where the inf or NaN in `starts` was made, the likeliest place first."""
 

@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     @property
     def culprit(self) -> str | None:
         nodes, variant = self.replay.program.by_name, self.replay.variant
-        return variant.blamed_op(nodes[self.causes[0]]) if self.causes else None
+        return variant.blamed_op(nodes[self.causes[0]], past_views=True) if self.causes else None
 
 
 def _bad_in_float32(replay: Replay) -> Finding | None:
@@ -96,14 +96,13 @@ def _bad_gradients(replayer: Replayer, settings: Settings) -> Finding | None:
 
 
 def _precision_loss(replay: Replay) -> Finding | None:
-    for name in trails.wrong_results(replay):
-        return Finding("precision_loss", replay, (trails.largest_jump(replay, name).name,), name)
-    # Deep untrained networks amplify rounding little by little, and train well all the same.
-    for name in trails.predictions(replay):
-        if replay.tensors[name].error > trails.tolerance(replay).inner:
-            jump = trails.largest_jump(replay, name)
-            if jump.factor > trails.JUMP:
-                return Finding("precision_loss", replay, (jump.name,), name)
+    for name in trails.far_from_twin(replay):
+        jump = trails.largest_jump(replay, name)
+        is_leap = replay.tensors[jump.name].error > trails.tolerance(replay).inner
+        if (is_leap and jump.factor > trails.JUMP) or not trails.uses_batch_statistics(
+            replay, name
+        ):
+            return Finding("precision_loss", replay, (jump.name,), name)
     return None
 
 

@@ -12,7 +12,7 @@ from amptutor.analysis.diagnosis.verdicts import Finding
 from amptutor.core.program import OUTPUT, PARAMETER, Node
 
 SUMMARIES = {
-    "healthy": "The replay agrees with its float32 twin.",
+    "healthy": "No harm comes from overflow or underflow, and no op loses precision.",
     "not_amp": "This goes wrong in float32 too, so mixed precision is not the cause.",
     "forward_overflow": "The forward pass makes an inf or NaN that float32 does not.",
     "scale_too_high": "The gradients overflow at this loss scale, and fit at a lower one.",
@@ -53,7 +53,7 @@ def _subject(replay: Replay, name: str) -> str:
     if node.is_inserted_cast:
         return f"the cast of {node.inputs[0]} to {node.dtype}"
     if node.phase == "backward":
-        return f"the backward pass of {replay.variant.blamed_op(node)} ({name})"
+        return f"the backward pass of {replay.variant.blamed_op(node, past_views=True)} ({name})"
     return name
 
 
@@ -161,7 +161,7 @@ def _precision_loss(finding: Finding) -> list[str]:
         f"{after}. In the end, {_distance(replay, finding.victim)}."
     ]
     if jump.factor <= trails.JUMP:
-        return [*sentences, "That is no leap: the model amplifies rounding little by little."]
+        return [*sentences, "That is no leap: the error builds up over many ops."]
     for name in replay.compared_inputs(jump.name):
         nodes, tensor = replay.program.by_name, replay.tensors[name]
         source = nodes[nodes[name].inputs[0]] if nodes[name].is_inserted_cast else nodes[name]
@@ -220,7 +220,7 @@ def scaler_reaction(
             return []
         grows = rule and finding.verdict == "gradient_underflow"
         return [
-            "The gradients are finite, so the step is applied with no sign of trouble."
+            "The gradients are finite, so nothing stops this step from being applied."
             + (
                 f" The scale grows only every {rule.growth_interval:,} steps."
                 if rule and grows
@@ -257,12 +257,11 @@ def notes(finding: Finding) -> list[str]:
                 f"Headroom is short in {_subject(replay, tightest.name)}: it reaches "
                 f"{number(peak)} of {number(limit)}."
             )
-    for name in trails.predictions(replay):
-        if replay.tensors[name].error > trails.tolerance(replay).inner:
-            sentences.append(
-                f"{name} is {percent(replay.tensors[name].error)} away from float32's, but no op "
-                "is to blame: the model amplifies rounding little by little."
-            )
+    if far := trails.far_from_twin(replay):
+        sentences.append(
+            f"Note that {_distance(replay, far[-1])}, with no op to blame. Batch norm amplifies "
+            "any rounding a little in each layer, the more so in a small batch and before training."
+        )
     return sentences
 
 

@@ -164,7 +164,8 @@ class Dashboard {
       .filter(([kind]) => this.curves.some((curve) => kind in curve.skipCounts))
       .map(([kind, meaning]) => entry(kind, kind, meaning));
     if (this.grid.querySelector('[data-kind="nonfinite"]')) {
-      entries.push(entry("nonfinite", "inf or NaN", "marked along a panel's top edge"));
+      const meaning = "marked along a panel's top edge; flow.diagnose(graph, *batch) finds the cause";
+      entries.push(entry("nonfinite", "inf or NaN", meaning));
     }
     this.key.replaceChildren(...entries);
   }
@@ -244,7 +245,17 @@ function render({ model, el }) {
   let request = 0;
   const redraw = () => {
     cancelAnimationFrame(request);
-    request = requestAnimationFrame(() => dashboard.draw());
+    request = requestAnimationFrame(() => {
+      dashboard.draw();
+      comeIntoView();
+    });
+  };
+  // Run All jumps to the last cell, where nobody would see the curves or reach the buttons.
+  let hadButtons = false;
+  const comeIntoView = () => {
+    const hasButtons = el.isConnected && !dashboard.controls.hidden;
+    if (hasButtons && !hadButtons) dashboard.element.scrollIntoView({ block: "nearest" });
+    hadButtons = hasButtons;
   };
   const resizes = new ResizeObserver(redraw);
   resizes.observe(dashboard.charts[0].element);
