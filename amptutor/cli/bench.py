@@ -6,8 +6,8 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from amptutor.backends import get_backend
@@ -65,6 +65,18 @@ def _table(results: Sequence[Result]) -> str:
     )
 
 
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    """For the contenders' processes: libraries read their thread limits when they are imported."""
+    before = os.environ.copy()
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
 def run(options: argparse.Namespace) -> int:
     if options.threads < 1 or options.rounds < 2:
         print("amptutor: --threads must be at least 1, and --rounds at least 2.", file=sys.stderr)
@@ -86,7 +98,7 @@ def run(options: argparse.Namespace) -> int:
     with ExitStack() as stack:
         # Opened first, so that a bad path fails before the long part.
         file = stack.enter_context(replacing(options.json)) if options.json else None
-        os.environ.update(dict.fromkeys(limits, str(options.threads)))
+        stack.enter_context(_environment(dict.fromkeys(limits, str(options.threads))))
         status = 0
         for name in names:
             entries = line_up(name, backend.device, options.kernels)

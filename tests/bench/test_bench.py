@@ -1,0 +1,56 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import amptutor as flow
+from amptutor.bench import race
+from amptutor.bench.pytorch import copy_model
+from amptutor.bench.worker import Entry, FirstStep
+from amptutor.bench.workloads import WORKLOADS
+from amptutor.cli import main
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn", "transformer"])
+def test_pytorch_runs_the_same_model(name):
+    model, x, _ = WORKLOADS[name].set_up()
+    twin = copy_model(model)
+    assert all(isinstance(module, torch.nn.Module) for module in twin.modules())
+    expected = twin(torch.from_numpy(x[:4])).detach().numpy()
+    np.testing.assert_allclose(model(flow.tensor(x[:4])).numpy(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("loss", [2.4, float("nan")])
+def test_a_different_loss_stops_the_race(loss):
+    entries = [Entry("PyTorch", "float32"), Entry("amptutor", "float16")]
+    race.check_agreement(entries, [FirstStep(0, 2.3, ""), FirstStep(0, 2.301, "")])
+    with pytest.raises(race.BenchmarkError, match="amptutor float16 .* computes"):
+        race.check_agreement(entries, [FirstStep(0, 2.3, ""), FirstStep(0, loss, "")])
+
+
+def test_without_pytorch_our_dtypes_race_each_other(monkeypatch):
+    monkeypatch.setattr(race, "has_pytorch", lambda device: False)
+    entries = race.line_up("cnn", device="cpu", kernels="auto")
+    assert [entry.dtype for entry in entries] == ["float32", "float16", "bfloat16"]
+
+
+def test_bad_options_fail_before_any_timing(tmp_path, capsys):
+    assert main(["bench", "--threads", "0"]) == 2
+    assert main(["bench", "--device", "cpu", "--json", str(tmp_path / "missing" / "a.json")]) == 1
+    assert "does not exist" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_command_prints_and_saves_its_figures(tmp_path, capsys):
+    path = tmp_path / "bench.json"
+    options = ["--device", "cpu", "--kernels", "numpy", "--rounds", "2", "--threads", "1"]
+    assert (
+        main(["bench", *options, "--model", "mlp", "--model", "maxout", "--json", str(path)]) == 0
+    )
+    workloads, printed = json.loads(path.read_text())["workloads"], capsys.readouterr().out
+    assert [len(workloads[name]) for name in ("mlp", "maxout")] == [5, 2]
+    assert workloads["mlp"][0]["label"] == "PyTorch float32"
+    for row in workloads["mlp"] + workloads["maxout"]:
+        low, high = row["quartile_seconds"]
+        assert 0 < low <= row["median_seconds"] <= high and row["label"] in printed
