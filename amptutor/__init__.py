@@ -4,8 +4,8 @@ Import it as OneFlow is imported: `import amptutor as flow`.
 """
 
 from amptutor import _C, amp, cuda, data, models, nn, optim
-from amptutor.core.config import config
 from amptutor.analysis.diagnosis import diagnose
+from amptutor.core.config import config
 from amptutor.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from amptutor.core.dtypes import boolean as bool
 from amptutor.core.errors import CheckpointError, DeviceError, GraphError
@@ -53,6 +53,7 @@ from amptutor.frontend.functions.elementwise import (
     cos,
     div,
     eq,
+    erf,
     exp,
     floor,
     floor_divide,
@@ -96,6 +97,7 @@ from amptutor.frontend.functions.reductions import (
     any,
     argmax,
     argmin,
+    cumsum,
     log_softmax,
     logsumexp,
     max,
@@ -116,6 +118,7 @@ from amptutor.frontend.functions.views import (
     transpose,
     unsqueeze,
 )
+from amptutor.interop import from_torch
 from amptutor.runtime.checkpoint import load, save
 from amptutor.runtime.recording import record
 
@@ -145,6 +148,7 @@ __all__ = [
     "config",
     "cos",
     "cuda",
+    "cumsum",
     "custom_op",
     "data",
     "default_device",
@@ -152,6 +156,7 @@ __all__ = [
     "div",
     "enable_grad",
     "eq",
+    "erf",
     "exp",
     "flatten",
     "flip",
@@ -161,6 +166,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "from_dlpack",
+    "from_torch",
     "full",
     "full_like",
     "gather",

@@ -38,7 +38,7 @@ def _pytorch() -> dict[str, Any]:
         white=_CONTRACTIONS,
         black="""black_identity exp log log1p pow square reciprocal rsqrt softplus sum norm
             logsumexp softmax log_softmax layer_norm rms_norm group_norm cross_entropy nll_loss
-            mse_loss l1_loss smooth_l1_loss binary_cross_entropy
+            cumsum mse_loss l1_loss smooth_l1_loss binary_cross_entropy
             binary_cross_entropy_with_logits""",
     )
 
@@ -49,7 +49,7 @@ def _paddle() -> dict[str, Any]:
         white=_CONTRACTIONS,
         black="""black_identity exp log pow square reciprocal rsqrt softplus sum mean norm softmax
             log_softmax layer_norm group_norm embedding cross_entropy nll_loss smooth_l1_loss
-            binary_cross_entropy_with_logits""",
+            binary_cross_entropy_with_logits cumsum""",
     )
 
 

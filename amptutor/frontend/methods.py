@@ -101,10 +101,12 @@ class Methods:
     sin = elementwise.sin
     cos = elementwise.cos
     tanh = elementwise.tanh
+    erf = elementwise.erf
     sigmoid = elementwise.sigmoid
     relu = elementwise.relu
 
     sum = reductions.sum
+    cumsum = reductions.cumsum
     mean = reductions.mean
     var = reductions.var
     std = reductions.std

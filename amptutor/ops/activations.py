@@ -3,6 +3,7 @@
 import math
 
 from amptutor.core.checks import check_choice
+from amptutor.core.dtypes import float64
 from amptutor.core.lazy import Lazy, where
 from amptutor.core.op import only_floating
 from amptutor.core.strides import normalize_axis
@@ -11,6 +12,7 @@ from amptutor.ops.registry import define, register
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 def logistic(x: Lazy) -> Lazy:
@@ -32,6 +34,16 @@ def _gelu_gradient(grad: Lazy, x: Lazy, approximate: str) -> Lazy:
     return grad * (cdf + x * density)
 
 
+def _erf(x: Lazy) -> Lazy:
+    """1 - erfc(x) cancels near 0, so there the Taylor series takes over."""
+    series = x.constant(0)
+    for n in reversed(range(7)):
+        series = series * (x * x) + (-1) ** n / (math.factorial(n) * (2 * n + 1))
+    is_small = abs(x) < (0.1 if x.dtype is float64 else 0.5)
+    return where(is_small, x * series * _ERF_SLOPE, 1 - x.then("erfc"))
+
+
+erf = unary("erf", "unlisted", _erf, lambda grad, x: grad * _ERF_SLOPE * (-x * x).then("exp"))
 relu = register(
     "relu",
     lambda x: x.maximum(0),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+from amptutor.core.contractions import paste
 from amptutor.core.dtypes import DType, Shape, boolean, int64
 from amptutor.core.lazy import Axes, Lazy, call, where
 from amptutor.core.op import Call, Op, floating, only_floating, promoted
@@ -51,6 +52,32 @@ def sum(x: Lazy, dim: Axes, keepdim: bool, dtype: DType | None) -> Lazy:
 )
 def mean(x: Lazy, dim: Axes, keepdim: bool, dtype: DType | None) -> Lazy:
     return (x.to(dtype) if dtype else x).mean(dim, keep=keepdim)
+
+
+def _add_shifted(x: Lazy, axis: int, shift: int) -> Lazy:
+    """Adds to each element the one that lies `shift` places before it."""
+    length, start = x.shape[axis] - abs(shift), shift if shift > 0 else 0
+    piece = x.narrow(axis, start - shift, length)
+    shifted = paste(x.shape, x.dtype, [(lambda v: v.narrow(axis, start, length), piece)], fill=0)
+    return (x + shifted).stored()
+
+
+def _running_sum(x: Lazy, dim: int, direction: int) -> Lazy:
+    """Each round doubles the number of elements that a sum covers."""
+    axis = normalize_axis(dim, x.ndim)
+    for power in range((x.shape[axis] - 1).bit_length() if x.size > 1 else 0):
+        x = _add_shifted(x, axis, direction * 2**power)
+    return x
+
+
+@define(
+    "cumsum",
+    op_class="black",
+    dtype=_sum_dtype,
+    gradients={"x": lambda grad, dim: _running_sum(grad, dim, -1)},
+)
+def cumsum(x: Lazy, dim: int) -> Lazy:
+    return _running_sum(x if x.dtype.is_floating_point else x.to(int64), dim, 1)
 
 
 def _degrees_of_freedom(x: Lazy, dim: Axes, correction: float) -> float:

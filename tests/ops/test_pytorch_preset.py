@@ -26,6 +26,7 @@ CALLS = {
     "softmax": (lambda x: x.softmax(dim=0), MATRIX),
     "log_softmax": (lambda x: x.log_softmax(dim=0), MATRIX),
     "logsumexp": (lambda x: x.logsumexp(dim=0), MATRIX),
+    "cumsum": (lambda x: x.cumsum(dim=0), MATRIX),
     "pow": (lambda x: x**2, MATRIX),
     "clamp": (lambda x: x.clamp(min=0), MATRIX),
     "scalar_mul": (lambda x: x * 2.0, MATRIX),
@@ -65,8 +66,8 @@ for name in CASES.keys() - CALLS.keys():
         CALLS[name] = (function, *[MATRIX] * (1 + ("first_low_rest_fp32" in CASES[name])))
 
 NOT_OURS = {
-    *("addmm", "dot", "einsum", "conv1d", "conv_transpose2d", "prelu", "cumsum", "addcmul"),
-    *("interpolate_nearest", "tan", "erf", "prod"),
+    *("addmm", "dot", "einsum", "conv1d", "conv_transpose2d", "prelu", "addcmul"),
+    *("interpolate_nearest", "tan", "prod"),
 }
 DIFFERENCES = {
     # PyTorch computes it as a reciprocal, which is black. Here it is a division like any other.

@@ -89,6 +89,7 @@ def _tidy(output):
 
 def _without_paths(text):
     text = _CELL_FILE.sub("cell", text).replace(f"{ROOT}{os.sep}", "")
+    text = re.sub(r"[\w./\\:-]*site-packages[/\\]", "", text)
     return re.sub(r" at 0x[0-9a-f]{6,}", "", text)
 
 
@@ -97,9 +98,8 @@ def _with_palette(encoded):
     image = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGBA")
     opaque = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     buffer = io.BytesIO()
-    opaque.quantize(colors=128, method=Image.Quantize.MAXCOVERAGE).save(
-        buffer, format="png", optimize=True
-    )
+    reduced = opaque.quantize(colors=256, method=Image.Quantize.MAXCOVERAGE)
+    reduced.save(buffer, format="png", optimize=True)
     return base64.b64encode(buffer.getvalue()).decode("ascii")
 
 

@@ -178,6 +178,11 @@ def tanh(input: Tensor) -> Tensor:
     return dispatch.apply(activations.tanh, x=input)
 
 
+def erf(input: Tensor) -> Tensor:
+    """The error function."""
+    return dispatch.apply(activations.erf, x=input)
+
+
 def sigmoid(input: Tensor) -> Tensor:
     """1 / (1 + exp(-input))."""
     return dispatch.apply(activations.sigmoid, x=input)

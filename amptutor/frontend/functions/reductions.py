@@ -40,6 +40,12 @@ def mean(
     return _reduce(reductions.mean, input, dim, keepdim, dtype=dtype and check_dtype(dtype))
 
 
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sum along `dim`, after a cast to `dtype` if one is given."""
+    total = dispatch.apply(reductions.cumsum, x=input.to(dtype) if dtype else input, dim=dim)
+    return total if dtype in (None, total.dtype) else total.to(dtype)
+
+
 def _correction(unbiased: bool, correction: float | None) -> float:
     return int(unbiased) if correction is None else correction
 

@@ -156,6 +156,7 @@ ROWS = [
     *_unary("sin", data=_wide),
     *_unary("cos", data=_wide),
     *_unary("tanh"),
+    *_unary("erf"),
     *_unary("sigmoid", data=_wide),
     *_unary("relu"),
     *_unary("leaky_relu", takes_integers=False),

@@ -1,0 +1,93 @@
+"""A diagnosis's fix, as code for the PyTorch model that was imported."""
+
+import math
+
+from amptutor.amp.policy import Policy, matches
+from amptutor.compiler.pipeline import Compilation
+from amptutor.core.dtypes import DType
+from amptutor.core.program import Node
+from amptutor.interop.modules import ImportedModule
+from amptutor.layers.module import Module
+
+# With autocast off PyTorch casts nothing, not even upward, so the inputs are widened by hand.
+_KEEP_IN_FLOAT32 = """\
+def keep_in_float32(module):
+    forward = module.forward
+
+    def widen(x):
+        if type(x) in (tuple, list):
+            return type(x)(map(widen, x))
+        return x.float() if torch.is_tensor(x) and x.is_floating_point() else x
+
+    def in_float32(*args, **kwargs):
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return forward(*widen(args), **{name: widen(x) for name, x in kwargs.items()})
+
+    module.forward = in_float32
+"""
+
+
+def _imported_models(compilation: Compilation) -> dict[str, ImportedModule]:
+    return {
+        path: module
+        for name, value in compilation.setup.attributes.items()
+        if isinstance(value, Module)
+        for path, module in value.named_modules(name)
+        if isinstance(module, ImportedModule)
+    }
+
+
+def _comment(text: str) -> str:
+    return "# " + " ".join(text.split())
+
+
+def _keeping(nodes: list[Node], models: dict[str, ImportedModule]) -> list[str]:
+    """PyTorch has no handle on a single op, so its whole module is kept."""
+    by_module: dict[str, list[Node]] = {}
+    for node in nodes:
+        by_module.setdefault(node.module, []).append(node)
+    lines = []
+    for module, kept in by_module.items():
+        notes = dict.fromkeys(f"{n.op} in: {n.source.code or n.source}" for n in kept if n.source)
+        root = next((path for path in models if f"{module}.".startswith(f"{path}.")), None)
+        if root is None:
+            cure = 'Outside the model, use .float() and torch.autocast("cuda", enabled=False) for'
+            lines += [_comment(f"{cure} the {note}") for note in notes]
+            continue
+        variable = "model" if len(models) == 1 else "_".join(root.split("."))
+        path = module[len(root) + 1 :]
+        part = models[root].get_submodule(path)
+        if any(part.children()) or not any(True for _ in part.parameters()):
+            lines += [_comment(f"Of this module, it is enough to keep the {n}") for n in notes]
+        target = f"{variable}.get_submodule({path!r})" if path else variable
+        lines.append(f"keep_in_float32({target})")
+    return lines
+
+
+def pytorch_code(
+    compilations: list[Compilation], policy: Policy, dtype: DType | None, scale: float | None
+) -> dict[str, str]:
+    """The entry for `Fix.other_code`. `dtype` and `scale` are None if they stay as they are.
+
+    There is none unless the graph holds an imported model and follows PyTorch's rules: a cure
+    that was tested under other rules says nothing about PyTorch.
+    """
+    models = _imported_models(compilations[0])
+    if not models or policy.replace(keep_fp32=()) != Policy.preset("pytorch"):
+        return {}
+    kept = {
+        node.name: node
+        for compilation in compilations
+        for node in compilation.stages["pruned"].nodes
+        if node.is_user_op and any(matches(entry, node) for entry in policy.keep_fp32)
+    }
+    lines = ["import torch", ""]
+    if kept:
+        lines += [_KEEP_IN_FLOAT32, *_keeping(list(kept.values()), models)]
+    if dtype is not None:
+        lines.append(f'autocast = torch.autocast("cuda", dtype=torch.{dtype})')
+    if scale is not None:
+        lines.append(
+            f'scaler = torch.amp.GradScaler("cuda", init_scale=2.0**{math.log2(scale):.0f})'
+        )
+    return {"PyTorch": "\n".join(lines)}
