@@ -33,6 +33,8 @@ _LARGEST_STAGED_UPLOAD = 1 << 16
 
 
 class CudaBackend(Backend):
+    updates_in_place = True  # A launched graph runs to its end.
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.device = f"cuda:{gpu.index}" if gpu.index else "cuda"

@@ -16,6 +16,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from amptutor.backends.base import Executable, Report, call_atomically
+from amptutor.backends.cuda.batches import batch_table, table_of
 from amptutor.backends.cuda.gpu import CudaArray, Gpu, on_gpu
 from amptutor.backends.cuda.launches import Launch
 from amptutor.backends.cuda.pinned import Ring, RingReport, aligned, write_converted
@@ -75,28 +76,27 @@ class CudaExecutable(Executable):
         }
         state_bytes = sum(array.nbytes for array in state)
         offsets, end = plan_memory(schedule, lambda dtype: dtype.itemsize)
+        _require_memory(gpu, end + state_bytes)  # Before planning, which has limits of its own.
         commit, table = plan_commit(schedule)
-        end = scratch = _append(offsets, [*schedule.inputs, table], end)
-        _require_memory(gpu, end + state_bytes)
-
-        launches: list[Launch] = []
-        for kernel in schedule.kernels:
-            group = plan_kernel(kernel, uses_tensor_cores)
-            used = dict.fromkeys(pointer.buffer for launch in group for pointer in launch.pointers)
+        groups = [plan_kernel(kernel, uses_tensor_cores) for kernel in schedule.kernels]
+        launches = [*itertools.chain(*groups), *commit]
+        batches = {table_of(launch): launch for launch in launches if launch.members}
+        end = scratch = _append(offsets, [*schedule.inputs, table, *batches], end)
+        for group in groups:
+            parts = (part for launch in group for part in launch.members or [launch])
+            used = dict.fromkeys(pointer.buffer for part in parts for pointer in part.pointers)
             own = [buffer for buffer in used if buffer not in offsets and buffer not in addresses]
             end = max(end, _append(offsets, own, scratch))
-            launches += group
-        launches += commit
         _require_memory(gpu, end + state_bytes)
 
         self._arena = gpu.allocate(end)
         addresses |= {buffer: self._arena.address + offset for buffer, offset in offsets.items()}
         self._addresses = addresses
         gpu.compile(launch.function for launch in launches)
-        rows = commit_table(schedule, addresses)
-        call_atomically(
-            [gpu.copier(addresses[table], rows.ctypes.data, rows.nbytes), gpu.stream.synchronize]
-        )
+        tables = {buffer: batch_table(launch, addresses) for buffer, launch in batches.items()}
+        tables[table] = commit_table(schedule, addresses)
+        copies = [gpu.copier(addresses[b], t.ctypes.data, t.nbytes) for b, t in tables.items()]
+        call_atomically([*copies, gpu.stream.synchronize])
         self._replay = partial(_capture(gpu, launches, addresses).launch, gpu.stream)
 
         sizes = (aligned(size_in_bytes(buffer)) for buffer in schedule.inputs)

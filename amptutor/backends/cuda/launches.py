@@ -42,7 +42,17 @@ INDEX_LIMIT = 2**31
 Bounds = tuple[int] | tuple[int, str]
 
 # In the order of their dependencies.
-_FILES = ("common", "reduce", "layouts", "gemm", "fma", "tensor_cores", "scatter", "commit")
+_FILES = (
+    "common",
+    "reduce",
+    "layouts",
+    "gemm",
+    "fma",
+    "tensor_cores",
+    "scatter",
+    "commit",
+    "batch",
+)
 _SCALARS: dict[str, np.dtype[Any]] = {
     **{name: dtype.numpy for dtype, name in C_TYPES.items() if not dtype.is_half},
     "unsigned": np.dtype(np.uint32),
@@ -94,6 +104,10 @@ def _numpy_type(c_type: str) -> np.dtype[Any]:
         return np.dtype(np.uint64)
     fields = [(name, _numpy_type(field)) for name, field in _struct_fields(c_type).items()]
     return np.dtype(fields, align=True)
+
+
+def parameter_bytes(c_type: str) -> int:
+    return _numpy_type(c_type).itemsize
 
 
 def _by_value(c_type: str, value: Any) -> Any:
@@ -184,6 +198,7 @@ class Launch(NamedTuple):
     block: int
     values: tuple[Any, ...]
     pointers: tuple[Pointer, ...]
+    members: tuple[Launch, ...] = ()  # the launches that a batch stands for
 
     def arguments(self, addresses: Mapping[Buffer, int]) -> tuple[Any, ...]:
         """What to pass to CuPy, once the buffers have their places."""

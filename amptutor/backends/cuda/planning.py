@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amptutor.backends.cuda.batches import plan_batch
 from amptutor.backends.cuda.convolutions import plan_convolution
 from amptutor.backends.cuda.launches import (
     THREADS,
@@ -48,7 +49,9 @@ def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Laun
             return plan_matmul(matmul, uses_tensor_cores, kernel)
         case Finished(Convolution() as convolution):
             return plan_convolution(convolution, uses_tensor_cores, kernel)
-        case Batch() | Finished():
+        case Batch(members):
+            return plan_batch(plan_kernel(member, uses_tensor_cores) for member in members)
+        case Finished():
             parts = unfused(kernel)
             return [launch for part in parts for launch in plan_kernel(part, uses_tensor_cores)]
         case Map():
