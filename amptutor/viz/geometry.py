@@ -7,6 +7,7 @@ has room for a cast. So a new coloring moves nothing, and finds its layout in th
 import json
 import unicodedata
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from amptutor.viz import engine
@@ -64,7 +65,8 @@ def lay_out(scene: Scene) -> Geometry:
         cluster.attr(margin="0" if frame.kind == "column" else "10", label="")
         if frame.kind != "column" or len(scene.hierarchy.columns) > 1:
             # Room for the heading, and under it for a cast on the way in.
-            blank = f'<td width="{_width(frame_title(frame)) + 12}" height="26"></td>'
+            room = 14 if frame.kind == "column" else 33
+            blank = f'<td width="{_width(frame_title(frame)) + 12}" height="{room}"></td>'
             cluster.attr(label=f'<<table border="0" cellspacing="0"><tr>{blank}</tr></table>>')
     names = {card: f"n{number}" for number, card in enumerate(scene.cards)}
     for card, name in names.items():
@@ -75,11 +77,15 @@ def lay_out(scene: Scene) -> Geometry:
     pairs = {(link.source, link.target): link.value for link in scene.links}
     for number, ((source, target), value) in enumerate(pairs.items()):
         add_edge(graph, names[source], names[target], source.item.phase, value, id=str(number))
+    update = [card for card in scene.cards if card.item.phase == "update"]
+    if all(card.kind != "op" for card in update):  # One under the other, to fit beside the rest.
+        for upper, lower in pairwise(update):
+            graph.edge(names[upper], names[lower], style="invis", weight="50")
 
     result = _laid_out(graph.source)
     left, bottom, right, top = map(float, result["bb"].split(","))
     placed = {item["name"]: item for item in result["objects"]}
-    edges = {int(edge["id"]): edge["pos"] for edge in result.get("edges", [])}
+    edges = {int(edge["id"]): edge["pos"] for edge in result.get("edges", []) if "id" in edge}
 
     def point(text: str) -> Point:
         x, y = map(float, text.split(",")[-2:])

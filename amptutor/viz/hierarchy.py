@@ -271,7 +271,7 @@ class Hierarchy:
                     label = value.name.removeprefix(node.module).lstrip("./") or value.name
                     target.rows.append(Row(label, value, casts, role in node.definition.never_cast))
         order = {node.name: place for place, node in enumerate(self.program.nodes)}
-        for name in sorted(delivered, key=lambda name: (order[parameters.get(name, name)], name)):
+        for _, name in sorted((order[parameters.get(key) or key], key) for key in delivered):
             deliver(name)
 
     def _cut_into_runs(self, group: Group) -> None:

@@ -208,5 +208,6 @@ def legend_label(
         rows += [*heading("Marks"), *present]
     for warning in warnings:
         rows += heading("Warning")
-        rows += [_wide(text(line, color=_WARNING)) for line in textwrap.wrap(warning, 48)]
+        lines = textwrap.wrap(warning.partition("\n")[0], 48)  # The rest is a file's long path.
+        rows += [_wide(text(line, color=_WARNING)) for line in lines]
     return f"<{_table(rows, padding=2)}>"

@@ -123,6 +123,7 @@ def test_steps_reasons_and_changes(lab):
     explorer.field("Place of the marker").select_option(label="its input x")
     explorer.button("white_identity").click()
     expect(explorer.card("model/white_identity_0")).to_have_attribute("data-state", "half")
+    expect(explorer.root.get_by_role("alert")).to_contain_text("round trip")
     lab.screenshots("coloring-what-if", explorer.root)
     explorer.card("model/white_identity_0").click()
     explorer.button("Remove this marker").click()

@@ -77,8 +77,10 @@ function drawCard(card) {
     );
   });
 
+  let look = null;
   function show(step) {
-    const look = card.looks[step];
+    if (look === card.looks[step]) return;
+    look = card.looks[step];
     element.dataset.state = look.state;
     element.classList.toggle("amp-new", Boolean(look.isNew));
     state.textContent = card.kind === "section" ? card.note : look.text;

@@ -176,15 +176,19 @@ function render({ model, el }) {
   const [steps, tools, code] = [stepper(model), toolbar(canvas, act), codeBox(act, canvas.element)];
   const inspector = html("div", { class: "amp-inspector" });
   const legend = html("div", { class: "amp-row amp-legend" });
-  const problem = html("p", { class: "amp-problem", role: "alert" });
+  const problems = html("div", { role: "alert" });
   const stage = html("div", { class: "amp-stage" }, tools.element, canvas.element);
+  const main = html("div", { class: "amp-main" }, stage, inspector);
+  // A little taller than usual, if that shows all of the graph.
+  const needed = Math.ceil(filmOf(model).size[1] * READABLE_SCALE) + 2 * MARGIN + 46;
+  if (needed > 660 && needed < 820) main.style.setProperty("--amp-height", `${needed}px`);
   const root = html(
     "div",
     { class: "amp amp-card amp-coloring" },
     ...steps.elements,
-    html("div", { class: "amp-main" }, stage, inspector),
+    main,
     legend,
-    problem,
+    problems,
     code.element,
   );
   // JupyterLab takes arrows and letters as its own shortcuts, unless the focused element says no.
@@ -205,8 +209,8 @@ function render({ model, el }) {
       tools.show(panels);
       code.show(panels);
       fillInspector(inspector, panels, act, canvas.element);
-      problem.textContent = panels.problem;
-      problem.hidden = !panels.problem;
+      const texts = [panels.problem, ...panels.warnings].filter(Boolean);
+      problems.replaceChildren(...texts.map((text) => html("p", { class: "amp-problem" }, text)));
     }
     Object.assign(root.dataset, { step, answer: panels.answer });
   }

@@ -3,6 +3,17 @@
 const READABLE_SCALE = 0.8; // Titles are 10 pixels high at this scale.
 const MARGIN = 10;
 
+/** Like `replaceChildren`, but children that stay are not touched. */
+function setChildren(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
 class GraphCanvas {
   /** `act(action, details)` asks the kernel for something. */
   constructor(act) {
@@ -14,6 +25,7 @@ class GraphCanvas {
       { class: "amp-canvas", tabindex: 0, role: "application", "aria-label": "The colored graph" },
       svg("svg", {}, this.world),
     );
+    this.drawn = new Map();
     this.cards = new Map();
     this.boxes = new Map();
     this.links = [];
@@ -28,17 +40,27 @@ class GraphCanvas {
     const before = this.boxes;
     this.film = film;
     this.boxes = new Map([...film.frames, ...film.cards].map((item) => [item.key, item.box]));
-    this.cards = new Map(film.cards.map((card) => [card.key, drawCard(card)]));
-    this.links = film.links.map((link) => ({ ...link, ...drawLink(link, film.cards) }));
-    const frames = film.frames.map(drawFrame);
+    // A what-if changes few of the parts, and the page need not lay the others out again.
+    const known = this.drawn;
+    this.drawn = new Map();
+    const once = (part, draw) => {
+      const text = JSON.stringify(part);
+      this.drawn.set(text, known.get(text) ?? draw(part, film.cards));
+      return this.drawn.get(text);
+    };
+    this.cards = new Map(film.cards.map((card) => [card.key, once(card, drawCard)]));
+    this.links = film.links.map((link) => ({ ...link, ...once(link, drawLink) }));
+    const frames = film.frames.map((frame) => once(frame, drawFrame));
     const layers = [
       frames.map((frame) => frame.element),
       this.links.map((link) => link.element),
       frames.map((frame) => frame.heading),
       [...this.cards.values()].map((card) => card.element),
-      this.links.map((link) => link.cast),
+      this.links.map((link) => link.cast).filter(Boolean),
     ];
-    this.world.replaceChildren(...layers.map((layer) => svg("g", {}, ...layer)));
+    layers.forEach((elements, index) =>
+      setChildren(this.world.children[index] ?? this.world.appendChild(svg("g")), elements),
+    );
 
     const anchor = anchors.find((key) => before.has(key) && this.boxes.has(key));
     if (!anchor) return this.open();

@@ -38,7 +38,6 @@ function overview(panels, act) {
       "Preset",
       menu("Preset", [own, ...presets], panels.preset, (name) => act("set_preset", { name })),
     ),
-    ...panels.warnings.map((warning) => html("p", { class: "amp-problem" }, warning)),
   ];
 }
 
