@@ -1,8 +1,8 @@
 '''The tutorials' exercises and their checks, in one module for each notebook.
 
 `tutorials/03_coloring.ipynb` says `from amptutor.lessons import coloring as exercises`. Nothing is
-registered or imported here, so a new notebook needs no edit elsewhere. These modules change with
-the tutorials, and are no part of the public API.
+registered or imported here, so each module stands alone. They change with the tutorials, and are
+no part of the public API.
 
 **A check** tries the learner's answer out, names the first mistake, and returns its praise::
 
@@ -40,5 +40,5 @@ faulty start and whose last statement calls the check; and a Markdown cell tagge
 
 **Tests** find the notebook by themselves, run it, and give each solution to its check.
 `tests/tutorials/test_NN_name.py` adds wrong answers and claims: see `tests/tutorials/running.py`.
-`make notebooks ARGS=NN` rebuilds the stored outputs.
+`make notebooks ARGS=NN` rebuilds the stored outputs. Add a row to `tutorials/00_index.ipynb`.
 '''

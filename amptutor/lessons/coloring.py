@@ -34,7 +34,8 @@ class _Chain(_Layers):
 
 class _Unlisted(_Layers):
     def forward(self, x: flow.Tensor) -> flow.Tensor:
-        return flow.abs(self.fc(self.fc(x).abs().clamp(max=6) + 1))
+        result: flow.Tensor = self.fc(self.fc(x).abs().clamp(max=6) + 1)
+        return result
 
 
 @exercise
@@ -58,13 +59,13 @@ def check_policy(policy: flow.amp.Policy) -> str:
     for name in sorted(policy.white):
         require(name in default.white, f"`{name}` is white, so it is half even between black ops.")
     plan = Forward(_Unlisted(), policy).explain(flow.ones(4, 4))
-    for op in plan.ops[:-1]:
+    for op in plan.ops:
         require(
             op.op_class not in ("unlisted", "black"),
             f"`{op.op}` is {op.op_class}, and half cannot pass through it. `with_class` returns a "
             "changed copy of a policy.",
         )
-    for op in plan.ops[:-1]:
+    for op in plan.ops:
         require(op.dtype is flow.float16, f"`{op.name}` is still float32: {op.reason}")
     before = len(Forward(_Unlisted()).explain(flow.ones(4, 4)).casts)
     return f"The path is open: {len(plan.casts)} casts, where there were {before}."

@@ -35,7 +35,7 @@ def check_softplus(op: Callable[[flow.Tensor], flow.Tensor]) -> str:
         require(
             np.isfinite(value),
             f"At {point:g} it returns {value}. Rewrite it so that `exp` never sees a positive "
-            "number: log(1 + eˣ) = max(x, 0) + log(1 + e^−|x|).",
+            "number: softplus(x) = max(x, 0) + log(1 + exp(−|x|)).",
         )
         expected = np.logaddexp(0, point)
         require(

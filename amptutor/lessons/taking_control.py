@@ -50,7 +50,8 @@ def check_keep_fp32(keep: Collection[str]) -> str:
     """The layers that write or read a value beyond 65,504, and no others."""
     graph = Forward(sealed_model(), flow.amp.Policy.preset("default").replace(keep_fp32=keep))
     plan = graph.explain(flow.ones(1, 8))
-    require(not plan.warnings, " ".join(plan.warnings))
+    for warning in plan.warnings:
+        require("keep_fp32 entry" not in warning, warning)
     outputs = np.cumprod(_GAINS)
     layers = [op for op in plan.ops if op.op == "linear"]
     for op, reads, writes in zip(layers, [1, *outputs[:-1]], outputs, strict=True):

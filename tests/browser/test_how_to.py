@@ -24,6 +24,7 @@ def test_run_all_shows_a_readable_graph_and_then_growing_curves(lab):
 
     board = notebook.root.locator(".amp-dashboard")
     expect(board).to_have_attribute("data-steps", "1000")
+    expect(board).to_be_in_viewport(ratio=0.75)  # Although Run All jumps to the last cell.
     seen = {int(steps): paths for steps, paths in frames.json_value().items()}
     early = min(steps for steps in seen if steps > 1)
     assert early < 1000

@@ -66,6 +66,12 @@ def test_links_lead_somewhere(path):
         assert (path.parent / target).is_file() and ".." not in target, target
 
 
+def test_the_index_lists_every_lesson():
+    (index,) = find_notebooks("00")
+    text = "\n".join(cell.source for cell in cells_of(index))
+    assert [path.name for path in LESSONS if f"]({path.name})" not in text] == []
+
+
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_opens_with_what_it_teaches_and_ends_with_exercises(path):
     cells = cells_of(path)

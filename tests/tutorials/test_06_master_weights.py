@@ -1,0 +1,75 @@
+"""The claims of the notebook on master weights."""
+
+import math
+
+import pytest
+
+import amptutor as flow
+
+pytestmark = pytest.mark.slow
+
+
+def loop(update, before="pass"):
+    return f"""
+def descend(weight, gradient_at, lr, steps):
+    {before}
+    for _ in range(steps):
+        weight = weight - {update}
+    return weight
+"""
+
+
+WRONG_ANSWERS = {
+    "check_lost_update": [
+        ("largest_lost_update = 2**-7", "the whole gap"),
+        ("largest_lost_update = 2**-11", "so are larger updates"),
+        ("largest_lost_update = 0.1", "no longer 1"),
+    ],
+    "check_master_loop": [
+        ("", "still 1"),
+        (loop("lr * gradient_at(weight)"), "was given float32"),
+        (loop("lr * gradient_at(copy).float()", "copy = weight.half()"), "Cast in each step"),
+        (loop("lr * gradient_at(weight.half())"), "Widen the gradient first"),
+    ],
+}
+
+
+def test_small_updates_round_away(lesson):
+    assert lesson.final[flow.float32] == pytest.approx(0.9, abs=1e-4)
+    assert lesson.final[flow.float16] == lesson.final[flow.bfloat16] == 1
+
+
+def test_half_weights_learn_something_and_amp_learns_as_float32_does(lesson):
+    accuracy = lesson.accuracy
+    assert accuracy["float32"] > 0.85
+    assert accuracy["bfloat16 AMP"] == pytest.approx(accuracy["float32"], abs=0.01)
+    assert 0.25 < accuracy["bfloat16 weights"] < accuracy["float32"] - 0.15
+
+
+def test_nearly_all_half_weights_are_frozen(lesson):
+    assert lesson.moved["bfloat16 weights"] < 0.05
+    assert 0.5 < lesson.moved["bfloat16 AMP"] < 1 and 0.5 < lesson.moved["float32"] < 1
+
+
+def test_a_weight_is_half_only_between_its_two_casts(lesson):
+    life = [(node.phase, str(node.dtype)) for node in lesson.life]
+    assert list(dict.fromkeys(life)) == [
+        ("forward", "float32"),
+        ("forward", "bfloat16"),
+        ("backward", "bfloat16"),
+        ("backward", "float32"),
+        ("update", "float32"),
+    ]
+
+
+def test_each_format_has_its_own_weakness(lesson):
+    in_float16, in_bfloat16 = zip(*lesson.sums.values(), strict=True)
+    assert in_float16 == (math.inf, 0, 257)
+    assert in_bfloat16[:2] == pytest.approx((70000, 1e-8), rel=2**-8, abs=0)
+    assert in_bfloat16[2] == 256
+
+
+def test_amp_saves_memory_only_at_a_large_batch(lesson):
+    small, large = lesson.costs.values()
+    assert small.with_amp.total > small.without_amp.total
+    assert large.with_amp.total < large.without_amp.total
