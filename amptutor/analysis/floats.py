@@ -76,7 +76,7 @@ class Float:
 
     @property
     def fraction_width(self) -> int:
-        return int(ml_dtypes.finfo(self.dtype.numpy).nmant)
+        return int(ml_dtypes.finfo(self.dtype.numpy).nmant)  # type: ignore[no-untyped-call]
 
     @property
     def fields(self) -> tuple[str, str, str]:

@@ -58,7 +58,7 @@ class HalfRange:
     @staticmethod
     @functools.cache
     def of(dtype: DType) -> "HalfRange":
-        info = ml_dtypes.finfo(dtype.numpy)
+        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         return HalfRange(info.minexp - info.nmant - 1, info.minexp, info.maxexp)
 
 

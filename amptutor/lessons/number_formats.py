@@ -47,7 +47,7 @@ def check_bits(value: float) -> str:
     return f"−{significand} × 2^{exponent}. Click those bits into the explorer to see it."
 
 
-_VECTORS = [
+_VECTORS: list[tuple[list[float], list[float], str]] = [
     ([3, 4], [0.6, 0.8], "Divide by the square root of the sum of the squares."),
     ([300, 400], [0.6, 0.8], "300² is past float16's range, and x / inf is 0."),
     ([0, 0], [0, 0], "In float16 an epsilon of 1e-12 is zero, and 0 / 0 is NaN."),

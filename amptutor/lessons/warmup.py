@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import amptutor as flow
-from amptutor.lessons.checking import exercise, given, given_as, require
+from amptutor.lessons.checking import exercise, given, require
 from amptutor.optim.lr_scheduler import LRScheduler, WarmUpLR
 
 
@@ -43,7 +43,8 @@ def check_rates(rates: Sequence[float]) -> str:
 @exercise
 def check_schedule(make_schedule: Callable[[flow.optim.SGD], LRScheduler]) -> str:
     """Ten linear steps from a tenth up to the full rate, then a cosine that ends at step 100."""
-    schedule = given_as(make_schedule(_optimizer(lr=1)[1]), LRScheduler, "a scheduler")
+    schedule = given(make_schedule(_optimizer(lr=1)[1]))
+    require(isinstance(schedule, LRScheduler), "`make_schedule` should return a scheduler.")
     rates = np.array(_rates(schedule, 111))
     peak = int(rates.argmax())
     require(peak > 0, "The rate starts at its peak. Return the `WarmUpLR`, not the inner schedule.")

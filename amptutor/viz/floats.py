@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -68,17 +69,24 @@ def describe(rounding: Rounding) -> Description:
         ticks=[(at(number.place), decimal(number.value, 10)) for number in on_line],
         stored_at=at(stored.place) if on_line else None,
         wanted_at=at(rounding.wanted) if is_near else None,
-        gaps=[
-            (at((low.place + high.place) / 2), f"gap {_gap(high.value - low.value)}")
-            for low, high in itertools.pairwise(on_line)
-            if math.isfinite(high.value - low.value)
-        ],
+        gaps=[(at(place), label) for place, label in _gaps(on_line)],
     )
 
 
-def _gap(size: float) -> str:
-    exponent = round(math.log2(size))
-    return f"{size:g}" if 0 <= exponent <= 10 else f"{power_of_two(exponent)} ≈ {size:.2g}"
+def _gaps(numbers: Sequence[Float]) -> list[tuple[float, str]]:
+    """Places and labels: one for equal gaps, and two short ones at a power of two."""
+    middles: defaultdict[float, list[float]] = defaultdict(list)
+    for low, high in itertools.pairwise(numbers):
+        if math.isfinite(size := high.value - low.value):
+            middles[size].append((low.value + high.value) / 2)
+
+    def label(size: float) -> str:
+        if 1 <= size <= 1024:
+            return f"gap {size:g}"
+        power = f"gap {power_of_two(round(math.log2(size)))}"
+        return f"{power} ≈ {size:.2g}" if len(middles) == 1 else power
+
+    return [(sum(places) / len(places), label(size)) for size, places in middles.items()]
 
 
 def _formula(number: Float) -> str:

@@ -43,6 +43,7 @@ def test_the_slider_reaches_any_scale_that_a_graph_has(scale, nearest, batch):
     assert 2.0**low <= explorer.loss_scale == nearest <= 2.0**high
 
 
+@pytest.mark.slow
 def test_a_large_models_picture_keeps_the_layers_that_lose_most(batch):
     model = flow.models.MLP(sizes=[64, *[8] * 11, 10], activation="sigmoid", init="default")
     model.add_module(r"$\oops$", flow.nn.Linear(in_features=10, out_features=10))
@@ -85,6 +86,14 @@ def test_the_ends_of_the_formats_can_be_sent_to_the_browser(value):
     for shown in frame["formats"]:
         assert all(0 <= place <= 1 for place, _ in shown["ticks"])
         assert bool(shown["ticks"]) == (value != "nan")
+
+
+@pytest.mark.parametrize(
+    ("value", "labels"),
+    [(3000, ["gap 2"]), (1, ["gap 2⁻¹¹", "gap 2⁻¹⁰"]), (0, ["gap 2⁻²⁴ ≈ 6e-08"]), ("inf", [])],
+)
+def test_the_gaps_around_a_float16(value, labels):
+    assert [label for _, label in FloatExplorer(value=value)._frame["formats"][2]["gaps"]] == labels
 
 
 def test_flipping_a_bit_twice_comes_back_even_by_way_of_nan():

@@ -38,7 +38,7 @@ function radios(label, choices, onInput) {
   for (const input of inputs) input.addEventListener("change", () => onInput(input.value));
   const options = inputs.map((input) => html("label", { class: "amp-option" }, input, input.value));
   return {
-    element: html("div", { class: "amp-field", role: "radiogroup", "aria-label": label }, html("span", {}, label), ...options),
+    element: html("div", { class: "amp-labeled", role: "radiogroup", "aria-label": label }, html("span", {}, label), ...options),
     show: (value) => inputs.forEach((input) => (input.checked = input.value === value)),
   };
 }
@@ -47,7 +47,7 @@ function menu(label, choices, onInput) {
   const select = html("select", { class: "amp-input", "aria-label": label }, ...choices.map((choice) => html("option", {}, choice)));
   select.addEventListener("change", () => onInput(select.value));
   return {
-    element: html("label", { class: "amp-field" }, html("span", {}, label), select),
+    element: html("label", { class: "amp-labeled" }, html("span", {}, label), select),
     show: (value) => (select.value = value),
   };
 }

@@ -92,7 +92,7 @@ function render({ model, el }) {
   );
   const hint = html("p", { class: "amp-hint", role: "status" });
   const rows = formats.map((format, index) => new FormatRow(format, colors, (wish) => model.send({ format: index, ...wish })));
-  const field = html("label", { class: "amp-field" }, html("b", {}, "Number"), input);
+  const field = html("label", { class: "amp-labeled" }, html("b", {}, "Number"), input);
   el.append(card("amp-floats", html("div", { class: "amp-row" }, field, ...examples), hint, ...rows.map((row) => row.element)));
 
   return follow(model, ["_frame"], () => {
