@@ -108,10 +108,12 @@ def predicted_range(replay: Replay) -> tuple[int, int]:
     for node in replay.program.nodes:
         tensor = replay.tensors.get(node.name)
         if node.phase == "backward" and tensor and tensor.peak:
-            high = min(high, math.floor(math.log2(largest(node.dtype) / tensor.peak)))
+            high = min(high, math.floor(math.log2(largest(node.dtype)) - math.log2(tensor.peak)))
             if node.name in wanted and tensor.twin_squares and not _is_noise(replay, node.name):
                 typical = math.sqrt(tensor.twin_squares / node.type.size)
-                low = max(low, math.ceil(math.log2(1.5 * smallest(node.dtype) / typical)))
+                low = max(
+                    low, math.ceil(math.log2(1.5 * smallest(node.dtype)) - math.log2(typical))
+                )
     return low, high
 
 

@@ -29,12 +29,12 @@ _REARRANGING = {OUTPUT, "reshape", "flatten", "squeeze", "unsqueeze", "transpose
 
 def largest(dtype: DType) -> float:
     """The largest finite number of a floating format."""
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def smallest(dtype: DType) -> float:
     """The smallest number above zero of a floating format."""
-    return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)  # type: ignore[no-untyped-call]
 
 
 class Comparison(NamedTuple):

@@ -62,10 +62,9 @@ def _bad_leaves(replay: Replay, node: Node) -> list[str]:
     for leaf in (replay.program.by_name[name] for name in dict.fromkeys(node.inputs)):
         if leaf.definition is None and leaf.dtype.is_floating_point:
             bad = np.count_nonzero(~np.isfinite(replay.leaf_values(leaf.name).astype(np.float64)))
-            cure = "Load a checkpoint from before it did." * (leaf.op == PARAMETER)
-            text = (
-                f"The {leaf.op} {leaf.name} already holds inf or NaN, in {counted(bad, 'place')}."
-            )
+            cure = "Load an earlier checkpoint." * (leaf.op == PARAMETER)
+            places = counted(int(bad), "place")
+            text = f"The {leaf.op} {leaf.name} already holds inf or NaN, in {places}."
             sentences += [f"{text} {cure}".strip()] * bool(bad)
     return sentences
 

@@ -158,7 +158,9 @@ def images():
     return models.SmallCNN(), np.random.default_rng(0).random((32, 1, 32, 32), dtype=np.float32)
 
 
-@pytest.mark.parametrize("make", [activations, parameters, images])
+@pytest.mark.parametrize(
+    "make", [pytest.param(activations, marks=pytest.mark.slow), parameters, images]
+)
 def test_memory_stays_within_three_training_steps(make, replays):
     def peak(action):
         tracemalloc.start()

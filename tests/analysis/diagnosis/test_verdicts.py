@@ -278,6 +278,35 @@ def test_a_custom_op_is_one_suspect(device):
     diagnosed(graph, floats([50]), verdict="forward_overflow", culprit="suspect_cube_0")
 
 
+ODD_LOSSES = {
+    "the weight itself": lambda m, x: m.bias,
+    "float64": lambda m, x: (x @ m.w).to(flow.float64).square().sum() / 100,
+    "no gradient arrives": lambda m, x: (x @ m.w).sum() * 0,
+    "an empty tensor": lambda m, x: (x[:0] @ m.w).sum() + (x @ m.w).sum(),
+    "a half loss": lambda m, x: (x @ m.w).half().sum(),
+    "a tied weight": lambda m, x: (x @ m.w @ m.w.t()).mean(),
+    "random numbers": lambda m, x: ((x + flow.randn(2, 2)) @ m.w).mean(),
+}
+
+
+@pytest.mark.parametrize("loss", ODD_LOSSES.values(), ids=ODD_LOSSES)
+def test_unusual_graphs_are_healthy(loss, device):
+    graph = training(loss, device, scaler=GradScaler(init_scale=8.0), w=SQUARE, bias=flow.ones(()))
+    with flow.no_grad():
+        report = diagnosed(graph, SQUARE, verdict="healthy", culprit=None)
+    assert report.to_dict()["scale"] == 8
+
+
+@pytest.mark.parametrize("build", [lambda x: None, lambda x: x, lambda x: x.long() + 1])
+def test_a_graph_with_no_float_work_is_healthy(build):
+    diagnosed(FunctionGraph(build, amp=flow.float16), SQUARE, verdict="healthy", culprit=None)
+
+
+def test_a_bad_input_that_is_only_returned_has_no_culprit():
+    graph = FunctionGraph(lambda x: x, amp=flow.float16)
+    diagnosed(graph, floats([math.nan]), verdict="not_amp", culprit=None)
+
+
 def test_a_bad_label_raises_as_in_a_call(device):
     x, y = batch()
     with pytest.raises(ValueError, match="labels must be from 0 to 2"):
