@@ -9,7 +9,7 @@ import math
 
 from amptutor.core.checks import check_integer, check_number
 from amptutor.core.dtypes import DType, Shape
-from amptutor.core.lazy import Lazy
+from amptutor.core.lazy import Lazy, where
 from amptutor.core.op import Call, Op, only_floating
 from amptutor.ops.registry import define
 
@@ -40,9 +40,10 @@ def _normalize(x: Lazy, axes: Shape, eps: float, *, center: bool = True) -> tupl
     return x * factor, factor
 
 
-def _unnormalize(grad: Lazy, x: Lazy, axes: Shape, eps: float, *, center: bool = True) -> Lazy:
+def _unnormalize(
+    grad: Lazy, normalized: Lazy, factor: Lazy, axes: Shape, *, center: bool = True
+) -> Lazy:
     """The gradient of `_normalize`: what would only move the mean or the spread is taken out."""
-    normalized, factor = _normalize(x, axes, eps, center=center)
     rest = grad - _mean(grad, axes) if center else grad
     return (rest - normalized * _mean(grad * normalized, axes)) * factor
 
@@ -78,7 +79,8 @@ def _norm_of_last_axes(name: str, *, center: bool) -> Op:
 
     def of_x(grad: Lazy, x: Lazy, weight: Lazy | None, normalized_shape: Shape, eps: float) -> Lazy:
         axes = _last_axes(x, normalized_shape)
-        return _unnormalize(_affine(grad, weight), x, axes, eps, center=center)
+        standardized = _normalize(x, axes, eps, center=center)
+        return _unnormalize(_affine(grad, weight), *standardized, axes, center=center)
 
     def of_weight(grad: Lazy, x: Lazy, normalized_shape: Shape, eps: float) -> Lazy:
         return grad * normalized(x, normalized_shape, eps)
@@ -120,11 +122,36 @@ def _channel_affine(x: Lazy, weight: Lazy | None, bias: Lazy | None = None) -> L
     return _affine(x, *(None if v is None else _by_channel(v, x) for v in (weight, bias)))
 
 
+def _batch_moments(x: Lazy) -> tuple[Lazy, Lazy]:
+    """Each channel's mean and variance, from two sums that do not wait for each other.
+
+    mean(x^2) - mean(x)^2 would cancel where the mean is large against the spread. Measured from
+    one of the channel's own values, the mean is not.
+    """
+    axes, pivot = _all_but_channels(x), x
+    for axis in axes:
+        pivot = pivot.narrow(axis, x.shape[axis] // 2, 1)
+
+    def finite(value: Lazy) -> Lazy:
+        return where(value.then("is_finite"), value, 0)
+
+    offsets = x - finite(pivot.expand(x.shape))
+    shift = offsets.mean(axes, keep=True)
+    variance = _squares(offsets, axes) / _count(x, axes) - shift * shift
+    return finite(pivot) + shift, variance.maximum(0)
+
+
+def _batch_standardize(x: Lazy, eps: float) -> tuple[Lazy, Lazy]:
+    mean, variance = _batch_moments(x)
+    factor = _reciprocal_spread(variance, eps)
+    return (x - mean) * factor, factor
+
+
 def _batch_normalize(
     x: Lazy, running_mean: Lazy | None, running_var: Lazy | None, eps: float
 ) -> Lazy:
     if running_mean is None or running_var is None:
-        return _normalize(x, _all_but_channels(x), eps)[0]
+        return _batch_standardize(x, eps)[0]
     factor = _reciprocal_spread(running_var, eps)
     return (x - _by_channel(running_mean, x)) * _by_channel(factor, x)
 
@@ -134,7 +161,8 @@ def _batch_norm_gradient(
 ) -> Lazy:
     # The weight comes last, so that the two sums are also the gradients of weight and bias.
     if running_var is None:
-        return _channel_affine(_unnormalize(grad, x, _all_but_channels(x), eps), weight)
+        standardized = _batch_standardize(x, eps)
+        return _channel_affine(_unnormalize(grad, *standardized, _all_but_channels(x)), weight)
     return _channel_affine(grad * _by_channel(_reciprocal_spread(running_var, eps), x), weight)
 
 
@@ -184,9 +212,8 @@ def _running(name: str, *, variance: bool) -> Op:
 
     def lower(x: Lazy, running: Lazy, momentum: float | None, batches: Lazy | None) -> Lazy:
         _check_shapes(x.shape[1:2], **{name: running})
-        axes = _all_but_channels(x)
-        total = _squares(x - _mean(x, axes), axes) if variance else x.sum(axes)
-        current = total.reshape(running.shape) / (_count(x, axes) - variance)
+        count, (mean, biased) = _count(x, _all_but_channels(x)), _batch_moments(x)
+        current = (biased * count / (count - 1) if variance else mean).reshape(running.shape)
         rate = momentum if batches is None else 1 / batches.to(running.dtype)
         assert rate is not None
         return running * (1 - rate) + current * rate
@@ -221,7 +248,8 @@ def _group_norm_gradient(
     grad: Lazy, x: Lazy, weight: Lazy | None, num_groups: int, eps: float
 ) -> Lazy:
     grouped, axes = _grouped(x, num_groups)
-    gradient = _unnormalize(_group_affine(grad.reshape(grouped.shape), weight), grouped, axes, eps)
+    scaled = _group_affine(grad.reshape(grouped.shape), weight)
+    gradient = _unnormalize(scaled, *_normalize(grouped, axes, eps), axes)
     return gradient.stored(x.storage).reshape(x.shape)
 
 

@@ -74,3 +74,11 @@ def test_a_refused_batch_changes_nothing():
     with pytest.raises(ValueError, match="running_mean of shape"):
         layer(flow.ones(4, 2, 2, 2))
     assert layer.num_batches_tracked.item() == 0
+
+
+def test_a_mean_far_beyond_the_spread_does_not_cancel(device):
+    x = (1000 + np.random.default_rng(seed=0).normal(size=(4096, 3)) / 8).astype(np.float32)
+    layer = nn.BatchNorm1d(num_features=3, momentum=1.0).to(device)
+    layer(x)
+    expected = x.var(axis=0, ddof=1, dtype=np.float64)
+    np.testing.assert_allclose(layer.running_var.numpy(), expected, rtol=1e-4)

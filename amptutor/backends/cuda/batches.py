@@ -25,7 +25,7 @@ from amptutor.core.primitives import Buffer
 
 _ROW = 5  # the fields of `Member` in kernels/batch.cu
 # Arguments from a table occupy registers, which a kernel's own parameters do not.
-_MOST_PARAMETERS = 48
+_MOST_PARAMETERS = 80
 _MOST_KINDS = 12
 _SHARED_BYTES = 32 * 1024
 
@@ -36,8 +36,8 @@ def _words(function: Function) -> list[int]:
 
 def _shared_bytes(function: Function) -> int:
     """At most what `combine_team` declares."""
-    totals = re.search(r"totals\[(\d+)\];", function.text)
-    return int(totals[1]) * THREADS * 8 if totals else 0
+    totals = re.search(r"^ *([\w ]+) totals\[(\d+)\];", function.text, re.MULTILINE)
+    return parameter_bytes(totals[1]) * int(totals[2]) * THREADS if totals else 0
 
 
 def _kinds(members: Iterable[Launch]) -> list[Function]:

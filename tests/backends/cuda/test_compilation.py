@@ -77,7 +77,9 @@ def test_a_step_of_resnet_50_compiles_without_spills():
         amp=float16,
     )
     batch = (np.zeros(shape=(32, 3, 224, 224)), np.zeros(shape=32, dtype=np.int64))
-    schedule = lower_and_fuse(graph._parts.executor.explain(graph, batch, {}).program)
+    schedule = lower_and_fuse(
+        graph._parts.executor.explain(graph, batch, {}).program, in_place=True
+    )
     for capability in CAPABILITIES:
         source = describe_launches(schedule, capability=capability).source
         assert set(compile_for(capability, source=source).spills.values()) == {0}

@@ -84,3 +84,8 @@ print(cuda_on_cpu.installed_device().counts.compilations)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_75"])
 def test_the_whole_op_table(arch):
     run_pytest(TESTS / "ops" / "test_table.py", "--device", "cuda", arch=arch)
+
+
+@pytest.mark.slow
+def test_a_step_of_resnet_50():
+    run_pytest(TESTS / "models" / "test_resnet_on_a_device.py", "--device", "cuda", arch="sm_80")
