@@ -6,7 +6,9 @@ from amptutor.optim.optimizer import Optimizer, Parameters, Settings
 
 
 class Adam(Optimizer):
-    """With g = gradient + weight_decay * w, at step t:
+    """Steps by the running mean of the gradient over the root of its running mean square.
+
+    With g = gradient + weight_decay * w, at step t:
 
     m = beta1 * m + (1 - beta1) * g,   v = beta2 * v + (1 - beta2) * g^2
     w -= lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)

@@ -6,7 +6,9 @@ from amptutor.optim.optimizer import Optimizer, Parameters, Settings
 
 
 class SGD(Optimizer):
-    """With g = gradient + weight_decay * w:
+    """Stochastic gradient descent, with optional momentum.
+
+    With g = gradient + weight_decay * w:
 
     velocity = momentum * velocity + (1 - dampening) * g     (g itself on the first step)
     w -= lr * velocity, or with `nesterov`, lr * (g + momentum * velocity)

@@ -1,0 +1,131 @@
+"""Writes the pages of the manual that come from the code: `python -m tests.reference_pages`."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import amptutor as flow
+from amptutor import ops
+from amptutor.amp.policy import class_of
+from amptutor.amp.presets import PRESETS
+
+DOCS = Path(__file__).parents[1] / "docs"
+NOTICE = "This page is written from the code by `python -m tests.reference_pages`."
+NAMESPACES = (
+    *("", ".nn", ".nn.functional", ".nn.init", ".nn.utils", ".amp", "._C", ".optim"),
+    *(".optim.lr_scheduler", ".models", ".data", ".cuda", ".widgets"),
+)
+# What public calls return. Their members are public; the places where they are defined are not.
+RESULTS = {
+    "graph.config": "nn.graph_config.GraphConfig",
+    "amptutor.config": "core.config.Config",
+    "graph.explain(...)": "analysis.plan.Plan",
+    "plan.ops[i]": "analysis.plan.PlannedOp",
+    "plan.casts[i]": "analysis.plan.PlannedCast",
+    "plan.cost()": "analysis.cost.Cost",
+    "cost.with_amp": "analysis.cost.Bytes",
+    "record(graph)": "runtime.recording.Recording",
+    "A step hook's event": "runtime.events.StepEvent",
+    "A tensor hook's entry": "compiler.statistics.TensorStatistics",
+    "A hook's handle": "runtime.events.HookHandle",
+}
+
+
+def arguments(function):
+    def spell(default):
+        return default.__name__ if callable(default) else repr(default)
+
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return ""
+    parts = []
+    for p in parameters:
+        if p.kind is p.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
+            parts.append("*")
+        stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
+        parts.append(stars + p.name + ("" if p.default is p.empty else f"={spell(p.default)}"))
+    return f"({', '.join(part for part in parts if part != 'self')})"
+
+
+def summary(thing):
+    first = inspect.cleandoc(thing.__doc__ or "").split("\n\n")[0].replace("\n", " ")
+    if inspect.isclass(thing) and first.startswith(f"{thing.__name__}("):
+        return ""
+    pieces = first.split("`")  # Outside of code, these characters are Markdown's.
+    return "`".join(p if i % 2 else re.sub(r"([*<|])", r"\\\1", p) for i, p in enumerate(pieces))
+
+
+def item(label, thing):
+    text = summary(thing) if callable(thing) or isinstance(thing, property) else ""
+    return f"- `{label}{arguments(thing) if callable(thing) else ''}`" + (
+        f": {text}" if text else ""
+    )
+
+
+def members(kind, documented):
+    names = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith("amptutor") and (base is kind or base not in documented):
+            names |= dict.fromkeys([*vars(base).get("__annotations__", ()), *vars(base)])
+    names = [
+        name for name in names if not name.startswith("_") and name not in ("forward", "model_id")
+    ]
+    if kind is flow.Tensor:
+        refused = [name for name in names if "_refusing" in repr(getattr(kind, name))]
+        own = [name for name in names if name not in (*flow.__all__, *refused) or name == "bool"]
+        shared = ", ".join(f"`{name}`" for name in sorted(set(names) - {*own, *refused}))
+        return [*(item(n, getattr(kind, n)) for n in own), f"- As the functions above: {shared}"]
+    return [item(name, getattr(kind, name, None)) for name in names]
+
+
+def api_page():
+    lines = ["# API reference", "", f"{NOTICE} What is not listed here is private."]
+    modules = {name: importlib.import_module("amptutor" + name) for name in NAMESPACES}
+    classes = {
+        v for m in modules.values() for n in m.__all__ if inspect.isclass(v := getattr(m, n))
+    }
+    for name, module in modules.items():
+        lines += ["", f"## amptutor{name}", ""]
+        things = {n: v for n in module.__all__ if not inspect.ismodule(v := getattr(module, n))}
+        for label in sorted(things, key=lambda label: inspect.isclass(things[label])):
+            thing = things[label]
+            lines.append(
+                item(label, thing) if thing is not flow.DType else "- `DType`: a dtype's type"
+            )
+            if inspect.isclass(thing) and thing is not flow.DType:
+                lines += [f"  {line}" for line in members(thing, classes)]
+    lines += ["", "## What calls return"]
+    for title, path in RESULTS.items():
+        module, _, name = path.rpartition(".")
+        kind = getattr(importlib.import_module(f"amptutor.{module}"), name)
+        lines += ["", f"### {title}", "", *members(kind, classes)]
+    lines += [
+        "",
+        "See also [drawings](drawing.md), [reports](diagnosis.md) and [stages](graphs.md).",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def op_classes_page():
+    policies = {name: flow.amp.Policy.preset(name) for name in PRESETS}
+    rows = [["op type", *(f"`{name}`" for name in policies)], ["---"] * (len(policies) + 1)]
+    order = ["white", "black", "gray", "clear", "unlisted"]
+    for op in sorted(ops.BUILT_IN.values(), key=lambda op: (order.index(op.op_class), op.name)):
+        classes = (class_of(policy, op) for policy in policies.values())
+        rows.append([f"`{op.name}`", *("" if name == "unlisted" else name for name in classes)])
+    text = (
+        f"{NOTICE}\n\nAn empty cell means unlisted. Under `pytorch` and `paddle`, which decide op by op,\n"
+        "such an op takes the dtype of its widest input; elsewhere it stays float32.\n"
+        "[Concepts](concepts.md#coloring) explains the classes."
+    )
+    table = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join(["# Op classes", "", text, "", *table]) + "\n"
+
+
+PAGES = {"api.md": api_page, "op_classes.md": op_classes_page}
+
+if __name__ == "__main__":
+    for file, write in PAGES.items():
+        (DOCS / file).write_text(write(), encoding="utf-8")
