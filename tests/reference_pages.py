@@ -116,7 +116,8 @@ def op_classes_page():
         classes = (class_of(policy, op) for policy in policies.values())
         rows.append([f"`{op.name}`", *("" if name == "unlisted" else name for name in classes)])
     text = (
-        f"{NOTICE}\n\nAn empty cell means unlisted. Under `pytorch` and `paddle`, which decide op by op,\n"
+        f"{NOTICE}\n\nAn empty cell means unlisted. Under `pytorch` and `paddle`, "
+        "which decide op by op,\n"
         "such an op takes the dtype of its widest input; elsewhere it stays float32.\n"
         "[Concepts](concepts.md#coloring) explains the classes."
     )

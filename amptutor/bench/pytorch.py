@@ -91,7 +91,8 @@ def training(workload: Workload, *, half: str | None, captured: bool, device: st
 
 def _capturing(step: Callable[[], Any]) -> Callable[[], Any]:
     """The first call warms up, captures and returns the first loss. Later calls replay."""
-    graph, losses = torch.cuda.CUDAGraph(), []
+    graph = torch.cuda.CUDAGraph()
+    losses: list[Any] = []
 
     def replay() -> Any:
         if losses:

@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
         options.append("--allow-root")
     print("Choose Run > Run All Cells there. Press Ctrl+C here to stop.", flush=True)
     ours = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{HOW_TO}"]
-    LabApp.launch_instance(argv=[*ours, *options])
+    LabApp.launch_instance(argv=[*ours, *options])  # type: ignore[no-untyped-call]
     return 0
 
 

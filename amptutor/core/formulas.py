@@ -60,6 +60,8 @@ def prune(formula: Formula, wanted: Sequence[int] = (-1,)) -> tuple[Formula, lis
 
 def is_exact(formula: Formula, position: int, dtype: DType) -> bool:
     """Whether a step can only yield values of the half format `dtype`."""
+    if formula[position].arguments and formula[position].function not in (*_SELECTING, "take"):
+        return formula[position].function == f"round_{dtype}"
     exact: list[bool] = []
     for step in formula[: position + 1]:
         if step.function == "constant":

@@ -37,7 +37,7 @@ def _erfc(x: HostArray) -> HostArray:
     z = np.abs(x, dtype=np.float64)
     t = 1 / (1 + z / 2)
     tail = t * np.exp(np.polyval(ERFC_FIT, t) - z * z)
-    return np.where(x < 0, 2 - tail, tail).astype(np.float32)
+    return np.asarray(np.where(x < 0, 2 - tail, tail), dtype=np.float32)
 
 
 def _hash(key: HostArray, counter: HostArray) -> HostArray:

@@ -89,7 +89,7 @@ def plan_convolution(convolution: Convolution, kernel: Finished) -> list[Wave]:
     if computes == "result":
         weights = Matrices(Address(weight), filters * patch, line(patch, 1), line(filters, patch))
         product = Product(
-            groups, patches, weights, pixels, filters, bias and Address(bias), filters
+            groups, patches, weights, pixels, filters, Address(bias) if bias else None, filters
         )
     else:
         gradients = _transposed(Matrices(Address(result), filters, pixels, line(filters, 1)))

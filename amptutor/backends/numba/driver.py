@@ -7,8 +7,8 @@ Nobody waits for a helper that has claimed nothing, so a busy machine costs no m
 
 import ctypes
 import functools
-import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 
@@ -63,13 +63,9 @@ def driver() -> Callable[[int, int, int], None]:
 @functools.cache
 def relax_address() -> int:
     """The system's function by which a waiting thread gives way, or 0."""
-    try:
-        function = (
-            ctypes.windll.kernel32.SwitchToThread
-            if os.name == "nt"
-            else ctypes.CDLL(None).sched_yield
-        )
-    except (OSError, AttributeError):
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    elif (function := getattr(ctypes.CDLL(None), "sched_yield", None)) is None:
         return 0
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 

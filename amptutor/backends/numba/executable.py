@@ -152,6 +152,7 @@ class NumbaExecutable(Executable):
         storage = self._storage
         storage.take_inputs(inputs)
         threads = config.cpu_threads if self._is_long else 1
+        calls: list[Callable[[], object]]
         calls = self._with_helpers(threads) if threads > 1 else [self._alone]
         if storage.report is not None:
             values = np.empty_like(storage.report)

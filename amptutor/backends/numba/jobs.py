@@ -6,7 +6,7 @@ depend on shapes alone, so no result depends on the number of threads.
 
 import itertools
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from amptutor.backends.numba.native import Source
@@ -31,7 +31,7 @@ Argument = int | Address | HostArray | bytes
 class Job(NamedTuple):
     source: Source
     arguments: tuple[Argument, ...]
-    tasks: list[tuple[int, ...]]
+    tasks: Sequence[tuple[int, ...]]
     work: int
 
 

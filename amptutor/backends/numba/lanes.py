@@ -22,13 +22,13 @@ from amptutor.core.scalars import FUNCTIONS
 _INT32, _INT64 = ELEMENTS[int32], ELEMENTS[int64]
 
 
-class Lanes(types.Type):  # type: ignore[misc]
+class Lanes(types.Type):
     def __init__(self, element: DType, width: int) -> None:
         self.element, self.width = element, width
         super().__init__(name=f"Lanes({element}, {width})")
 
 
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
         super().__init__(manager, kind, ir.VectorType(ELEMENTS[kind.element], kind.width))
 
@@ -41,7 +41,7 @@ def define(returns: Callable[..., Any], emit: Callable[..., Any]) -> Any:
 
     def typer(typing_context: Any, *kinds: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            arguments = []
+            arguments: list[Any] = []
             for position, kind in enumerate(kinds):
                 value = builder.extract_value(packed[0], position)
                 if isinstance(kind, Lanes):
@@ -82,8 +82,8 @@ def _repeat(builder: Any, scalar: Any, width: int) -> Any:
 
 def _counting(builder: Any, width: int, start: Any, step: Any) -> Vector:
     numbers = Vector(builder, ir.Constant(ir.VectorType(_INT64, width), list(range(width))), int64)
-    start, step = (numbers.holding(_repeat(builder, value, width)) for value in (start, step))
-    return numbers * step + start
+    first, distance = (numbers.holding(_repeat(builder, value, width)) for value in (start, step))
+    return numbers * distance + first
 
 
 def _mask(builder: Any, width: int, live: Any) -> Any:

@@ -161,6 +161,7 @@ def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
     width = 32 if by_column and shape[axis] % 32 == 0 else _width(shape[axis])
     outputs, work = math.prod(shape[:kept]), _work(shape, formula)
     pieces = tasks_for(work)
+    parts: Sequence[tuple[int, ...]]
     if by_column:
         items, rows = (
             outputs // shape[axis] * ceil_divide(shape[axis], width),
@@ -237,5 +238,5 @@ def plan_scatter_add(kernel: ScatterAdd) -> Job:
         f"            store(slot, None, add_(splat_{dtype}(slot), splat_{dtype}({places[1]})))",
     ]
     work = 4 * outer * count * inner
-    tasks: list[tuple[int, ...]] = [*cut(outer, tasks_for(work))]
+    tasks = cut(outer, tasks_for(work))
     return Job(signature.source(body, 1), tuple(signature.arguments), tasks, work)

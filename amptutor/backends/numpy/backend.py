@@ -82,7 +82,7 @@ class NumpyBackend(Backend):
         arrays = dict(zip(schedule.inputs, inputs, strict=True))
         arrays.update((buffer, allocate(buffer)) for buffer in schedule.outputs)
         with np.errstate(all="ignore"):
-            for kernel in schedule.kernels:
+            for kernel in (part for whole in schedule.kernels for part in unfused(whole)):
                 arrays.update({b: allocate(b) for b in written(kernel) if b not in arrays})
                 bind(kernel, arrays)()
         if schedule.report is not None:

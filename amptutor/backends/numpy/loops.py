@@ -168,10 +168,12 @@ def bind_reduce(kernel: Reduce, arrays: Arrays) -> Launch:
     def reduce(values: Any, shape: Shape, target: HostArray) -> None:
         values = values if values.shape == shape else np.broadcast_to(values, shape)
         if exact or rounder:
-            total = combine.reduce(values, axes, exact, None, True).astype(target.dtype, copy=False)
+            total = combine.reduce(values, axes, exact, keepdims=True).astype(
+                target.dtype, copy=False
+            )
             target[...] = rounder(total) if rounder else total
         else:
-            combine.reduce(values, axes, None, target, True)
+            combine.reduce(values, axes, out=target, keepdims=True)
 
     def launch() -> None:
         reduce(evaluator.whole()[-1], shape, target)

@@ -66,7 +66,7 @@ class Storage:
         self.arrays.update(zip(schedule.state, state, strict=True))
         self.arrays.update((buffer, allocate(buffer)) for buffer in schedule.inputs)
         self.outputs = [self.arrays[buffer] for buffer in schedule.outputs]
-        self.report = schedule.report and self.arrays[schedule.report]
+        self.report = self.arrays[schedule.report] if schedule.report else None
         self._inputs = [(self.arrays[buffer], buffer.dtype) for buffer in schedule.inputs]
 
     def take_inputs(self, inputs: Sequence[HostArray]) -> None:

@@ -73,7 +73,7 @@ def _inline(producer: Map, user: Kernel) -> Map | Reduce | None:
     ((result, target),) = producer.stores
     if not isinstance(user, Map | Reduce):
         return None
-    value = prune(as_loaded(producer.formula, result, target.buffer))[0]
+    value = as_loaded(producer.formula, result, target.buffer)
     loads = {s for s in user.formula if s.operand and s.operand.buffer is target.buffer}
     if len(loads) > 1 or len(value) + len(user.formula) > LONGEST_FORMULA:
         return None
@@ -81,6 +81,10 @@ def _inline(producer: Map, user: Kernel) -> Map | Reduce | None:
     is_repeated = math.prod(user.shape) > target.buffer.size
     if load.function != "load" or load.operand is None or (is_repeated and len(value) > 1):
         return None
+    if isinstance(user, Map) and (user.shape, load.operand) == (producer.shape, target):
+        # The links of a chain already loop alike.
+        formula, moved = substitute(user.formula, {target: value})
+        return Map(user.shape, formula, tuple(Store(moved[s.step], s.target) for s in user.stores))
     loop = common_loop(user.shape, load.operand, producer.shape, target)
     if loop is None:
         return None

@@ -88,8 +88,8 @@ def substitute(formula: Formula, values: dict[Operand, Formula]) -> tuple[Formul
             if replace and step.function == "load" and step.operand in values:
                 moved.append(append(values[step.operand], replace=False)[-1])
                 continue
-            if step.arguments:
-                step = step._replace(arguments=tuple([moved[i] for i in step.arguments]))
+            if (arguments := tuple([moved[i] for i in step.arguments])) != step.arguments:
+                step = step._replace(arguments=arguments)
             moved.append(positions.setdefault(step, len(positions)))
         return moved
 
