@@ -72,6 +72,9 @@ def from_dlpack(source: Any) -> Tensor:
     if device_type not in (_HOST, _CUDA, _PINNED_HOST, _MANAGED):
         raise DeviceError(f"DLPack device type {device_type} is not supported. Move it to the CPU.")
     backend = CPU if device_type in (_HOST, _PINNED_HOST) else get_backend(f"cuda:{index}")
+    if backend is CPU and str(getattr(source, "dtype", "")) == "torch.bfloat16":
+        # NumPy takes no bfloat16 through DLPack. The way by float32 is exact.
+        return upload(np.from_dlpack(source.float()), dtypes.bfloat16)
     array, shape, dtype = backend.adopt(source)
     return tensors.Tensor._wrap(TensorType(tuple(shape), dtype), backend, array)
 

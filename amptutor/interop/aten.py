@@ -42,7 +42,7 @@ def _times(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
 
 
-def _div(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+def _div(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode != "trunc":
         return x // other if rounding_mode else x / other
     magnitude = abs(x) // abs(other)

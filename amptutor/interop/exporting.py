@@ -2,17 +2,18 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.fx.traceback import preserve_node_meta
 
 from amptutor.compiler.structure import unflatten
 from amptutor.core.dtypes import DType, TensorType
 from amptutor.core.errors import GraphError
 from amptutor.core.source import calling_line
-from amptutor.frontend import Tensor, conversion, tracing
+from amptutor.frontend import Tensor, conversion
 from amptutor.interop.outputs import Slot, map_results
 from amptutor.interop.recording import READ_DTYPE, Name, Recording, Step
 from amptutor.interop.watching import NOTE, Note, Watcher, our_dtype, their_dtype, without_autocast
@@ -29,31 +30,38 @@ def copy_tensor(tensor: Any, name: str) -> Tensor:
             f"{name} is a {tensor.layout} tensor of {tensor.dtype}, but amptutor has only dense "
             f"tensors of {', '.join(map(str, DType))}. Convert it first."
         )
-    with tracing.active(None):
-        return conversion.from_dlpack(tensor.detach().cpu().contiguous())
+    return conversion.from_dlpack(tensor.detach().cpu().contiguous())
+
+
+@dataclass
+class _Call:
+    """One call of the model, as a function from tensors to tensors, whatever it takes and gives."""
+
+    signature: Signature
+    watcher: Watcher
+    returned: Any = None
+    assigned: tuple[str, ...] = ()  # the buffers whose next values follow the results
+
+    def run(self, model: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        args, kwargs = unflatten(self.signature.structure, iter(tensors))
+        before = dict(model.named_buffers(remove_duplicate=False))
+        results: list[Any] = []
+        self.returned = map_results(
+            self.watcher.call(model, args, kwargs), lambda value: _as_slot(value, results)
+        )
+        # The export loses `self.buffer = value` in any module but the outermost.
+        after = dict(model.named_buffers(remove_duplicate=False))
+        self.assigned = tuple(p for p, old in before.items() if after.get(p, old) is not old)
+        return (*results, *(after[path] for path in self.assigned))
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """The model as a function from tensors to tensors, whatever it takes and returns."""
-
-    def __init__(self, model: Any, signature: Signature, watcher: Watcher) -> None:
+    def __init__(self, model: Any, call: _Call) -> None:
         super().__init__()
-        self.model = model
-        # The export undoes what forward assigns to attributes, so this one hides in a closure.
-        returned: list[Any] = []
-        self.returned = lambda: returned[-1]
-
-        def forward(*tensors: Any) -> tuple[Any, ...]:
-            results: list[Any] = []
-            args, kwargs = unflatten(signature.structure, iter(tensors))
-            result = watcher.call(self.model, args, kwargs)
-            returned.append(map_results(result, lambda value: _as_slot(value, results)))
-            return tuple(results)
-
-        self.flat_forward = forward
+        self.model, self.run = model, call.run
 
     def forward(self, *tensors: Any) -> Any:
-        return self.flat_forward(*tensors)
+        return self.run(self.model, tensors)
 
 
 def _as_slot(value: Any, results: list[Any]) -> Any:
@@ -140,6 +148,8 @@ class _Reader:
             problem = f"it makes a tensor of {value.dtype}"
         elif torch.is_tensor(value):
             problem = "its result is sparse, or has a shape that depends on values"
+        if "out" in kwargs:
+            problem = "the argument out= is not supported"
         modules = list(node.meta.get("nn_module_stack", {}).values())
         self.recording.steps.append(
             Step(
@@ -176,11 +186,11 @@ def _op_of(target: Any) -> tuple[str, bool]:
 def export(model: Any, signature: Signature) -> Recording:
     """Records `model` for one kind of call, in the train or eval mode that it is in."""
     watcher = Watcher()
-    flat = _Flat(model, signature, watcher)
+    call = _Call(signature, watcher)
     examples = tuple(torch.zeros(shape, dtype=their_dtype(d)) for shape, d in signature.types)
     try:
         with torch.enable_grad(), preserve_node_meta(), without_autocast(watcher.regions):
-            program = torch.export.export(flat, examples, strict=False)
+            program = torch.export.export(_Flat(model, call), examples, strict=False)
     except GraphError:
         raise
     except Exception as error:
@@ -206,11 +216,8 @@ def export(model: Any, signature: Signature) -> Recording:
             recording.constants[name] = copy_tensor(program.constants[spec.target], spec.target)
     outputs = reader.read(program.graph_module, inputs, "", True)
     by_path = {path: name for name, path in recording.state.items()}
-    for name, spec in zip(outputs, program.graph_signature.output_specs, strict=True):
-        if spec.kind == OutputKind.USER_OUTPUT:
-            recording.outputs.append(name)
-        elif spec.kind == OutputKind.BUFFER_MUTATION:
-            recording.updates[by_path[_path(spec.target)]] = name
-    recording.returned = flat.returned()
+    count = len(outputs) - len(call.assigned)
+    recording.outputs, recording.returned = list(outputs[:count]), call.returned
+    recording.updates = dict(zip([by_path[p] for p in call.assigned], outputs[count:], strict=True))
     resolve_writes(recording, reader.memories)
     return recording

@@ -46,7 +46,10 @@ class Playback:
             for name in set(names_in((step.args, step.kwargs))) - kept:
                 if last_use[name] is step:
                     del values[name]
-        outputs = [values[name] for name in recording.outputs]
+        # A buffer that is returned must not change afterwards.
+        outputs = [
+            values[n].clone() if n in recording.state else values[n] for n in recording.outputs
+        ]
         self.update([(values[name], values[new]) for name, new in recording.updates.items()])
         return outputs
 

@@ -21,7 +21,6 @@ from amptutor.core.source import Source
 from amptutor.interop.recording import Autocast, Caution
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool"}
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DType}
 NOTE = "amptutor"
@@ -60,11 +59,19 @@ def _is_torch(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_TORCH)
 
 
+def _interest(frame: FrameType) -> int:
+    """`self.linear1(x)` in a transformer layer says more than `F.linear(...)` in `Linear`."""
+    owner = frame.f_locals.get("self")
+    is_plumbing = frame.f_code.co_filename == torch.nn.modules.module.__file__
+    if is_plumbing or not isinstance(owner, torch.nn.Module):
+        return 0
+    return 2 if owner._modules and not isinstance(owner, torch.nn.Sequential) else 1
+
+
 def _model_line() -> Source:
     """The innermost line outside PyTorch; in a model made only of PyTorch's layers, theirs."""
     frames = list(_model_frames())
-    layers = (f for f in frames if f.f_code.co_filename.startswith(_LAYERS))
-    frame = next((f for f in frames if not _is_torch(f)), None) or next(layers, frames[0])
+    frame = next((f for f in frames if not _is_torch(f)), None) or max(frames, key=_interest)
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 

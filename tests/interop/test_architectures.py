@@ -70,6 +70,8 @@ def test_an_import_matches_pytorch(make, device):
     assert {op.module.removeprefix("model").lstrip(".") for op in plan.ops} <= {
         path for path, _ in model.named_modules()
     }
+    linears = [op.source.code for op in plan.ops if op.op == "linear"]
+    assert not any("F.linear(input" in code for code in linears)
     folder = "torch/nn/modules" if make is models.encoder_layer else "transformers"
     assert all(folder in op.source.file.replace("\\", "/") for op in plan.ops)
 

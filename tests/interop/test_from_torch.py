@@ -95,6 +95,32 @@ def test_other_shapes_arguments_and_modes_are_exported_again():
         imported(ids, keep=keep)
 
 
+class Average(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(2))
+
+    def forward(self, x):
+        before = self.mean
+        self.mean = 0.5 * self.mean + x
+        return before, self.mean
+
+
+def test_a_buffer_that_is_assigned_is_updated():
+    x = torch.ones(2)
+    imported = flow.from_torch(Average(), example_args=(x,))
+    graph = Inference(imported)
+    results = [imported(x), graph(x), imported(x)]
+    assert [(a[0].item(), b[0].item()) for a, b in results] == [(0, 1), (1, 1.5), (1.5, 1.75)]
+
+
+def test_a_bfloat16_model_stays_bfloat16():
+    model, x = nn.Linear(4, 2).bfloat16(), torch.randn(3, 4).bfloat16()
+    result = flow.from_torch(model, example_args=(x,))(x)
+    assert result.dtype is flow.bfloat16
+    assert_close(result.float(), model(x).float(), tolerance=1e-2)
+
+
 class Careful(nn.Module):
     def __init__(self):
         super().__init__()
