@@ -5,9 +5,6 @@ kernel combines their totals. The plan depends on shapes alone, so every GPU add
 """
 
 import math
-from typing import Any, Literal
-
-import numpy as np
 
 from amptutor.backends.cuda.formulas import SMALL_LOOP, Loop, indent, loads_of, pack_width, spell
 from amptutor.backends.cuda.launches import (
@@ -21,13 +18,10 @@ from amptutor.backends.cuda.launches import (
     next_power_of_two,
 )
 from amptutor.backends.cuda.maps import load, move_operands, plan_map
-from amptutor.core.dtypes import DType
+from amptutor.core.formulas import COMBINERS, identity
 from amptutor.core.primitives import Buffer, Map, Operand, Reduce, Store
 from amptutor.core.strides import dense_strides
 
-Combination = Literal["sum", "max", "min"]
-
-_SCALAR_FUNCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 _WANTED_BLOCKS = 512  # about four for each multiprocessor of an H100
 _TURNS = 4  # Each member of a team should have this many packs to load,
 _TURNS_WHEN_SPLIT = 16  # and this many before a second launch pays.
@@ -73,18 +67,6 @@ def _runs_along_outputs(kernel: Reduce) -> bool:
     if (largest := max(loads_of(kernel.formula), key=size, default=None)) is None:
         return False
     return 0 < largest.strides[kernel.kept - 1] < (largest.strides[-1] or math.inf)
-
-
-def _identity(function: Combination, dtype: DType) -> Any:
-    lowest: float
-    highest: float
-    if dtype.is_floating_point:
-        lowest, highest = -math.inf, math.inf
-    elif dtype.is_integer:
-        lowest, highest = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
-    else:
-        lowest, highest = False, True
-    return dtype.numpy.type({"sum": 0, "max": lowest, "min": highest}[function])
 
 
 def _plan(kernel: Reduce, *, may_split: bool) -> list[Launch]:
@@ -137,13 +119,13 @@ def _launch(
     add("Team", "team", team)
     add(index, "count", math.prod(loop.shape[:kept]))
     add(index, "length", math.prod(loop.shape[kept:]))
-    add(c_type, "identity", _identity(function, dtype))
+    add(c_type, "identity", identity(function, dtype))
     loop.evaluate(formula)
     loop.lanes.append(f"{total} = combine({total}, v{len(formula) - 1});")
     add(f"{stored}*", "out", Address(target.buffer, target.offset))
     add(index, "split_stride", math.prod(shape[:kept]))
     offset = (loop.lane_offset if has_lanes else loop.offset)("out", target)
-    combination = spell(_SCALAR_FUNCTIONS[function], dtype, ["a", "b"])
+    combination = spell(COMBINERS[function], dtype, ["a", "b"])
     body = [
         f"const auto combine = []({c_type} a, {c_type} b) -> {c_type} {{ return {combination}; }};",
         f"{index} item = blockIdx.x * static_cast<{index}>(team.per_block()) + team.number();",
