@@ -21,7 +21,7 @@ class CudaView:
 
     def __init__(self, plan: Plan, *, capability: tuple[int, int] = (8, 0)) -> None:
         compilation = plan._compilation
-        schedule = lower_and_fuse(compilation.program, compilation.setup.fusion)
+        schedule = lower_and_fuse(compilation.program, compilation.setup.fusion, in_place=True)
         self._schedule, self._capability = schedule, capability
         self.source, self.launches = describe_launches(schedule, capability)
         self.state_bytes = sum(map(size_in_bytes, schedule.state))

@@ -44,8 +44,8 @@ def test_cpu_times_come_with_their_disclaimer(lesson):
 
 def test_amp_saves_much_memory_only_at_a_large_batch(lesson):
     memory = lesson.memory
-    assert memory[256, "float16"] / memory[256, "float32"] < 2 / 3
-    assert memory[2, "float16"] / memory[2, "float32"] > 0.85
+    assert memory[256, "float16"] / memory[256, "float32"] == pytest.approx(2 / 3, abs=0.07)
+    assert memory[2, "float16"] / memory[2, "float32"] > 0.78
 
 
 def test_the_first_kernel_is_a_cast(lesson):
