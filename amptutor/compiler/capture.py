@@ -84,6 +84,14 @@ def _check_result(result: Structure, setup: Setup, trace: tracing.Trace) -> None
                 f"build returned a {type(value).__name__}. "
                 "Return tensors, alone or in tuples, lists and dicts."
             )
+    trained = set(setup.trained)
+    for name in trace.updates:
+        if trace.nodes[name].requires_grad and trace.bindings.tensors[name] in trained:
+            raise GraphError(
+                f"build writes to {name}, which the optimizer also updates, so one of the two "
+                "would be lost. Write to it between calls of the graph, or compute the changed "
+                "weight in forward without storing it."
+            )
     if setup.optimizations and not trace.losses:
         raise GraphError(
             "This graph has an optimizer, but build never calls backward. "

@@ -65,7 +65,7 @@ def compile_graph(
     bindings = start_bindings(setup, backend)
     program, result = capture(build, setup, arguments, input_types, bindings)
     program = done("traced", program)
-    warnings = _idle_parts(setup, program)
+    warnings = [*_idle_parts(setup, program), *_computed_outside(bindings)]
     program = done("pruned", drop_dead_nodes(program))
     coloring = color(program, setup.policy, setup.amp_dtype)
     program = done("colored", insert_casts(program, coloring))
@@ -80,6 +80,17 @@ def compile_graph(
     if setup.with_statistics:
         done("observed", append_statistics(program, bindings))
     return Compilation(setup, stages, coloring, bindings, result, (*warnings, *coloring.warnings))
+
+
+def _computed_outside(bindings: Bindings) -> list[str]:
+    """Such as `self.tied = self.weight.T` in `__init__`, which in PyTorch is a view."""
+    return [
+        f"build uses {name} ({tensor._type}), which was computed from trainable tensors outside "
+        "build. It is a constant: it does not follow them, and passes no gradient to them. "
+        "Compute it in forward or build, or store its .detach() if a constant is meant."
+        for name, tensor in bindings.tensors.items()
+        if not tensor.is_leaf
+    ]
 
 
 def _idle_parts(setup: Setup, program: Program) -> list[str]:

@@ -45,6 +45,7 @@ class Tensor(Methods):
         if not isinstance(source, Tensor):
             source = conversion.upload(conversion.host_array(source), dtypes.float32)
         source._check_real()
+        source._refuse_copy_in_build("Tensor(...)")
         source = source._snapshot()
         self._set_up(source._type, source._backend, source._array)
 
@@ -266,6 +267,11 @@ class Tensor(Methods):
                 f"values. Return it from build to get them.{locate()}"
             )
 
+    def _refuse_copy_in_build(self, how: str) -> None:
+        if self._is_state:
+            cure = "The copy would never change. Use .detach(), which follows it."
+            tracing.refuse_inside_build(f"{how} copied a parameter or a buffer", cure)
+
     def _read(self, how: str, cure: str = "Return the tensor from build instead.") -> HostArray:
         if self._trace is not None or self._is_state:
             tracing.refuse_inside_build(
@@ -311,6 +317,7 @@ class Tensor(Methods):
 
     def __dlpack__(self, **options: Any) -> Any:
         self._check_real()
+        self._refuse_copy_in_build("DLPack")
         return self._backend.export(self._array, self.shape, self.dtype, **options)
 
     def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
@@ -333,6 +340,7 @@ class Tensor(Methods):
         return f"tensor({', '.join(parts)})"
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        self._refuse_copy_in_build("deepcopy")
         twin = type(self).__new__(type(self))
         twin._set_up(self._type, self._backend, self._snapshot()._array)
         twin._node, twin._trace, twin._is_state = self._node, self._trace, self._is_state
@@ -372,7 +380,9 @@ class Tensor(Methods):
 
 def _rebinding(operator: str) -> Callable[[Tensor, Any], Any]:
     def method(self: Tensor, other: Any) -> Any:
-        if self._is_state and self._requires_grad and not is_grad_enabled():
+        # A buffer is a plain Tensor, and its module takes up the result of `self.count += 1`.
+        is_frozen = type(self) is not Tensor and not self._requires_grad
+        if self._is_state and (is_frozen or (self._requires_grad and not is_grad_enabled())):
             warn(
                 "An augmented assignment such as `p -= step` only rebinds the name, and leaves the "
                 "parameter as it was. Write p.copy_(p - step)."

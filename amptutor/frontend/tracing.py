@@ -95,6 +95,18 @@ def refuse_inside_build(what: str, cure: str) -> None:
         raise GraphError(f"{what} inside build. {cure}{locate()}")
 
 
+def refuse_carrying_over(name: str, old: object, new: object) -> None:
+    """For `self.total = self.total + x` on a plain attribute: each call would read the old one."""
+    trace = current.trace
+    is_traced = isinstance(new, tensors.Tensor) and new._trace is not None
+    if trace is not None and is_traced and id(old) in trace._names:
+        raise GraphError(
+            f"build reads the attribute {name} and then replaces it, but it runs only once, so no "
+            "call would see the new value. To carry a value from call to call, make it a module's "
+            f"buffer with register_buffer. Otherwise use a local variable.{locate()}"
+        )
+
+
 @dataclass
 class Bindings:
     """The real tensors behind a program's nodes. All passes of one compilation share it."""
@@ -178,6 +190,13 @@ class Trace:
             return tensor
         tensor._check_real()
         leaf = self.bind(tensor)
+        # One leaf stands for all uses, so it cannot be trainable for some and frozen for others.
+        is_toggled = tensor._is_state and tensor.requires_grad != leaf.requires_grad
+        if is_toggled and self.stamp is None and is_grad_enabled():
+            raise GraphError(
+                f"requires_grad of {leaf._name} changed between two of its uses in build. Use its "
+                f".detach() where it should be frozen, or give each loss its own graph.{locate()}"
+            )
         return self.updates.get(leaf._name, leaf)
 
     def add(

@@ -30,6 +30,19 @@ def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or conversion.is_foreign(value)
 
 
+def _check_fits(name: str, buffer: Tensor, value: Tensor) -> None:
+    """Eager code replaces a buffer by a value of another type. A graph has bound its memory."""
+    is_truncated = not buffer.is_floating_point() and (
+        value.is_floating_point()
+        or (buffer.dtype is dtypes.boolean and value.dtype != buffer.dtype)
+    )
+    if is_truncated or value.shape != buffer.shape:
+        tracing.refuse_inside_build(
+            f"The buffer {name} ({buffer._type}) was assigned a {value._type}",
+            "In a graph a buffer keeps its shape and dtype. Register it with those of this value.",
+        )
+
+
 class Module:
     """Subclass it, assign layers and parameters in `__init__`, and write `forward`.
 
@@ -61,9 +74,11 @@ class Module:
             if name in self.__dict__.get("_buffers", ()):
                 # So `self.count += 1` works, eagerly and in a graph.
                 if old is not None and (tracing.current.trace or old._type == value._type):
+                    _check_fits(name, old, value)
                     state.write([(old, value)])
                     return
                 value = state.make_state(value._snapshot())
+            tracing.refuse_carrying_over(name, old, value)
         object.__setattr__(self, name, value)
         if old is not value:
             revision.bump()

@@ -68,7 +68,12 @@ class Graph:
             raise TypeError(f"{name} must be an amptutor module.{conversion.pytorch_hint(value)}")
         if name in ("config", "training", "device", "grad_scaler", "is_compiled"):
             raise GraphError(f"nn.Graph uses the name {name!r}. Give your attribute another one.")
+        tracing.refuse_carrying_over(name, self.__dict__.get(name), value)
         object.__setattr__(self, name, value)
+        revision.bump()
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
         revision.bump()
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
@@ -112,7 +117,7 @@ class Graph:
             )
         if lr_sch is not None:
             lr_sch._take_charge()
-            lr_sch._drivers.append(weakref.ref(self))
+            optim._drivers.append(weakref.ref(self))
         self._parts.optimizations.append(Optimization(optim, lr_sch is not None))
         revision.bump()
 

@@ -37,6 +37,13 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+def refuse_reading_rate() -> None:
+    tracing.refuse_inside_build(
+        "A rate was read",
+        "It would stay at this first value. Read it between calls, or from a step hook's event.",
+    )
+
+
 class ParamGroup(MutableMapping[str, Any]):
     """Reading "lr" gives the next update's rate. Writing it sets the base that a schedule scales.
 
@@ -57,7 +64,8 @@ class ParamGroup(MutableMapping[str, Any]):
         if key == "params":
             return list(self.params)
         if key == "lr":
-            with tracing.active(None):
+            refuse_reading_rate()
+            with tracing.outside_regions():
                 return float(self._optimizer._rate(self).item())
         return self.settings[key] if key in self.settings else self.extras[key]
 
@@ -92,5 +100,6 @@ class ParamGroup(MutableMapping[str, Any]):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{key}={self[key]!r}" for key in self if key != "params")
+        with tracing.active(None):  # Printing is harmless, also inside `build`.
+            shown = ", ".join(f"{key}={self[key]!r}" for key in self if key != "params")
         return f"<{len(self.params)} parameters: {shown}>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ class Optimizer(ABC):
         self.defaults = {**defaults, "clip_grad_max_norm": None, "clip_grad_norm_type": 2.0}
         self.param_groups: list[ParamGroup] = []
         self._schedule: LRScheduler | None = None
+        self._drivers: list[weakref.ref[Any]] = []  # the graphs that advance that schedule
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
             raise TypeError(

@@ -6,7 +6,6 @@ holds the schedule simply by not advancing t.
 
 from __future__ import annotations
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from amptutor.core import revision
 from amptutor.core.dtypes import float64, int64
 from amptutor.core.errors import CheckpointError, GraphError
 from amptutor.frontend import Tensor, state, tracing
-from amptutor.optim.groups import ParamGroup
+from amptutor.optim.groups import ParamGroup, refuse_reading_rate
 from amptutor.optim.optimizer import Optimizer
 
 
@@ -31,7 +30,6 @@ class LRScheduler(ABC):
             raise TypeError(f"Expected an optimizer, but got {type(optimizer).__name__}.")
         self.optimizer = optimizer
         self._position = state.variable(0, int64)
-        self._drivers: list[weakref.ref[Any]] = []
         self._take_charge()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -68,12 +66,13 @@ class LRScheduler(ABC):
 
     def get_last_lr(self) -> list[float]:
         """Each group's rate for the next update."""
-        with tracing.active(None):
+        refuse_reading_rate()
+        with tracing.outside_regions():
             return [self._current_rate(group).item() for group in self.optimizer.param_groups]
 
     def step(self) -> None:
         """Advances t by one."""
-        if tracing.current.trace is not None or any(graph() for graph in self._drivers):
+        if tracing.current.trace is not None or any(graph() for graph in self.optimizer._drivers):
             raise GraphError(
                 "A graph advances its scheduler by itself, once for each applied update. Pass it "
                 "to add_optimizer as lr_sch, and remove the call of step(). To step it by hand "

@@ -17,8 +17,9 @@ from amptutor.compiler.stage import Stage
 from amptutor.compiler.structure import unflatten
 from amptutor.core import revision
 from amptutor.core.dtypes import HostArray
+from amptutor.core.errors import GraphError
 from amptutor.core.program import Program
-from amptutor.core.source import warn
+from amptutor.core.source import locate, warn
 from amptutor.frontend import Tensor, tracing
 from amptutor.layers.module import Module
 from amptutor.runtime.events import EventQueue, Hook, ReportLayout
@@ -82,6 +83,8 @@ class Executor:
     def call(self, graph: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature, data = read_arguments(args, kwargs)
         with self.lock:
+            if trainable := [v for v in data if isinstance(v, Tensor) and v.requires_grad]:
+                _refuse_trained_inputs(trainable, graph._setup())
             step = self._step_for(graph, signature, data)
             events, backend = self.events, step.backend
             arrays = step.executable.launch(arrays_for(backend, data), events.reports, step.layout)
@@ -192,6 +195,15 @@ class Executor:
             changed = first_difference(self.latest.fingerprint, fingerprint) or "the device"
             cause = f"{changed} keeps changing. Keep a changing value in a buffer or an input"
         warn(f"This graph compiles again on call after call, which is slow: {cause}.")
+
+
+def _refuse_trained_inputs(inputs: list[Tensor], setup: Setup) -> None:
+    if not set(setup.trained).isdisjoint(inputs):
+        raise GraphError(
+            "An input of this call is one of the optimizer's parameters. Inputs are data and get "
+            "no gradient, so it would not be trained. Assign it to the graph in __init__ and use "
+            f"that in build, or pass its .detach().{locate()}"
+        )
 
 
 def _backend_of(data: list[Tensor | HostArray]) -> Backend:

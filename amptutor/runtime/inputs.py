@@ -25,7 +25,8 @@ def _as_data(value: Any) -> Tensor | HostArray | None:
         return np.asarray(value)
     if isinstance(value, list):
         is_container = any(isinstance(v, dict) or hasattr(v, "requires_grad") for v in value)
-        is_ragged = len({v.shape for v in value if isinstance(v, np.ndarray)}) > 1
+        # Stacked, the labels of a pair [x, y] would become floats.
+        is_ragged = len({(v.shape, v.dtype.kind) for v in value if isinstance(v, np.ndarray)}) > 1
         return None if is_container or is_ragged else conversion.host_array(value)
     if conversion.is_foreign(value):
         return conversion.from_dlpack(value)
