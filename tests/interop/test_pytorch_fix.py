@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import amptutor as flow
+from amptutor.interop.pytorch_fix import pytorch_code
 from tests.interop.comparing import Inference
 
 pytestmark = pytest.mark.filterwarnings("error:Under torch.autocast")
@@ -88,3 +89,21 @@ def test_the_scale_cures_the_gradients_in_pytorch():
     exec(report.fix.other_code["PyTorch"].replace('"cuda"', '"cpu"'), variables)
     assert not is_finite(torch.amp.GradScaler("cpu", init_scale=65536.0))
     assert is_finite(variables["scaler"])
+
+
+class Outside(Inference):
+    def build(self, x):
+        y = self.model(x)
+        return y @ y.T
+
+
+def test_a_dtype_and_ops_outside_the_model_are_given_too():
+    model, x = nn.Linear(2, 2), torch.full((2, 2), 3e5)
+    plan = Outside(flow.from_torch(model, example_args=(x,))).explain(x)
+    policy = flow.amp.Policy.preset("pytorch").replace(keep_fp32=["matmul_0"])
+    code = pytorch_code([plan._compilation], policy, dtype=flow.bfloat16, scale=None)["PyTorch"]
+    assert "# Outside the model" in code and "matmul in: return y @ y.T" in code
+    variables = {}
+    exec(code.replace('"cuda"', '"cpu"'), variables)
+    with variables["autocast"]:
+        assert model(x).dtype is torch.bfloat16 and model(x).isfinite().all()
