@@ -18,18 +18,13 @@ from amptutor.backends.cuda.launches import (
     ceil_divide,
 )
 from amptutor.core.dtypes import Shape
-from amptutor.core.primitives import Buffer, Formula, Map, Operand, Step, Store
+from amptutor.core.formulas import move_operands
+from amptutor.core.primitives import Buffer, Map, Operand, Step, Store
 from amptutor.core.strides import dense_strides
 
 # From this length on, a vector is worth a second launch for the elements beyond its last pack.
 _LONG_VECTOR = 1 << 16
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-
-
-def move_operands(formula: Formula, move: Callable[[Operand], Operand]) -> Formula:
-    return tuple(
-        step._replace(operand=move(step.operand)) if step.operand else step for step in formula
-    )
 
 
 def load(operand: Operand) -> Step:

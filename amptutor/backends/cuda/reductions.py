@@ -17,8 +17,8 @@ from amptutor.backends.cuda.launches import (
     ceil_divide,
     next_power_of_two,
 )
-from amptutor.backends.cuda.maps import load, move_operands, plan_map
-from amptutor.core.formulas import COMBINERS, identity
+from amptutor.backends.cuda.maps import load, plan_map
+from amptutor.core.formulas import COMBINERS, identity, move_operands
 from amptutor.core.primitives import Buffer, Map, Operand, Reduce, Store
 from amptutor.core.strides import dense_strides
 
