@@ -15,6 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from amptutor.analysis.replaying import widened
 from amptutor.backends.base import Report
 from amptutor.compiler.binding import bound_arrays
 from amptutor.core.contractions import scatter_add
@@ -123,19 +124,11 @@ def _count(x: Lazy) -> Lazy:
 _COUNT = Op("count_magnitudes", _count, dtype=lambda call: float64)
 
 
-def _widened(node: Node) -> Node:
-    def wide(value: Any) -> Any:
-        return value.compute if isinstance(value, DType) else value
-
-    attributes = tuple((name, wide(value)) for name, value in node.attributes)
-    return node._replace(type=TensorType(node.shape, node.dtype.compute), attributes=attributes)
-
-
 def _counting(program: Program, names: Collection[str]) -> Program:
     """The program in float32, with no updates, and with the counts of `names` as its outputs."""
     nodes, outputs = [], []
     for node in program.nodes:
-        nodes.append(_widened(node))
+        nodes.append(widened(node))
         if node.name in names:  # Counted at once, so that the tensor need not be kept.
             outputs.append(f"{node.name}\0counts")
             kind = TensorType((_NONFINITE + 1,), float64)

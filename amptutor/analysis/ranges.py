@@ -1,23 +1,21 @@
 """One step's activations and gradients, layer by layer, against the range of a half format."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import color
 from amptutor.analysis.magnitudes import HIGHEST, LOWEST, Magnitudes, replay_magnitudes
+from amptutor.analysis.replaying import micro_batches
 from amptutor.backends import CPU
 from amptutor.compiler.binding import model_backend, start_bindings
 from amptutor.compiler.capture import capture
 from amptutor.compiler.gradients import differentiate
-from amptutor.core.dtypes import DType, HostArray, float16
+from amptutor.core.dtypes import DType, float16
 from amptutor.core.program import INPUT, OUTPUT, PARAMETER, Node, Program, drop_dead_nodes
-from amptutor.frontend import Tensor
 from amptutor.nn import Graph
 from amptutor.runtime.inputs import check_signature, read_arguments
 
@@ -102,7 +100,7 @@ def measure_ranges(graph: Graph, *inputs: Any, **keyword_inputs: Any) -> Ranges:
             program, parts = differentiate(program, setup, bindings), setup.accumulation_steps
         holders = _holders(program)
         names = {node.name for nodes in holders.values() for node in nodes}
-        counted = replay_magnitudes(program, bindings, _micro_batches(data, parts), names)
+        counted = replay_magnitudes(program, bindings, micro_batches(data, parts), names)
         loss_scale = actual.scaler.get_scale() if actual.scaler and setup.optimizations else 1.0
 
     values: defaultdict[str, dict[str, Values]] = defaultdict(dict)
@@ -111,12 +109,6 @@ def measure_ranges(graph: Graph, *inputs: Any, **keyword_inputs: Any) -> Ranges:
         values[layer][kind] = Values(magnitudes, nodes[0].dtype.is_half)
     layers = tuple(Layer(n.name, values[n.name]) for n in program.nodes if n.name in values)
     return Ranges(layers, dtype, actual.amp_dtype is not None, loss_scale)
-
-
-def _micro_batches(data: Sequence[Tensor | HostArray], parts: int) -> list[list[HostArray]]:
-    arrays = [value.numpy() if isinstance(value, Tensor) else value for value in data]
-    pieces = [np.split(array, parts) if array.ndim else [array] * parts for array in arrays]
-    return [[piece[part] for piece in pieces] for part in range(parts)]
 
 
 def _holders(program: Program) -> dict[tuple[str, str], list[Node]]:

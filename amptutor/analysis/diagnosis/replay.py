@@ -19,6 +19,7 @@ from amptutor.amp.coloring import color
 from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import StaticGradScaler
 from amptutor.analysis.diagnosis.twin import TWIN_SCALE, Comparison, Pair, half_copy, pair_with_twin
+from amptutor.analysis.replaying import micro_batches
 from amptutor.analysis.static_warnings import VIEWS
 from amptutor.backends import CPU
 from amptutor.backends.base import DeviceArray, Executable, Report
@@ -193,11 +194,9 @@ class Replayer:
         parts = self.setup.accumulation_steps if self.is_training else 1
         if parts == 1:
             return [Batch(number, signature, data, calls)]
-        arrays = [value.numpy() if isinstance(value, Tensor) else value for value in data]
-        pieces = [np.split(array, parts) if array.ndim else [array] * parts for array in arrays]
         return [
-            Batch(number, signature, [piece[part] for piece in pieces], calls * parts + part)
-            for part in range(parts)
+            Batch(number, signature, [*arrays], step)
+            for step, arrays in enumerate(micro_batches(data, parts), start=calls * parts)
         ]
 
     def variant(self, batch: Batch, settings: Settings) -> Variant:

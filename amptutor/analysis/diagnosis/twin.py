@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 
+from amptutor.analysis.replaying import widened
 from amptutor.backends.base import Backend, DeviceArray
 from amptutor.core.dtypes import DType, HostArray, TensorType, float32, float64
 from amptutor.core.lazy import Lazy, where
@@ -146,11 +147,11 @@ def _partner(node: Node, partners: dict[str, str], scale: str | None) -> Node | 
     inputs = tuple(partners[name] for name in node.inputs)
     if inputs == node.inputs and not node.dtype.is_half:
         return None
-    name, kind = f"{node.name}\0twin", TensorType(node.shape, node.dtype.compute)
+    name, wide = f"{node.name}\0twin", widened(node)
     if node.definition is None:
-        return Node(name, "cast", kind, (node.name,), casts.cast, ("x",), (("dtype", float32),))
-    attributes = tuple((k, v.compute if isinstance(v, DType) else v) for k, v in node.attributes)
-    return node._replace(name=name, type=kind, inputs=inputs, attributes=attributes)
+        attributes = (("dtype", float32),)
+        return Node(name, "cast", wide.type, (node.name,), casts.cast, ("x",), attributes)
+    return wide._replace(name=name, inputs=inputs)
 
 
 def _repeats_its_input(node: Node, program: Program) -> bool:
