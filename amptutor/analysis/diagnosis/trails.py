@@ -26,9 +26,8 @@ class Tolerance(NamedTuple):
 TOLERANCES = {float16: Tolerance(2.0**-11, 5e-3, 3e-2), bfloat16: Tolerance(2.0**-8, 4e-2, 0.2)}
 # An op that multiplies the error by this much has lost precision, and not just added its rounding.
 JUMP = 8.0
-# These give an infinite input the value that they give a huge one.
+# These give an infinite input the value that they give a huge one, and have a bounded slope.
 _SATURATING = {"softmax", "logsumexp", "exp", "tanh", "sigmoid", "relu", "cross_entropy"}
-_SATURATING |= {"scaled_dot_product_attention"}
 # Their inputs count by their size: a tiny term may be all noise, and change nothing.
 _SUMMING = {"add", "sub", "cat", "stack"}
 
@@ -116,15 +115,34 @@ def sources(replay: Replay, starts: Iterable[str], *, in_twin: bool = False) -> 
     return [node.name for node in found]
 
 
+def _only_rounding_shows(node: Node, tensor: Comparison, source: Comparison, size: int) -> bool:
+    """Whether the error in a saturating op's finite inputs is enough to explain its own.
+
+    If not, an inf stands where the twin has a moderate number, as after `tanh(scores / 1e5)`.
+    """
+    slope = {"exp": max(tensor.peak, tensor.own_max), "cross_entropy": math.sqrt(size)}
+    explained = slope.get(node.op, 1.0) * math.sqrt(source.error_squares)
+    return math.sqrt(tensor.error_squares) <= 3 * explained
+
+
 def harmful_absorbers(replay: Replay, starts: Iterable[str]) -> dict[str, list[str]]:
     """The ops before `starts` that turn an inf into a finite, wrong number, with those inputs."""
     limit, found = tolerance(replay).output, {}
     for node in ancestors(replay.program, starts, lambda node: node.inputs):
         tensor = replay.tensors.get(node.name)
-        if tensor is None or tensor.has_faults or node.op in _SATURATING:
+        if tensor is None or tensor.has_faults:
             continue
         inputs = {name: replay.tensors[name] for name in replay.compared_inputs(node.name)}
         bad = [name for name, source in inputs.items() if source.has_faults]
+        if node.op == "scaled_dot_product_attention":
+            continue  # An inf that it absorbs is a mask.
+        if node.op in _SATURATING:
+            nodes = replay.program.by_name
+            bad = [
+                name
+                for name in bad
+                if not _only_rounding_shows(node, tensor, inputs[name], nodes[name].type.size)
+            ]
         if bad and tensor.error > max(limit, *(3 * source.error for source in inputs.values())):
             found[node.name] = bad
     return found

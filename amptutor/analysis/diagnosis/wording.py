@@ -69,15 +69,26 @@ def _bad_leaves(replay: Replay, node: Node) -> list[str]:
     return sentences
 
 
+def _suspects(node: Node, value: float) -> str:
+    """What usually lies behind an inf or NaN that this op makes even in float32."""
+    if node.phase == "forward":
+        if node.op in ("masked_fill", "where") and value == -math.inf:
+            return "If that is a mask, look for a row that it hides entirely, or a product with 0."
+        if node.op in ("cross_entropy", "nll_loss") and math.isnan(value):
+            return "Look for a batch in which every target is ignored: its mean is 0 / 0."
+    return (
+        "Look for a division by zero, a log or root of zero or less, or values that outgrow "
+        "float32, as they do when a learning rate is too high."
+    )
+
+
 def _not_amp(finding: Finding) -> list[str]:
     replay, cause = finding.replay, finding.causes[0]
     assert finding.victim is not None
     node, tensor = replay.program.by_name[cause], replay.tensors[cause]
     value = tensor.twin_max if tensor.twin_is_wild else tensor.twin_min
     made = f"In float32, {_subject(replay, cause)} makes {'NaN' if math.isnan(value) else value}"
-    first = _bad_leaves(replay, node) or [
-        f"{made} from finite inputs. Look for a division by zero, or a log or root of zero or less."
-    ]
+    first = _bad_leaves(replay, node) or [f"{made} from finite inputs. {_suspects(node, value)}"]
     return [*first, f"It reaches {_subject(replay, finding.victim)} with or without AMP."]
 
 
@@ -90,8 +101,9 @@ def _overflow(replay: Replay, name: str) -> list[str]:
         f"{counted(node.type.size, 'value')} became inf or NaN."
     )
     if peak > limit:
-        true = f"In float32 they reach {number(max(tensor.high, tensor.low, key=abs))}"
-        scaled = f", or {number(peak)} at a scale of {scale_text(scale)}" if scale != 1 else ""
+        extreme = max(tensor.high, tensor.low, key=abs)
+        true = f"In float32 they reach {number(extreme)}"
+        scaled = f", or {number(extreme * scale)} at a scale of {scale_text(scale)}" * (scale != 1)
         return [made, f"{true}{scaled}, and {node.dtype} ends at {number(limit)}."]
     return [
         made,

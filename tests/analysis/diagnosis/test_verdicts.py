@@ -179,6 +179,59 @@ def test_scores_that_overflow_beside_a_mask_are_blamed(device):
     diagnosed(graph, SQUARE * 200, CAUSAL, verdict="forward_overflow", culprit="matmul_0")
 
 
+@pytest.mark.parametrize("policy", ["default", "pytorch"])
+@pytest.mark.parametrize(
+    "squash",
+    [
+        pytest.param(lambda s: s.tanh(), id="tanh"),
+        pytest.param(lambda s: s.sigmoid(), id="sigmoid"),
+        pytest.param(lambda s: (2 - s).relu(), id="relu"),
+        pytest.param(lambda s: (-s).exp(), id="exp"),
+        pytest.param(lambda s: (-s).softmax(dim=-1), id="softmax"),
+        pytest.param(lambda s: (-s).logsumexp(dim=-1), id="logsumexp"),
+        pytest.param(lambda s: nn.functional.cross_entropy(-s, s.argmin(dim=-1)), id="loss"),
+    ],
+)
+def test_an_inf_is_blamed_if_it_saturates_what_float32_does_not(squash, policy, device):
+    w = floats([[300, 101.3]])
+    graph = inference(lambda m, x: squash(x @ m.w / 60_000), device, policy=policy, w=w)
+    report = diagnosed(graph, floats([[300]]), verdict="forward_overflow", culprit="matmul_0")
+    assert "they reach 90,000" in report.evidence[1] and "no NaN shows" in report.evidence[2]
+
+
+def test_a_mask_is_not_blamed_for_scores_that_were_rounded(device):
+    def attend(model, x, hidden):
+        return (x @ model.w).masked_fill(hidden, -1e9).softmax(dim=-1)
+
+    graph = inference(attend, device, policy="all_half", w=floats([[2049, 2048, 0]]))
+    report = flow.diagnose(graph, floats([[1]]), np.array([[False, False, True]]))
+    assert report.verdict == "precision_loss"
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit", "advice"),
+    [
+        (lambda x: (x * 100).exp(), "exp_0", "outgrow float32"),
+        (lambda x: x.masked_fill(x > 0, -math.inf).softmax(dim=-1), "masked_fill_0", "a row"),
+        (
+            lambda x: nn.functional.cross_entropy(x, x.argmin(dim=-1), ignore_index=0),
+            "cross_entropy_0",
+            "every target is ignored",
+        ),
+    ],
+)
+def test_trouble_in_float32_gets_advice_that_fits(function, culprit, advice, device):
+    graph = inference(lambda m, x: function(x), device)
+    report = diagnosed(graph, floats([[1, 2]]), verdict="not_amp", culprit=culprit)
+    assert advice in report.evidence[0]
+
+
+def test_a_scaled_gradient_keeps_its_sign(device):
+    graph = training(lambda m, x: (x @ m.w).sum() * -3, device, scaler=GradScaler(), w=[[1.0]])
+    report = diagnosed(graph, floats([[1]]), verdict="scale_too_high", culprit="matmul_0")
+    assert "reach -3, or -196,608 at a scale of 2^16" in report.evidence[2]
+
+
 def test_masked_scores_may_be_the_output(device):
     graph = inference(lambda m, x, hidden: (x @ x).masked_fill(hidden, -math.inf), device)
     diagnosed(graph, SQUARE, CAUSAL, verdict="healthy", culprit=None)
