@@ -84,7 +84,7 @@ def _kept_for_backward(program: Program, owners: dict[str, Node]) -> set[str]:
 def _most_alive(program: Program, owners: dict[str, Node], counted: set[str]) -> int:
     last_use = {owners[name].name: node.name for node in program.nodes for name in node.inputs}
     for name in program.outputs:
-        last_use.pop(owners[name].name)
+        last_use.pop(owners[name].name, None)  # Several outputs may view one value.
     alive = most = 0
     for node in program.nodes:
         alive += _size(node) * (node.name in counted)

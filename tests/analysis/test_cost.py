@@ -36,6 +36,12 @@ def test_inference_holds_what_is_alive_at_once_and_amp_need_not_be_on():
     assert cost.with_amp.activations == 1.5 * KIB  # at either cast
 
 
+@pytest.mark.parametrize("views", [lambda y: (y, y), lambda y: (y, y[0]), lambda y: y.chunk(2)])
+def test_outputs_that_share_memory_count_once(views):
+    cost = FunctionGraph(lambda x: views(x @ x)).explain(np.eye(16)).cost()
+    assert cost.without_amp.activations == 2 * KIB
+
+
 @pytest.mark.slow
 def test_resnet50_activations_in_float16_are_at_most_55_percent():
     from amptutor.compiler.fusion import lower_and_fuse
