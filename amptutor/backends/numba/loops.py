@@ -17,7 +17,7 @@ from amptutor.backends.numba.jobs import (
     itemsize,
     tasks_for,
 )
-from amptutor.core.dtypes import Shape
+from amptutor.core.dtypes import DType, Shape
 from amptutor.core.formulas import COMBINERS, identity, is_exact, move_operands
 from amptutor.core.primitives import Buffer, Formula, Map, Operand, Reduce, ScatterAdd, Step
 from amptutor.core.strides import dense_strides
@@ -84,12 +84,25 @@ class _Loop:
             varies = step.function == "take" or (step.operand and any(step.operand.strides))
             is_uniform.append(not varies and all(is_uniform[i] for i in step.arguments))
             lines = self.once if is_uniform[-1] else self.lines
-            lines.append(f"v{position} = {self._spell(step)}")
+            lines.append(f"v{position} = {self._spell(step, formula)}")
 
-    def _spell(self, step: Step) -> str:
+    def _constant(self, value: int, dtype: DType) -> str:
+        return f"splat_{dtype}({self.signature.slot(np.array(value, dtype.numpy).tobytes())})"
+
+    def _truncated(self, value: str, real: DType, whole: DType) -> str:
+        """NaN and what is out of range become the lowest integer, as on CUDA and NumPy on x86."""
+        lowest = np.iinfo(whole.numpy).min
+        fits = f"less_(absolute_({value}), {self._constant(-lowest, real)})"
+        return f"where_({fits}, to_{whole}({value}), {self._constant(lowest, whole)})"
+
+    def _spell(self, step: Step, formula: Formula) -> str:
         arguments = ", ".join(f"v{i}" for i in step.arguments)
         if step.function == "constant":
             return f"splat_{step.dtype}({self.signature.slot(step.bits)})"
+        if step.function == "convert" and step.dtype.is_integer:
+            given = formula[step.arguments[0]].dtype
+            if given.is_floating_point:
+                return self._truncated(arguments, given, step.dtype)
         if step.operand is None:
             function = f"to_{step.dtype}" if step.function == "convert" else f"{step.function}_"
             return f"{function}({arguments})"

@@ -80,6 +80,24 @@ def on_both(function, *inputs):
     return zip(*results, strict=True)
 
 
+@pytest.mark.parametrize("real", [flow.float32, pytest.param(flow.float64, marks=slow)])
+def test_what_no_integer_holds_becomes_the_lowest(real):
+    """A NaN that became 0 would pass for a label."""
+    flow.config.cpu_kernels = "numba"
+    x = flow.tensor([-2.5, 2.0**31 - 128, 2.0**31, 2.0**63, np.nan, np.inf, -np.inf], dtype=real)
+    narrow, wide = FunctionGraph(lambda x: (x.int(), x.long()))(x)
+    assert narrow.tolist() == [-2, 2**31 - 128] + [-(2**31)] * 5
+    assert wide.tolist() == [-2, 2**31 - 128, 2**31] + [-(2**63)] * 4
+
+
+@slow
+def test_products_in_the_tiles_of_a_processor_without_avx_512(monkeypatch):
+    monkeypatch.setattr("amptutor.backends.numba.products.has_wide_registers", lambda: False)
+    a, b, c = (np.round(normal(*shape)) for shape in ((801, 1100), (27, 1100), (801, 5)))
+    for ours, expected in on_both(lambda a, b, c: (a @ b.T, a.T @ c), a, b, c):
+        np.testing.assert_array_equal(ours, expected)
+
+
 @pytest.mark.parametrize(
     "shape",
     [(3, 700, 37), pytest.param((2, 3000, 64), marks=slow), pytest.param((5, 3, 2), marks=slow)],
