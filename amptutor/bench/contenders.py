@@ -30,7 +30,8 @@ def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contend
             return None
         import cupy
 
-        return int(cupy.get_default_memory_pool().total_bytes())
+        with cupy.cuda.Device(get_backend(device).dlpack_device()[1]):  # Each has its own pool.
+            return int(cupy.get_default_memory_pool().total_bytes())
 
     return Contender(step, describe, device_bytes)
 

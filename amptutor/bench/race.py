@@ -84,9 +84,13 @@ def _ask(connection: Connection, entry: Entry, count: int | None) -> Any:
     return answer
 
 
-def check_agreement(entries: Sequence[Entry], firsts: Sequence[FirstStep]) -> None:
+def check_agreement(entries: Sequence[Entry], firsts: Sequence[FirstStep], device: str) -> None:
+    # From sm_80 on, PyTorch's float32 convolutions use TF32, which has only float16's digits.
+    may_use_tf32 = device != "cpu" and entries[0].library == "PyTorch"
+    least = _TOLERANCES["float16" if may_use_tf32 else "float32"]
     for entry, first in zip(entries, firsts, strict=True):
-        if not math.isclose(first.result, firsts[0].result, rel_tol=_TOLERANCES[entry.dtype]):
+        tolerance = max(least, _TOLERANCES[entry.dtype])
+        if not math.isclose(first.result, firsts[0].result, rel_tol=tolerance):
             raise BenchmarkError(
                 f"{entry.label} computes {first.result}, but {entries[0].label} "
                 f"{firsts[0].result}. Their times would not be comparable; run `amptutor doctor`."
@@ -99,7 +103,7 @@ def race(name: str, entries: Sequence[Entry], device: str, rounds: int) -> list[
         for entry in entries:  # One at a time, or they would compile against each other.
             pairs.append((stack.enter_context(_started(name, entry, device)), entry))
             firsts.append(_ask(*pairs[-1], None))
-        check_agreement(entries, firsts)
+        check_agreement(entries, firsts, device)
         counts = [math.ceil(_TURN_SECONDS / _ask(*pair, 1)) for pair in pairs]
         times = [
             [_ask(*pair, n) for pair, n in zip(pairs, counts, strict=True)] for _ in range(rounds)
