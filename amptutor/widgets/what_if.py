@@ -4,6 +4,7 @@ The traced program is colored again, by the compiler's own passes. The graph is 
 """
 
 import ast
+import glob
 import itertools
 import re
 from collections.abc import Mapping
@@ -39,7 +40,8 @@ class WhatIf:
         policy = Policy.preset(self.preset) if self.preset else base.setup.policy
         for op, op_class in self.classes.items():
             policy = policy.with_class(op, op_class)
-        return policy.replace(keep_fp32=[*policy.keep_fp32, *self.kept]) if self.kept else policy
+        entries = [*policy.keep_fp32, *map(glob.escape, self.kept)]
+        return policy.replace(keep_fp32=entries) if self.kept else policy
 
     def dtype(self, base: Compilation) -> DType:
         """Any change turns AMP on, or it could show nothing."""
@@ -111,7 +113,7 @@ class WhatIf:
         for op, op_class in self.classes.items():
             lines.append(f"policy = policy.with_class(op={op!r}, op_class={op_class!r})")
         if self.kept:
-            entries = ", ".join(map(repr, self.kept))
+            entries = ", ".join(repr(glob.escape(name)) for name in self.kept)
             lines.append(f"policy = policy.replace(keep_fp32=[*policy.keep_fp32, {entries}])")
         lines.append(f"graph.config.enable_amp(True, dtype=flow.{self.dtype(base)}, policy=policy)")
         if replace(self, markers={}) or (self and base.setup.amp_dtype is None):

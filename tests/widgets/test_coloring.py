@@ -145,6 +145,15 @@ def test_names_stay_text_in_the_code():
     assert graph.config.policy.keep_fp32 == (f"model.{HOSTILE}",)
 
 
+def test_a_name_that_looks_like_a_glob_keeps_only_its_module():
+    graph = training(Named("*"))
+    explorer = tried(graph, ("keep", {"entry": "model.*", "on": True}))
+    exec(explorer.code, {"flow": flow, "graph": graph})
+    for plan in (explorer.plan, graph.explain(X, Y)):
+        kept = [op.module for op in plan.ops if "keep_fp32" in op.reason]
+        assert kept == ["model.*.0", "model.*.1"]
+
+
 def test_a_refused_action_says_why_and_loses_nothing(monkeypatch):
     explorer = tried(Chain(300), CLASS, inputs=(X,))
     assert not explorer._panels["canTrain"]

@@ -1,5 +1,6 @@
 """A tested cure as the user gets it: in words, as settings, with its cost, and as code."""
 
+import glob
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -58,8 +59,8 @@ def _listed(names: tuple[str, ...]) -> str:
 
 def _policy_code(cure: Cure) -> str:
     lines = ["policy = graph.config.policy", "keep = ["]
-    lines += [f"    {name!r}," for name in cure.needed]
-    lines += [f"    {name!r},  # close to overflow" for name in cure.close]
+    lines += [f"    {glob.escape(name)!r}," for name in cure.needed]
+    lines += [f"    {glob.escape(name)!r},  # close to overflow" for name in cure.close]
     lines += ["]", "policy = policy.replace(keep_fp32=[*policy.keep_fp32, *keep])"]
     return "\n".join(lines)
 

@@ -5,6 +5,7 @@ size, so all the ops that would overflow can be named at once. A replay then tes
 and whatever it still finds makes the next one.
 """
 
+import glob
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Cure(NamedTuple):
 
 
 def _keeping(settings: Settings, names: Iterable[str]) -> Settings:
-    kept = dict.fromkeys([*settings.policy.keep_fp32, *names])
+    kept = dict.fromkeys([*settings.policy.keep_fp32, *map(glob.escape, names)])
     return settings._replace(policy=settings.policy.replace(keep_fp32=tuple(kept)))
 
 

@@ -72,6 +72,17 @@ def test_it_cures_every_batch_with_a_margin(policy, device):
     assert graph(second).item() == 136_136
 
 
+@pytest.mark.parametrize("name", ["w*", "w?", "w[0]"])
+def test_a_name_that_looks_like_a_glob_keeps_only_its_op(name, device):
+    model = nn.ModuleDict({name: nn.Linear(1, 1), "w0": nn.Linear(1, 1)}).to(device)
+    nn.init.constant_(model[name].weight, 1000.0)
+    graph = FunctionGraph(lambda x: (model[name](x), model["w0"](x)), model=model, amp=flow.float16)
+    culprit = f"model.{name}/linear_0"
+    report = diagnosed(graph, floats([[100]]), verdict="forward_overflow", culprit=culprit)
+    assert report.fix.policy == graph.config.policy
+    assert [op.dtype for op in graph.explain(floats([[100]])).ops] == [flow.float32, flow.float16]
+
+
 def test_it_states_its_cost(device):
     graph = inference(
         lambda m, x: (x @ m.small, x @ m.large), device, small=flow.ones(2, 3), large=[[1e4], [1e4]]
