@@ -66,6 +66,20 @@ def _mirror(model: Any) -> ImportedModule:
     return root
 
 
+def _warn_of_backward_hooks(model: Any) -> None:
+    """An export drops them, and the check of the outputs cannot notice."""
+    modules = model.named_modules()
+    hooked = [path for path, m in modules if m._backward_hooks or m._backward_pre_hooks]
+    for path, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            hooked.append(path)
+    if hooked:
+        warn(
+            "Backward hooks are not imported, so the gradients may differ from PyTorch's. "
+            f"There are some on {', '.join(path or 'the model itself' for path in hooked)}."
+        )
+
+
 @contextmanager
 def _in_modes(modules: list[Any], modes: tuple[bool, ...]) -> Iterator[None]:
     before = [module.training for module in modules]
@@ -159,4 +173,5 @@ def import_module(model: Any, args: Any, kwargs: Any) -> ImportedModule:
     state = {path: root._tensor_at(path) for path in root._importer.state_paths}
     recording = root._importer.recording(root, signature, state)
     check(model, recording, state, signature, [tensor.cpu() for tensor in inputs])
+    _warn_of_backward_hooks(model)
     return root

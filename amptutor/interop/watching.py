@@ -149,7 +149,8 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 text = "calls an autograd.Function, whose own backward is not imported"
                 caller = frame.f_back or frame
                 source = Source(caller.f_code.co_filename, caller.f_lineno)
-                self.cautions.append(Caution(source, text))
+                if source.file != torch.utils.hooks.__file__:  # Those have their own warning.
+                    self.cautions.append(Caution(source, text))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -158,6 +159,9 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             self._mark_dtype_read(args[0])
             return func(*args, **kwargs)
         self._note_custom_function()
+        if name == "register_hook":
+            text = "registers a backward hook, which is not imported"
+            self.cautions.append(Caution(_model_line(), text))
         if name.startswith("new_") or name.endswith("_like"):
             if args and "dtype" not in kwargs:
                 self._mark_dtype_read(args[0])

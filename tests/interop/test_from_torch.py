@@ -208,6 +208,34 @@ def test_a_backward_that_is_not_imported_is_named():
         flow.from_torch(model, example_args=(torch.ones(2),))
 
 
+@pytest.mark.parametrize(
+    ("register", "path"),
+    [
+        (lambda model: model[0].weight.register_hook(torch.neg), "0.weight"),
+        (lambda model: model[0].bias.register_post_accumulate_grad_hook(print), "0.bias"),
+        (lambda model: model[0].register_full_backward_hook(print), "0"),
+        (lambda model: model.register_full_backward_pre_hook(print), "the model itself"),
+    ],
+)
+def test_backward_hooks_are_named(register, path):
+    model = nn.Sequential(nn.Linear(in_features=2, out_features=2))
+    register(model)
+    with pytest.warns(UserWarning, match=rf"Backward hooks are not imported.* on {path}\.$"):
+        flow.from_torch(model, example_args=(torch.ones(2),))
+
+
+def test_a_backward_hook_that_forward_registers_is_named():
+    class Reversing(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            if hidden.requires_grad:
+                hidden.register_hook(torch.neg)
+            return hidden * 2
+
+    with pytest.warns(UserWarning, match=r"hook, which is not imported.\n.*hidden.register_hook"):
+        flow.from_torch(Reversing(in_features=2, out_features=2), example_args=(torch.ones(2),))
+
+
 class Exotic(nn.Module):
     def __init__(self):
         super().__init__()
