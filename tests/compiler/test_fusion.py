@@ -197,6 +197,15 @@ def test_repeated_and_dead_work_is_dropped():
     assert [kernel.shape for kernel in kernels_of(graph) if kernel.shape] == [(4, 8)]
 
 
+@pytest.mark.parametrize("rows", [1, 6])
+def test_a_kernel_that_merging_leaves_without_a_reader_is_dropped(rows):
+    """A slice's gradient is pasted over zeros. If it covers them, its reader needs neither."""
+    model = weights(w=np.linspace(1, 2, rows, dtype=np.float32))
+    sgd = flow.optim.SGD(model.parameters(), lr=0.1)
+    graph = minimizing(lambda x: (model.w.tanh()[0:rows] * x).sum(), model, sgd)
+    assert_fusion_is_exact(CPU, graph, np.ones(rows, np.float32))
+
+
 def test_dead_buffers_are_reused():
     def build(x):
         for _ in range(20):

@@ -10,7 +10,6 @@ from amptutor.compiler.fusion.spaces import (
     LONGEST_FORMULA,
     as_loaded,
     common_loop,
-    find_uses,
     substitute,
 )
 from amptutor.core.formulas import move_operands
@@ -40,8 +39,12 @@ def merge_maps(schedule: Schedule, sealed: set[Buffer]) -> Schedule:
                 latest_scalar = position
         last_writer.update(dict.fromkeys(written(kernel), position))
 
-    needed = {*schedule.results, *find_uses(kernels).readers}
-    return schedule.with_kernels(_without_dead_stores(kernel, needed) for kernel in kernels)
+    needed, live = set(schedule.results), []
+    for kernel in reversed(kernels):
+        if not needed.isdisjoint(written(kernel)):
+            live.append(_without_dead_stores(kernel, needed))
+            needed.update(read(live[-1]))
+    return schedule.with_kernels(reversed(live))
 
 
 def _merge(first: Map, second: Map) -> Map | None:
