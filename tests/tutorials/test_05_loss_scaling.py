@@ -55,6 +55,14 @@ def test_unscaled_float16_fails_in_silence_and_a_scaler_cures_it(lesson):
     assert abs(lesson.float32_accuracy - lesson.scaled_accuracy) < 0.08
 
 
+def test_a_small_relu_network_needs_no_scale(lesson):
+    flow.manual_seed(lesson.SEED)
+    model = flow.models.MLP(sizes=[64, 32, 10]).to(lesson.device)
+    adam = flow.optim.Adam(model.parameters(), lr=0.01)
+    graph = flow.nn.TrainGraph(model, loss_fn=lesson.loss_fn, optimizer=adam, amp=flow.float16)
+    assert lesson.fit(graph) > 0.9
+
+
 def test_the_first_layer_loses_its_gradient_until_it_is_scaled(lesson):
     layers = [layer.values for layer in lesson.explorer._ranges.layers if "linear" in layer.name]
     counted = [values["gradients"].magnitudes for values in layers]

@@ -65,7 +65,7 @@ def test_a_weight_is_half_only_between_its_two_casts(lesson):
 def test_each_format_has_its_own_weakness(lesson):
     in_float16, in_bfloat16 = zip(*lesson.sums.values(), strict=True)
     assert in_float16 == (math.inf, 0, 257)
-    assert in_bfloat16[:2] == pytest.approx((70000, 1e-8), rel=2**-8, abs=0)
+    assert in_bfloat16[:2] == (69632, pytest.approx(1e-8, rel=2**-8, abs=0))
     assert in_bfloat16[2] == 256
 
 

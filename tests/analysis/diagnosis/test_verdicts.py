@@ -199,6 +199,13 @@ def test_an_inf_is_blamed_if_it_saturates_what_float32_does_not(squash, policy, 
     assert "they reach 90,000" in report.evidence[1] and "no NaN shows" in report.evidence[2]
 
 
+def test_built_in_attention_has_room_for_large_scores(device):
+    attend = nn.functional.scaled_dot_product_attention
+    graph = inference(lambda m, x: attend(x, x, x), device)
+    report = diagnosed(graph, floats(np.full((1, 1, 2, 64), 40)), verdict="healthy", culprit=None)
+    assert report.plan.ops[0].dtype is flow.float16
+
+
 def test_a_mask_is_not_blamed_for_scores_that_were_rounded(device):
     def attend(model, x, hidden):
         return (x @ model.w).masked_fill(hidden, -1e9).softmax(dim=-1)
