@@ -16,7 +16,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 	| awk -F. 'NR == 1 && $$1 ~ /^[0-9]+$$/ && $$1 >= 525 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 CUDA := $(CUDA)
 # Two builds of CuPy would overwrite each other, so a CUDA 12 machine tests with its own.
-TEST_CUDA := $(if $(filter cuda12,$(CUDA)),cuda12,test-cuda)
+TEST_CUDA := $(if $(filter cuda12,$(CUDA)),test-cuda12,test-cuda)
 
 # Two workers with one BLAS thread each; tests that share the browser stay on one worker.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup

@@ -86,12 +86,15 @@ def compile_with_nvrtc(source: str, *, arch: str, options: Sequence[str] = ()) -
 
     This imports CuPy, so a process that wants the stand-in must install it first.
     """
-    from cupy._core.core import assemble_cupy_compiler_options
+    from cupy._core import core
     from cupy.cuda import compiler
     from cupy.cuda.compiler import _NVRTCProgram
 
+    options = core.assemble_cupy_compiler_options(tuple(options))
+    if hasattr(core, "add_runtime_include_dirs"):  # From CuPy 14.3 on, these are added apart.
+        options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
     all_options = (
-        *assemble_cupy_compiler_options(tuple(options)),
+        *options,
         *getattr(compiler, "_get_extra_include_dir_opts", tuple)(),  # where CuPy 14.0 has them
         "-ftz=true",
         f"-arch=sm_{capability_of(arch)}",

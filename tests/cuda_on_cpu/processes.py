@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from .compiler import run_compiler
+from .compiler import package_directories, run_compiler
 
 _ROOT = Path(__file__).parents[2]
 
@@ -32,6 +32,11 @@ def environment(*, sanitize: bool = False) -> dict[str, str]:
         # ASan intercepts C++ exceptions only if libstdc++ is there when it starts.
         libraries = ("libasan.so", "libubsan.so", "libstdc++.so")
         variables["LD_PRELOAD"] = " ".join(map(_library, libraries))
+        # ASan makes every dlopen its own, so NVRTC 12 no longer looks beside itself for this.
+        builtins = "cuda_nvrtc/lib/libnvrtc-builtins.so*"
+        folders = [path.parent for r in package_directories("nvidia") for path in r.glob(builtins)]
+        search = [*map(str, folders), os.getenv("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
         # Python never frees some memory, and other libraries' habits are not under test.
         variables["ASAN_OPTIONS"] = (
             "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0:"

@@ -32,7 +32,7 @@ def extras_installed_by(target, tmp_path, *, nvidia_smi):
         ("exit 127", "", "test-cuda"),
         ("echo 'NVIDIA-SMI has failed. Make sure that the driver runs.'; exit 9", "", "test-cuda"),
         ("echo 470.256.02", "", "test-cuda"),
-        ("echo 550.54.15; echo 550.54.15", "cuda12", "cuda12"),
+        ("echo 550.54.15; echo 550.54.15", "cuda12", "test-cuda12"),
         ("echo 580.65.06", "cuda13", "test-cuda"),
     ],
 )
