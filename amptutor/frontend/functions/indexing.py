@@ -83,7 +83,8 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     if max(arrays) - dim >= len(arrays):
         # As in NumPy, indices that are not neighbors put their dimensions first.
         input, dim = input.permute(*arrays, *(i for i in range(input.ndim) if i not in arrays)), 0
-    indices = list(arrays.values())
+    # As in PyTorch, indices on the CPU may pick from a tensor on a GPU.
+    indices = [i if isinstance(i, np.ndarray) else i.to(input.device) for i in arrays.values()]
     return dispatch.apply(indexing.index_select, x=input, tensors=indices, dim=dim, wraps=True)
 
 
