@@ -21,6 +21,8 @@ from amptutor.frontend import Tensor
 from amptutor.frontend.conversion import from_dlpack
 from amptutor.frontend.creation import (
     arange,
+    device,
+    from_numpy,
     full,
     full_like,
     get_rng_state,
@@ -122,6 +124,9 @@ from amptutor.interop import from_torch
 from amptutor.runtime.checkpoint import load, save
 from amptutor.runtime.recording import record
 
+# The short names that PyTorch's and OneFlow's scripts use.
+half, float, double, int, long = float16, float32, float64, int32, int64
+
 __all__ = [
     "_C",
     "CheckpointError",
@@ -152,20 +157,24 @@ __all__ = [
     "custom_op",
     "data",
     "default_device",
+    "device",
     "diagnose",
     "div",
+    "double",
     "enable_grad",
     "eq",
     "erf",
     "exp",
     "flatten",
     "flip",
+    "float",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
     "from_dlpack",
+    "from_numpy",
     "from_torch",
     "full",
     "full_like",
@@ -173,8 +182,10 @@ __all__ = [
     "ge",
     "get_rng_state",
     "gt",
+    "half",
     "index_select",
     "inference_mode",
+    "int",
     "int32",
     "int64",
     "is_grad_enabled",
@@ -190,6 +201,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logsumexp",
+    "long",
     "lt",
     "manual_seed",
     "masked_fill",

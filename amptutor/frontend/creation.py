@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from amptutor.backends import get_backend
 from amptutor.core import dtypes
 from amptutor.core.checks import check_integer
 from amptutor.core.dtypes import DType, HostArray, Scalar, Shape, check_dtype, float32, int64
@@ -86,6 +87,16 @@ def tensor(
     is_numpy = isinstance(data, np.ndarray | np.generic)
     own = dtypes.from_numpy(array.dtype) if is_numpy else conversion.input_dtype(array)
     return _finish(array, own if dtype is None else dtype, device, requires_grad)
+
+
+def from_numpy(ndarray: HostArray) -> Tensor:
+    """As `tensor`. Tensors are values, so unlike PyTorch's it shares no memory with the array."""
+    return tensor(ndarray)
+
+
+def device(type: object) -> str:
+    """The name of a device that works. Devices are plain text here: "cpu", "cuda" or "cuda:N"."""
+    return get_backend(type).device
 
 
 def full(
