@@ -55,3 +55,10 @@ def test_the_first_kernel_is_a_cast(lesson):
 
 def test_a_t4_has_tensor_cores_only_for_float16(lesson):
     assert lesson.on_tensor_cores == {"float32": [0, 0], "float16": [2, 2], "bfloat16": [0, 2]}
+
+
+def test_the_saving_is_in_the_activations(lesson):
+    plain, mixed = lesson.cost.without_amp, lesson.cost.with_amp
+    assert mixed.activations / plain.activations == pytest.approx(0.5, abs=0.02)
+    assert mixed.total - mixed.activations - mixed.half_copies == plain.total - plain.activations
+    assert mixed.half_copies > plain.half_copies == 0
