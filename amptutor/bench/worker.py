@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 
     @property
     def label(self) -> str:
-        notes = ["AMP"] * (self.dtype != "float32") + ["CUDA graph"] * self.captured
+        notes = ["CUDA graph"] * self.captured
         notes += [f"cpu_kernels={self.kernels}"] * (self.kernels != "auto")
         return f"{self.library} {self.dtype}" + (f" ({', '.join(notes)})" if notes else "")
 

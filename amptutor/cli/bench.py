@@ -87,6 +87,7 @@ def run(options: argparse.Namespace) -> int:
     report: dict[str, Any] = {"device": backend.describe(), "machine": platform.platform()}
     report |= {"threads": options.threads, "rounds": options.rounds, "workloads": {}}
     print(f"On the {backend.describe()}, with {options.threads} CPU thread(s).")
+    print("A half dtype means AMP for a model, and half tensors for maxout.")
     if not has_pytorch(backend.device):
         print("No PyTorch for this device is installed, so only our own steps are compared.")
     limits = (

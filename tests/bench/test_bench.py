@@ -25,7 +25,7 @@ def test_pytorch_runs_the_same_model(name):
 def test_a_different_loss_stops_the_race(loss):
     entries = [Entry("PyTorch", "float32"), Entry("amptutor", "float16")]
     race.check_agreement(entries, [FirstStep(0, 2.3, ""), FirstStep(0, 2.301, "")], device="cpu")
-    with pytest.raises(race.BenchmarkError, match="amptutor float16 .* computes"):
+    with pytest.raises(race.BenchmarkError, match="amptutor float16 computes"):
         race.check_agreement(entries, [FirstStep(0, 2.3, ""), FirstStep(0, loss, "")], device="cpu")
 
 

@@ -124,7 +124,7 @@ def test_every_op_has_a_row():
 def test_default_classes():
     classes = {
         "white": "matmul linear conv2d scaled_dot_product_attention white_identity",
-        "black": """exp log log1p pow square reciprocal rsqrt sum mean var std norm logsumexp
+        "black": """exp log log1p pow square reciprocal rsqrt sum cumsum mean var std norm logsumexp
             softmax log_softmax layer_norm rms_norm group_norm cross_entropy nll_loss mse_loss
             l1_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits
             black_identity""",

@@ -39,3 +39,8 @@ def test_a_checkpoint_moves_between_the_cpu_and_cuda():
 )
 def test_the_engine_on_cuda(folder):
     run_on_stand_in(TESTS / folder, "-m", "not slow")
+
+
+@pytest.mark.slow
+def test_diagnosis_on_cuda():
+    run_on_stand_in(TESTS / "analysis" / "diagnosis" / "test_known_failures.py", "-m", "not slow")

@@ -173,6 +173,8 @@ def images():
     "make", [pytest.param(activations, marks=pytest.mark.slow), parameters, images]
 )
 def test_memory_stays_within_three_training_steps(make, replays):
+    flow.config.cpu_kernels = "numpy"  # Numba's compiler would count toward the training step.
+
     def peak(action):
         tracemalloc.start()
         try:
