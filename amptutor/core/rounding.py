@@ -21,12 +21,11 @@ _RANGE_DOWN = np.array(2.0**-112, np.float32)
 
 def round_to_float16(x: HostArray) -> HostArray:
     """Equal to `x.astype(float16).astype(float32)`, and fifty times as fast on tiny values."""
-    if x.size <= 256:  # For so few, the ten calls below cost more than they save.
+    if x.size <= 256:  # For so few, the nine calls below cost more than they save.
         return x.astype(np.float16).astype(np.float32)
     bits = x.view(np.uint32)
     magnet: HostArray = (bits & _EXPONENT_BITS).view(np.float32)
-    np.maximum(magnet, _SMALLEST_NORMAL, out=magnet)
-    np.minimum(magnet, _BEYOND_RANGE, out=magnet)
+    magnet.clip(_SMALLEST_NORMAL, _BEYOND_RANGE, out=magnet)
     magnet *= _DROPPED_BITS
     # Next to the magnet, float32's own spacing is float16's spacing at x: the addition rounds.
     rounded = x + magnet

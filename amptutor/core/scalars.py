@@ -58,12 +58,15 @@ def _power(base: HostArray, exponent: HostArray) -> Any:
 def _where(condition: HostArray, if_true: HostArray, if_false: HostArray) -> HostArray:
     if not condition.ndim:  # The guard on an update: nothing needs to be copied.
         return if_true if condition else if_false
-    if if_false.ndim or if_false.tobytes().strip(b"\0"):
-        return np.where(condition, if_true, if_false)
     # Choosing between a value and 0, as relu's gradient does, is a product of the value's bits.
     # np.where would branch on each element, and mispredict half of them.
-    masked: HostArray = if_true.view(f"u{if_true.itemsize}") * condition
-    return masked.view(if_true.dtype)
+    if condition.size > 1024:
+        for value, other, is_inverted in ((if_true, if_false, False), (if_false, if_true, True)):
+            if not other.ndim and not any(other.tobytes()):
+                keep = ~condition if is_inverted else condition
+                masked: HostArray = value.view(f"u{value.itemsize}") * keep
+                return masked.view(value.dtype)
+    return np.where(condition, if_true, if_false)
 
 
 # Operators are NumPy's functions, and on single numbers ten times as fast.

@@ -20,7 +20,7 @@ Launch = Callable[[], None]
 # Where the result goes, the function, where its arguments are, and which of those are then dead.
 _Call = tuple[int, Callable[..., Any], tuple[int, ...], list[int]]
 
-BLOCK = 32_768  # elements
+BLOCK = 16_384  # elements
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
