@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from types import MappingProxyType
+from types import FrameType, MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from amptutor.amp.sweeps import Sweep
@@ -111,6 +112,12 @@ class Plan:
         from amptutor.viz.drawing import Drawing
 
         return Drawing(self._compilation, stage=stage, depth=depth)
+
+    def _show_if_discarded(self, caller: FrameType) -> None:
+        if "IPython" in sys.modules:
+            from amptutor.viz.notebook import show_if_discarded
+
+            show_if_discarded(self, caller)
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         from amptutor.viz.drawing import plan_bundle

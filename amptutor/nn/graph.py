@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -185,12 +186,15 @@ class Graph:
 
         executor = self._parts.executor
         if not args and not kwargs and executor.latest is not None:
-            return Plan(executor.latest.compilation)
-        if not args and not kwargs and debugging.needs_arguments(self.build):
+            plan = Plan(executor.latest.compilation)
+        elif not args and not kwargs and debugging.needs_arguments(self.build):
             raise GraphError(
                 "This graph has not been called yet. Pass a batch: graph.explain(x, y)."
             )
-        return Plan(executor.explain(self, args, kwargs))
+        else:
+            plan = Plan(executor.explain(self, args, kwargs))
+        plan._show_if_discarded(sys._getframe(1))
+        return plan
 
     def debug(self, v_level: int = 0) -> None:
         """Prints each compilation from the next call on.

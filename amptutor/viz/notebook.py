@@ -1,7 +1,9 @@
 """The little that pictures need to know about the notebook around them, if there is one."""
 
+import dis
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 
@@ -38,3 +40,18 @@ def after_this_cell(action: Callable[[], None]) -> None:
         action()
 
     stop = after_each_cell(once)
+
+
+def show_if_discarded(picture: object, caller: FrameType) -> None:
+    """Display what a bare statement in the middle of a cell would throw away.
+
+    The notebook itself displays only a cell's last line.
+    """
+    shell = notebook_shell()
+    if shell is None or caller.f_locals is not shell.user_ns:
+        return
+    later = (step for step in dis.get_instructions(caller.f_code) if step.offset > caller.f_lasti)
+    if next(later).opname == "POP_TOP":
+        from IPython.display import display
+
+        display(picture)
