@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from amptutor.core.grad_mode import no_grad
 from amptutor.data.batches import Batch
 from amptutor.frontend import Tensor
+from amptutor.frontend.creation import tensor
 from amptutor.nn import Graph, Module
 
 
@@ -17,7 +18,15 @@ def count_correct(model: Module | Graph, batches: Iterable[Batch]) -> int:
     """How many labels have the highest score, in evaluation mode."""
     with _evaluating(_modules_of(model)), no_grad():
         # Modules and graphs both move a NumPy array to their parameters' device.
-        return sum(_correct(model(x), y) for x, y in batches)
+        return sum(_correct(model(_as_the_model_takes(x, model)), y) for x, y in batches)
+
+
+def _as_the_model_takes(x: NDArray[Any], model: Module | Graph) -> NDArray[Any] | Tensor:
+    """A model that was converted as a whole, as by `.half()`, needs its inputs converted too."""
+    parameters = [parameter for module in _modules_of(model) for parameter in module.parameters()]
+    if x.dtype.kind != "f" or len({parameter.dtype for parameter in parameters}) != 1:
+        return x
+    return tensor(x, dtype=parameters[0].dtype, device=parameters[0].device)
 
 
 def _modules_of(model: object) -> list[Module]:

@@ -122,3 +122,12 @@ def test_only_a_module_or_an_inference_graph_is_judged():
         SCORES.accuracy(flow.nn.TrainGraph(model, flow.nn.functional.cross_entropy, sgd))
     with pytest.raises(TypeError, match="takes an nn.Module or an nn.Graph"):
         SCORES.accuracy(np.tanh)
+
+
+@pytest.mark.parametrize("dtype", [flow.float16, flow.bfloat16, flow.float64], ids=str)
+def test_accuracy_of_a_model_in_another_dtype(dtype):
+    model = flow.nn.Linear(in_features=2, out_features=2, bias=False)
+    with flow.no_grad():
+        model.weight.copy_(np.eye(2))
+    examples = flow.data.Dataset(x=[[1.0, 0.0], [0.0, 1.0]], y=[0, 0])
+    assert examples.accuracy(model.to(dtype=dtype)) == 0.5

@@ -102,7 +102,7 @@ def describe_cure(replayer: Replayer, cure: Cure, shown: Replay) -> Fix:
         steps.append(f"{verb} {scale_text(new.scale)}.")
         code.append(_scaler_code(replayer.setup.scaler, new.scale))
     count = replayer.batches[-1].number + 1
-    batches = "the batch" if count == 1 else f"all {count} batches"
+    batches = {1: "the batch", 2: "both batches"}.get(count, f"all {count} batches")
     steps.append(f"With that, a replay of {batches} is healthy.")
     if cure.needed:
         steps.append(
