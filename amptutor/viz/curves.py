@@ -103,6 +103,10 @@ def _draw_curve(axes: Axes, panel: Panel, outline: Outline, index: int, *, count
 
 
 def _fit_axis(axes: Axes, panel: Panel, values: np.ndarray[Any, Any]) -> None:
+    if values.size and not np.isfinite(values).any():
+        axes.set_yticks([])
+        note = "inf or NaN at every step"
+        axes.text(0.5, 0.45, note, ha="center", color=LIGHT.muted, transform=axes.transAxes)
     values = values[np.isfinite(values)]
     if not values.size or values.min() < 0 or values.max() == 0:
         return

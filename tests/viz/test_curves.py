@@ -111,3 +111,12 @@ def test_a_notebook_shows_the_plot_exactly_once(tmp_path):
         for cell in notebook.cells
     ]
     assert pictures == [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0]
+
+
+def test_a_loss_that_is_never_finite_gets_words_for_an_axis():
+    graph = digits_graph()
+    run = flow.record(graph)
+    graph(np.full((2, 64), np.nan), [0, 1])
+    loss, scale, _ = run.plot().axes
+    assert [text.get_text() for text in loss.texts] == ["inf or NaN at every step"]
+    assert len(loss.get_yticks()) == 0 < len(scale.get_yticks())

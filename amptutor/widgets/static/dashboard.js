@@ -164,7 +164,7 @@ class Dashboard {
       .filter(([kind]) => this.curves.some((curve) => kind in curve.skipCounts))
       .map(([kind, meaning]) => entry(kind, kind, meaning));
     if (this.grid.querySelector('[data-kind="nonfinite"]')) {
-      const meaning = "marked along a panel's top edge; a skipped step's gradient norm always is";
+      const meaning = "marked along a panel's top edge; normal on a skip, else try flow.diagnose(graph, *batch)";
       entries.push(entry("nonfinite", "inf or NaN", meaning));
     }
     this.key.replaceChildren(...entries);
