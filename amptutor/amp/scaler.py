@@ -94,8 +94,8 @@ class Scaler:
         return float(self._scale.item()) if self._enabled else 1.0
 
     def _unscale(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        inverse = (1 / self._scale.to(float64)).to(float32)
-        return [gradient * inverse.to(gradient.device) for gradient in gradients]
+        # Not a product with 1 / scale: above 2^126 that is subnormal, and a GPU flushes it to 0.
+        return [gradient / self._scale.to(gradient.device) for gradient in gradients]
 
     def _transition(self, finite: Tensor) -> Writes:
         if self._rule is None:
