@@ -4,6 +4,7 @@ import importlib.util
 import math
 import multiprocessing
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from amptutor.bench.worker import Entry, FirstStep, serve
 from amptutor.core.config import has_numba
 
 _TURN_SECONDS = 0.1
+# OpenBLAS's and OpenMP's threads spin for a while after their work, and would slow the next turn.
+_REST_SECONDS = 0.15
 # How far a first loss may lie from the float32 one, as a share of it.
 _TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
@@ -75,6 +78,7 @@ def _started(name: str, entry: Entry, device: str) -> Iterator[Connection]:
 def _ask(connection: Connection, entry: Entry, count: int | None) -> Any:
     try:
         if count is not None:
+            time.sleep(_REST_SECONDS)
             connection.send(count)
         answer = connection.recv()
     except (EOFError, OSError):
