@@ -3,7 +3,7 @@
 Import it as OneFlow is imported: `import amptutor as flow`.
 """
 
-from amptutor import _C, amp, cuda, data, models, nn, optim
+from amptutor import _C, amp, boxing, cuda, data, distributed, models, nn, optim
 from amptutor.analysis.diagnosis import diagnose
 from amptutor.core.config import config
 from amptutor.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
@@ -147,6 +147,7 @@ __all__ = [
     "bfloat16",
     "bmm",
     "bool",
+    "boxing",
     "cat",
     "chunk",
     "clamp",
@@ -159,6 +160,7 @@ __all__ = [
     "default_device",
     "device",
     "diagnose",
+    "distributed",
     "div",
     "double",
     "enable_grad",

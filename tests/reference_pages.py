@@ -14,7 +14,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "This page is written from the code by `python -m tests.reference_pages`."
 NAMESPACES = (
     *("", ".nn", ".nn.functional", ".nn.init", ".nn.utils", ".amp", "._C", ".optim"),
-    *(".optim.lr_scheduler", ".models", ".data", ".cuda", ".widgets"),
+    *(".optim.lr_scheduler", ".models", ".data", ".cuda", ".distributed", ".boxing.nccl"),
+    *(".widgets",),
 )
 # What public calls return. Their members are public; the places where they are defined are not.
 RESULTS = {

@@ -5,6 +5,7 @@ import functools
 from amptutor.backends.base import Backend
 from amptutor.backends.numpy import NumpyBackend
 from amptutor.core.errors import DeviceError
+from amptutor.ranks.world import world
 
 CPU: Backend = NumpyBackend()
 
@@ -14,9 +15,13 @@ def get_backend(device: object) -> Backend:
     name = str(device)
     if name == "cpu":
         return CPU
-    kind, colon, index = name.partition(":")
-    if kind == "cuda" and (index.isdecimal() or not colon):
-        return _cuda_backend(int(index or 0))
+    kind, _, index = name.partition(":")
+    if kind == "cuda" and index.isdecimal():
+        return _cuda_backend(int(index))
+    if name == "cuda":
+        from amptutor.backends.cuda.discovery import own_index
+
+        return _cuda_backend(own_index(world.place.local_rank))
     raise DeviceError(f"The device must be 'cpu', 'cuda' or 'cuda:N', but got {device!r}.")
 
 

@@ -52,11 +52,15 @@ class Executable(ABC):
 class Backend(ABC):
     """Work that a back end is given takes effect in the order given, from whichever thread."""
 
-    device: str  # "cpu", "cuda" for the first GPU, then "cuda:1" and so on
     # Whether a launch, once begun, always runs to its end. Only then may kernels write to state.
     updates_in_place = False
 
-    def for_workload(self, training_work: int) -> "Backend":
+    @property
+    @abstractmethod
+    def device(self) -> str:
+        """The name: "cpu", "cuda" for the first GPU, then "cuda:1" and so on."""
+
+    def for_workload(self, training_work: int, *, is_long_run: bool = False) -> "Backend":
         """The back end, with the same arrays as this one, that should run a graph of this size."""
         return self
 

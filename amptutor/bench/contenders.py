@@ -10,6 +10,7 @@ from amptutor.backends import get_backend
 from amptutor.bench.workloads import LOSS_SCALE, MAXOUT_SHAPE, MOMENTUM, RATE, Workload
 from amptutor.core.dtypes import DType, float16, float32
 from amptutor.frontend import Tensor, creation
+from amptutor.runtime.graph_state import COUNTERS
 
 
 class Contender(NamedTuple):
@@ -22,8 +23,7 @@ def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contend
     def describe() -> str:
         compiled = graph._parts.executor.latest
         assert compiled is not None
-        kernels = type(compiled.executable).__name__.removesuffix("Executable")
-        return f"{get_backend(device).describe()}, {kernels} kernels"
+        return f"{get_backend(device).describe()}, {compiled.kernels} kernels"
 
     def device_bytes() -> int | None:
         if device == "cpu":
@@ -36,7 +36,7 @@ def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contend
     return Contender(step, describe, device_bytes)
 
 
-def training(workload: Workload, dtype: DType, device: str) -> Contender:
+def training(workload: Workload, dtype: DType, device: str, first_call: int) -> Contender:
     model, *batch = workload.set_up()
     x, y = (creation.tensor(array, device=device) for array in batch)
     graph = nn.TrainGraph(
@@ -46,6 +46,11 @@ def training(workload: Workload, dtype: DType, device: str) -> Contender:
         scaler=amp.GradScaler(init_scale=LOSS_SCALE) if dtype is float16 else None,
         amp=None if dtype is float32 else dtype,
     )
+    if first_call:
+        state = graph.state_dict()
+        state[COUNTERS]["calls"] = first_call
+        graph.load_state_dict(state)
+    graph.config.enable_data_parallel(workload.ranks > 1)
     return _contender(graph, lambda: graph(x, y), device)
 
 

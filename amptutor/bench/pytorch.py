@@ -1,13 +1,15 @@
 """PyTorch's side of each comparison: the very same `forward` code, on PyTorch's layers."""
 
 import inspect
+import os
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from amptutor import models, nn
+from amptutor import distributed, models, nn
 from amptutor.bench.contenders import Contender
 from amptutor.bench.workloads import LOSS_SCALE, MOMENTUM, RATE, Workload
 
@@ -53,10 +55,18 @@ def copy_model(ours: nn.Module) -> Any:
     return twin
 
 
+def join_ranks(store: str) -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    rank, size = distributed.rank(), distributed.world_size()
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+
+
 def training(workload: Workload, *, half: str | None, captured: bool, device: str) -> Contender:
     ours, *batch = workload.set_up()
     model, kind = copy_model(ours).to(device), torch.device(device).type
     x, y = (torch.from_numpy(array).to(device) for array in batch)
+    if workload.ranks > 1:
+        model = torch.nn.parallel.DistributedDataParallel(model)
     if kind == "cuda":
         torch.cuda.set_device(x.device)
         torch.backends.cudnn.benchmark = True
@@ -84,7 +94,7 @@ def training(workload: Workload, *, half: str | None, captured: bool, device: st
 
     return Contender(
         _capturing(step) if captured else step,
-        lambda: f"PyTorch {torch.__version__}",
+        lambda: f"PyTorch {torch.__version__}" + ", DDP on gloo" * (workload.ranks > 1),
         lambda: torch.cuda.max_memory_reserved() if kind == "cuda" else None,
     )
 

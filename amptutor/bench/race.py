@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from amptutor.bench import ranks
 from amptutor.bench.worker import Entry, FirstStep, serve
+from amptutor.bench.workloads import WORKLOADS
 from amptutor.core.config import has_numba
+from amptutor.runtime.executor import LONG_RUN
 
 _TURN_SECONDS = 0.1
 # OpenBLAS's and OpenMP's threads spin for a while after their work, and would slow the next turn.
@@ -47,8 +50,13 @@ def line_up(name: str, device: str, kernels: str) -> list[Entry]:
     """The first entry is the one that the others are measured against."""
     ours = [Entry("amptutor", dtype, kernels) for dtype in ("float32", "float16", "bfloat16")]
     if device == "cpu" and kernels == "auto" and has_numba() and name in ("mlp", "maxout"):
-        # "auto" leaves such short programs to NumPy.
-        ours += [entry._replace(kernels="numba") for entry in ours[:2]]
+        # "auto" leaves such short programs to NumPy: for good, or until a training has run long.
+        ours += [
+            entry._replace(first_call=LONG_RUN)
+            if name == "mlp"
+            else entry._replace(kernels="numba")
+            for entry in ours[:2]
+        ]
     if name == "maxout":
         return [entry for entry in ours if entry.dtype != "bfloat16"]
     if not has_pytorch(device):
@@ -62,7 +70,11 @@ def line_up(name: str, device: str, kernels: str) -> list[Entry]:
 
 
 @contextmanager
-def _started(name: str, entry: Entry, device: str) -> Iterator[Connection]:
+def _started(name: str, entry: Entry, device: str) -> Iterator[Connection | ranks.Ranks]:
+    if name in WORKLOADS and WORKLOADS[name].ranks > 1:
+        with ranks.started(name, entry, WORKLOADS[name].ranks) as group:
+            yield group
+        return
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=serve, args=(theirs, name, entry, device))
@@ -75,7 +87,7 @@ def _started(name: str, entry: Entry, device: str) -> Iterator[Connection]:
         process.join()
 
 
-def _ask(connection: Connection, entry: Entry, count: int | None) -> Any:
+def _ask(connection: Connection | ranks.Ranks, entry: Entry, count: int | None) -> Any:
     try:
         if count is not None:
             time.sleep(_REST_SECONDS)

@@ -11,17 +11,26 @@ from amptutor.bench.workloads import WORKLOADS
 from amptutor.core.config import config
 from amptutor.core.dtypes import DType
 
+THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
 
 class Entry(NamedTuple):
     library: str  # "amptutor" or "PyTorch"
     dtype: str
     kernels: str = "auto"  # ours on the CPU
     captured: bool = False  # PyTorch's step as a CUDA graph
+    first_call: int = 0  # ours, as if resumed at this call
 
     @property
     def label(self) -> str:
         notes = ["CUDA graph"] * self.captured
         notes += [f"cpu_kernels={self.kernels}"] * (self.kernels != "auto")
+        notes += [f"from call {self.first_call:,}"] * bool(self.first_call)
         return f"{self.library} {self.dtype}" + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -59,7 +68,8 @@ def serve(connection: Connection, name: str, entry: Entry, device: str) -> None:
                 WORKLOADS[name], half=half, captured=entry.captured, device=device
             )
         else:
-            contender = contenders.training(WORKLOADS[name], DType[entry.dtype], device)
+            dtype = DType[entry.dtype]
+            contender = contenders.training(WORKLOADS[name], dtype, device, entry.first_call)
         start = time.perf_counter()
         result = float(contender.step().item())
         connection.send(FirstStep(time.perf_counter() - start, result, contender.describe()))

@@ -12,10 +12,13 @@ from typing import Any
 
 from amptutor.backends import get_backend
 from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race
+from amptutor.bench.worker import THREAD_LIMITS
 from amptutor.bench.workloads import MAXOUT_SHAPE, WORKLOADS
 from amptutor.compiler.stage import format_table
 from amptutor.core.config import config
 from amptutor.cuda import default_device
+from amptutor.ranks.launching import find_mpiexec
+from amptutor.ranks.world import INSTALL_MPI
 from amptutor.runtime.files import replacing
 
 _NAMES = (*WORKLOADS, "maxout")
@@ -44,7 +47,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def _title(name: str) -> str:
     if name == "maxout":
         return f"maxout of {list(MAXOUT_SHAPE)}, groups 2, forward"
-    return f"{WORKLOADS[name].title}, batch {WORKLOADS[name].shape[0]}"
+    title, _, shape, ranks = WORKLOADS[name]
+    return f"{title}, batch {shape[0]}" + " on each" * (ranks > 1)
 
 
 def _table(results: Sequence[Result]) -> str:
@@ -90,22 +94,21 @@ def run(options: argparse.Namespace) -> int:
     print("A half dtype means AMP for a model, and half tensors for maxout.")
     if not has_pytorch(backend.device):
         print("No PyTorch for this device is installed, so only our own steps are compared.")
-    limits = (
-        "OMP_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "VECLIB_MAXIMUM_THREADS",
-    )
     with ExitStack() as stack:
         # Opened first, so that a bad path fails before the long part.
         file = stack.enter_context(replacing(options.json)) if options.json else None
-        stack.enter_context(_environment(dict.fromkeys(limits, str(options.threads))))
+        stack.enter_context(_environment(dict.fromkeys(THREAD_LIMITS, str(options.threads))))
         status = 0
         for name in names:
-            entries = line_up(name, backend.device, options.kernels)
             print(f"\n{_title(name)}", flush=True)
+            has_ranks = name in WORKLOADS and WORKLOADS[name].ranks > 1
+            if has_ranks and (find_mpiexec() is None or sys.platform == "win32"):
+                print(f"Not run: it needs MPI, on Linux or macOS. {INSTALL_MPI}")
+                status |= options.model is not None
+                continue
+            device = "cpu" if has_ranks else backend.device
             try:
-                results = race(name, entries, backend.device, options.rounds)
+                results = race(name, line_up(name, device, options.kernels), device, options.rounds)
             except BenchmarkError as error:
                 print(f"amptutor: {error}", file=sys.stderr)
                 status = 1

@@ -11,7 +11,7 @@ from amptutor.frontend.tracing import Bindings
 from amptutor.layers.module import Module
 
 
-def _model_tensors(setup: Setup) -> Iterator[tuple[str, Tensor, str]]:
+def model_tensors(setup: Setup) -> Iterator[tuple[str, Tensor, str]]:
     for name, value in setup.attributes.items():
         if isinstance(value, Module):
             yield from ((path, t, PARAMETER) for path, t in value.named_parameters(name))
@@ -24,7 +24,7 @@ def _model_tensors(setup: Setup) -> Iterator[tuple[str, Tensor, str]]:
 def model_backend(setup: Setup) -> Backend | None:
     """Where the parameters and buffers are, or None if there are none."""
     first_on: dict[Backend, str] = {}
-    for name, tensor, _ in _model_tensors(setup):
+    for name, tensor, _ in model_tensors(setup):
         first_on.setdefault(tensor._backend, name)
     if len(first_on) > 1:
         places = " and ".join(
@@ -37,7 +37,8 @@ def model_backend(setup: Setup) -> Backend | None:
 def start_bindings(setup: Setup, backend: Backend) -> Bindings:
     counters = setup.counters
     bindings = Bindings(backend, random_key=lambda: (counters.seed, counters.calls))
-    for name, tensor, op in _model_tensors(setup):
+    bindings.first_stream = setup.place.rank << 32 if setup.place else 0
+    for name, tensor, op in model_tensors(setup):
         bindings.known.setdefault(id(tensor), (name, op))
     for name, value in setup.attributes.items():
         if isinstance(value, Module):

@@ -1,18 +1,20 @@
 """The compiler as a list of named passes, each from a `Program` to a `Program`.
 
-    traced -> pruned -> colored -> cast -> differentiated -> (accumulated) -> train_step
+    traced -> pruned -> colored -> cast -> differentiated -> (accumulated) -> (averaged)
+           -> train_step
 
 Coloring comes before differentiation. The gradient of a cast is the opposite cast, so the backward
 pass gets its half ops, and the master weights their float32 gradients, with no further rule.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import Coloring, color
 from amptutor.backends.base import Backend
+from amptutor.compiler.averaging import average_over_ranks
 from amptutor.compiler.binding import start_bindings
 from amptutor.compiler.capture import capture
 from amptutor.compiler.gradients import accumulate, differentiate
@@ -24,6 +26,8 @@ from amptutor.core.dtypes import TensorType
 from amptutor.core.lowering import verify
 from amptutor.core.program import Program, drop_dead_nodes
 from amptutor.frontend.tracing import Bindings
+
+TrainingPass = Callable[[Program, Setup, Bindings], Program]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +75,23 @@ def compile_graph(
     program = done("colored", insert_casts(program, coloring))
     program = done("cast", remove_markers(program))
     if setup.optimizations:
-        program = done("differentiated", differentiate(program, setup, bindings))
-        if setup.accumulation_steps > 1:
-            program = done("accumulated", accumulate(program, setup, bindings))
-        program = done("train_step", append_update(program, setup, bindings))
+        for name, run_pass in training_passes(setup):
+            program = done(name, run_pass(program, setup, bindings))
     else:
         program = done("inference_step", append_call_count(program, setup, bindings))
     if setup.with_statistics:
         done("observed", append_statistics(program, bindings))
     return Compilation(setup, stages, coloring, bindings, result, (*warnings, *coloring.warnings))
+
+
+def training_passes(setup: Setup) -> Iterator[tuple[str, TrainingPass]]:
+    """From the forward graph with its casts to the whole step."""
+    yield "differentiated", differentiate
+    if setup.accumulation_steps > 1:
+        yield "accumulated", accumulate
+    if setup.place is not None:
+        yield "averaged", average_over_ranks
+    yield "train_step", append_update
 
 
 def _computed_outside(bindings: Bindings) -> list[str]:
@@ -99,6 +111,7 @@ def _idle_parts(setup: Setup, program: Program) -> list[str]:
         "The gradient scaler": setup.scaler is not None,
         "loss.backward()": bool(program.losses),
         "Gradient accumulation": setup.accumulation_steps > 1,
+        "enable_data_parallel": setup.place is not None,
     }
     return [
         f"{part} has no effect, because this graph has no optimizer. Call add_optimizer to train."

@@ -11,6 +11,7 @@ from amptutor.frontend import Tensor
 from amptutor.frontend.state import variable
 from amptutor.layers.module import Module
 from amptutor.optim.optimizer import Optimizer
+from amptutor.ranks.world import Place
 
 
 class Counters(NamedTuple):
@@ -43,6 +44,7 @@ class Setup:
     accumulation_steps: int
     with_statistics: bool = False
     fusion: Switches = Switches()  # noqa: RUF009
+    place: Place | None = None  # None unless the graph is data-parallel
 
     @property
     def trained(self) -> list[Tensor]:

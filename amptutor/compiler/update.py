@@ -26,13 +26,21 @@ _INJECT = Op(
 )
 
 
+def with_injected_overflow(gradients: list[Tensor], setup: Setup) -> list[Tensor]:
+    """After `graph.inject_overflow()`, one element of the smallest gradient becomes inf."""
+    place = min(range(len(gradients)), key=lambda i: gradients[i].numel() or math.inf)
+    injected = apply(_INJECT, x=gradients[place], wanted=setup.counters.inject)
+    return [*gradients[:place], injected, *gradients[place + 1 :]]
+
+
 def append_update(program: Program, setup: Setup, bindings: Bindings) -> Program:
     trace = Trace(bindings, start=program)
     scaler, counters = setup.scaler, setup.counters
     gradients = {bindings.tensors[p]: trace.value(g) for p, g in program.gradients.items()}
     with tracing.active(trace), no_grad(), trace.inside("graph", Stamp("update")):
-        smallest = min(gradients, key=lambda parameter: parameter.numel() or math.inf)
-        gradients[smallest] = apply(_INJECT, x=gradients[smallest], wanted=counters.inject)
+        if setup.place is None:  # With several ranks, that came before the all-reduce.
+            injected = with_injected_overflow([*gradients.values()], setup)
+            gradients = dict(zip(gradients, injected, strict=True))
 
         with section("scaler"):
             if scaler is not None:
@@ -49,7 +57,8 @@ def append_update(program: Program, setup: Setup, bindings: Bindings) -> Program
             )
 
         scale = trace.lift(scaler._scale if scaler else creation.tensor(1.0))
-        report = {"step": trace.lift(counters.calls), "loss": trace.value(program.losses[0])}
+        loss = trace.value(program.report.get("loss", program.losses[0]))
+        report = {"step": trace.lift(counters.calls), "loss": loss}
         report |= {"loss_scale": scale, "grad_norm": norm}
         report["skipped"] = creation.tensor(False) if finite is None else ~finite
         rates, writes = _optimizer_writes(setup, gradients, bindings)

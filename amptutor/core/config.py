@@ -15,10 +15,11 @@ def has_numba() -> bool:
         return False
 
 
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def _default_threads(processes: int = 1) -> int:
+    share = (os.cpu_count() or 1) // processes
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else share
     wanted = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(wanted) if wanted.isdecimal() else min(cores or 1, 16))
+    return max(1, int(wanted) if wanted.isdecimal() else min(share, allowed, 16))
 
 
 def cache_folder() -> Path:
@@ -39,7 +40,7 @@ class Config:
 
     @property
     def cpu_kernels(self) -> str:
-        """What runs graphs on the CPU: "numpy", "numba", or "auto" (Numba for long steps)."""
+        """What runs graphs on the CPU: "numpy", "numba", or "auto" (Numba where it pays)."""
         return self._cpu_kernels
 
     @cpu_kernels.setter
@@ -58,6 +59,10 @@ class Config:
     @cpu_threads.setter
     def cpu_threads(self, value: int) -> None:
         self._cpu_threads = check_integer("cpu_threads", value, at_least=1)
+
+    def _share_cores(self, processes: int) -> None:
+        if self._cpu_threads == _default_threads():
+            self._cpu_threads = _default_threads(processes)
 
     def __repr__(self) -> str:
         return f"config(cpu_kernels={self._cpu_kernels!r}, cpu_threads={self._cpu_threads})"

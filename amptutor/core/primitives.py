@@ -1,4 +1,4 @@
-"""What back ends implement: five kinds of kernel, and a fixed list of them to launch.
+"""What back ends implement: five kinds of kernel, an all-reduce, and a fixed list to launch.
 
 Learners see some eighty ops. Each lowers to these few, so a new op needs no new kernel code.
 Kernels read and write flat buffers through strides. They compute in float32 (or float64, or
@@ -167,6 +167,13 @@ class ScatterAdd(NamedTuple):
     target: Buffer
 
 
+class AllReduce(NamedTuple):
+    """target = the sum of every rank's `source`, with the same bits on all. Neither is half."""
+
+    source: Buffer
+    target: Buffer
+
+
 class Finished(NamedTuple):
     """A contraction that does more with each sum before it stores it. Fusion makes these.
 
@@ -186,7 +193,7 @@ class Batch(NamedTuple):
     members: tuple[Map | Reduce, ...]
 
 
-Primitive = Map | Reduce | Matmul | Convolution | ScatterAdd
+Primitive = Map | Reduce | Matmul | Convolution | ScatterAdd | AllReduce
 Kernel = Primitive | Finished | Batch
 
 
@@ -212,6 +219,8 @@ def read(kernel: Kernel) -> Iterator[Buffer]:
             operands = [kernel.left, kernel.right, kernel.bias]
         case ScatterAdd():
             operands = [kernel.index, kernel.source]
+        case AllReduce():
+            return iter([kernel.source])
         case Convolution():
             buffers = (kernel.image, kernel.weight, kernel.result, kernel.bias)
             return (buffer for buffer in buffers if buffer and buffer is not kernel.target)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from amptutor.core.checks import check_flag, check_integer
+from amptutor.ranks.world import Place
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
@@ -24,11 +25,14 @@ class Batches:
         epochs: int | None,
         seed: int,
         shuffle: bool,
+        place: Place,
     ) -> None:
         if steps is not None and epochs is not None:
             raise ValueError(f"Give steps or epochs, not both; got {steps=} and {epochs=}.")
         self._x, self._y = x, y
-        self._batch_size = check_integer("batch_size", batch_size, at_least=1)
+        self._rank, self._ranks = place.rank, place.size
+        # That of all ranks together. They cut the same batches, and each takes its share.
+        self._batch_size = check_integer("batch_size", batch_size, at_least=1) * place.size
         self._steps = None if steps is None else check_integer("steps", steps, at_least=0)
         self._epochs = 1 if epochs is None else check_integer("epochs", epochs, at_least=0)
         self._seed = check_integer("seed", seed, at_least=0)
@@ -42,7 +46,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         chosen = self._by_epochs() if self._steps is None else self._by_steps(self._steps)
-        return ((self._x[rows], self._y[rows]) for rows in chosen)
+        return ((self._x[rows], self._y[rows]) for rows in map(self._share, chosen))
 
     def __next__(self) -> Batch:
         """One batch after another, for stepping by hand. Loops keep their own place."""
@@ -50,7 +54,14 @@ class Batches:
         return next(self._cursor)
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} batches of {self._batch_size:,}>"
+        return f"<{len(self):,} batches of {self._batch_size // self._ranks:,}>"
+
+    def _share(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        """A last batch that does not divide evenly repeats its first examples."""
+        if self._ranks == 1:
+            return rows
+        shares = np.resize(rows, (self._ranks, -(-len(rows) // self._ranks)))
+        return np.asarray(shares[self._rank])
 
     def _orders(self) -> Iterator[NDArray[np.intp]]:
         generator = np.random.default_rng(self._seed)

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from amptutor.core.checks import check_flag
 from amptutor.data.batches import Batches
 from amptutor.data.evaluation import count_correct
 from amptutor.nn import Graph, Module
+from amptutor.ranks.world import Place, world
 
 
 class Dataset:
@@ -42,14 +44,16 @@ class Dataset:
         epochs: int | None = None,
         seed: int = 0,
         shuffle: bool = True,
+        shard: bool = True,
     ) -> Batches:
         """Pairs (x, y) for so many `steps`, or so many `epochs`, or else for one epoch.
 
         With `steps` every batch is full. With `epochs` the last of each epoch may be shorter.
+        Among several ranks each gets `batch_size` examples of its own, unless `shard` is off.
         """
-        return Batches(
-            self.x, self.y, batch_size, steps=steps, epochs=epochs, seed=seed, shuffle=shuffle
-        )
+        place = world.known_place() if check_flag("shard", shard) else Place()
+        order = {"steps": steps, "epochs": epochs}
+        return Batches(self.x, self.y, batch_size, **order, seed=seed, shuffle=shuffle, place=place)
 
     def accuracy(self, model: Module | Graph, *, batch_size: int = 512) -> float:
         """The share of examples, from 0 to 1, whose highest score is at their label.
@@ -62,7 +66,8 @@ class Dataset:
                 f"accuracy needs class numbers in y, but y is {self.y.dtype}. "
                 "If they are class numbers, make the dataset with y.astype(int)."
             )
-        return count_correct(model, self.batches(batch_size, shuffle=False)) / self.y.size
+        batches = self.batches(batch_size, shuffle=False, shard=False)
+        return count_correct(model, batches) / self.y.size
 
 
 def _examples(name: str, values: ArrayLike) -> NDArray[Any]:

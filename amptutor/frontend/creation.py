@@ -64,7 +64,7 @@ def random_key() -> dict[str, Any]:
         raise GraphError("A custom op cannot draw random numbers. Pass them in as an input.")
     seed, step = trace.bindings.random_key()
     trace.random_ops += 1
-    return {"seed": seed, "step": step, "stream": trace.random_ops}
+    return {"seed": seed, "step": step, "stream": trace.bindings.first_stream + trace.random_ops}
 
 
 def _finish(array: HostArray, dtype: DType, device: object, requires_grad: bool) -> Tensor:

@@ -31,7 +31,7 @@ class Tensor(Methods):
     """
 
     __slots__ = (
-        *("_type", "_backend", "_array", "_is_state", "_node", "_trace"),
+        *("_type", "_backend", "_array", "_is_state", "_edit", "_node", "_trace"),
         *("_requires_grad", "_entry", "_cast_entry", "_grad", "__weakref__"),
     )
     # NumPy leaves `array + tensor` to us.
@@ -54,6 +54,7 @@ class Tensor(Methods):
         self._backend = backend
         self._array = array
         self._is_state = False
+        self._edit = 0  # `state.edits` when it was last written outside a graph
         self._node: Node | None = None
         self._trace: tracing.Trace | None = None
         self._requires_grad = False

@@ -118,6 +118,7 @@ class Bindings:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     modules: dict[int, Any] = field(default_factory=dict)  # those that were called
     random_key: Callable[[], tuple[Tensor, Tensor]] | None = None  # gives the seed and the step
+    first_stream: int = 0  # Each rank has streams of its own, and so its own dropout masks.
 
 
 class Stamp(NamedTuple):

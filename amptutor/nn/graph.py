@@ -20,6 +20,7 @@ from amptutor.layers.module import Module, describe_tree
 from amptutor.nn.graph_config import GraphConfig
 from amptutor.optim.optimizer import Optimizer
 from amptutor.optim.schedule import LRScheduler
+from amptutor.ranks.world import world
 from amptutor.runtime import debugging, graph_state
 from amptutor.runtime.events import Hook, HookHandle, StepEvent
 from amptutor.runtime.executor import CompiledStep, Executor
@@ -166,6 +167,7 @@ class Graph:
             policy=parts.config.policy,
             accumulation_steps=parts.config.gradient_accumulation_steps,
             fusion=parts.config._fusion,
+            place=world.known_place() if parts.config._data_parallel else None,
         )
 
     def _follow_seed(self) -> None:

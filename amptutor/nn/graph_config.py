@@ -8,12 +8,13 @@ from amptutor.core.dtypes import DType, check_half, float16
 
 
 class GraphConfig:
-    __slots__ = ("_accumulation_steps", "_amp_dtype", "_fusion", "_policy")
+    __slots__ = ("_accumulation_steps", "_amp_dtype", "_data_parallel", "_fusion", "_policy")
 
     def __init__(self) -> None:
         self._amp_dtype: DType | None = None
         self._policy: Policy | str = "default"
         self._accumulation_steps = 1
+        self._data_parallel = False
         self._fusion = Switches()
 
     def enable_amp(
@@ -31,6 +32,11 @@ class GraphConfig:
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Splits each call's batch in `value` along axis 0, and averages their gradients."""
         self._accumulation_steps = check_integer("The number of steps", value, at_least=1)
+        revision.bump()
+
+    def enable_data_parallel(self, mode: bool = True) -> None:
+        """Averages the gradients of all ranks in each step. See `distributed.init`."""
+        self._data_parallel = check_flag("mode", mode)
         revision.bump()
 
     def allow_fuse_model_update_ops(self, mode: bool = True) -> None:
@@ -65,4 +71,5 @@ class GraphConfig:
     def __repr__(self) -> str:
         policy = repr(self._policy) if isinstance(self._policy, str) else "custom"
         amp = f"{self._amp_dtype}, policy={policy}" if self._amp_dtype else "off"
-        return f"GraphConfig(amp={amp}, gradient_accumulation_steps={self._accumulation_steps})"
+        steps = f"gradient_accumulation_steps={self._accumulation_steps}"
+        return f"GraphConfig(amp={amp}, {steps}{', data_parallel=True' * self._data_parallel})"

@@ -15,7 +15,7 @@ from amptutor.ops.registry import define, register
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
 
 
-def _join(parts: list[Lazy], axis: int) -> Lazy:
+def join(parts: list[Lazy], axis: int) -> Lazy:
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -41,7 +41,7 @@ def cat(tensors: list[Lazy], dim: int, shapes: tuple[Shape, ...]) -> Lazy:
     axis = normalize_axis(dim, len(shapes[0]))
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"the shapes must be equal in every dimension but {axis}.")
-    return _join(tensors, axis)
+    return join(tensors, axis)
 
 
 def _stack_gradient(grad: Lazy, input_shape: Shape, position: int, dim: int) -> Lazy:
@@ -53,7 +53,7 @@ def stack(tensors: list[Lazy], dim: int) -> Lazy:
     if len({tensor.shape for tensor in tensors}) > 1:
         raise ValueError("the shapes must be equal. To join along an existing dimension, use cat.")
     axis = normalize_axis(dim, tensors[0].ndim + 1)
-    return _join([tensor.unsqueeze(axis) for tensor in tensors], axis)
+    return join([tensor.unsqueeze(axis) for tensor in tensors], axis)
 
 
 def _margins(shape: Shape, pad: Shape) -> list[tuple[int, int, int]]:

@@ -19,6 +19,7 @@ from amptutor.core import dtypes
 from amptutor.core.dtypes import DType, HostArray
 from amptutor.core.errors import CheckpointError
 from amptutor.frontend import Tensor, conversion, creation, tracing
+from amptutor.ranks.writing import write_once
 from amptutor.runtime.files import replacing
 
 VERSION = 1
@@ -36,7 +37,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     """Writes a state dict, or any nest of dicts, lists and tuples, to one file.
 
     The leaves are tensors, NumPy arrays, numbers, text, dtypes and None. A file that was already
-    there stays whole until the new one is complete.
+    there stays whole until the new one is complete. If all ranks save to one path, rank 0 writes.
     """
     import safetensors.numpy  # Here, so that the GPU tests run on a machine without it.
 
@@ -50,8 +51,12 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     contents = safetensors.numpy.save(
         arrays, {_VERSION_KEY: str(VERSION), _STRUCTURE_KEY: structure}
     )
-    with replacing(path) as temporary:
-        temporary.write_bytes(contents)
+
+    def write() -> None:
+        with replacing(path) as temporary:
+            temporary.write_bytes(contents)
+
+    write_once(path, write)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

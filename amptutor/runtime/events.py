@@ -96,7 +96,8 @@ class ReportLayout:
 class EventQueue:
     """Delivers in order, and never waits for the device unless it is told to."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_failed_check: Callable[[], object]) -> None:
+        self._on_failed_check = on_failed_check
         self.reports: deque[tuple[ReportLayout, Report]] = deque()
         self.step_hooks: dict[object, Hook] = {}
         self.tensor_hooks: dict[object, Hook] = {}
@@ -105,9 +106,12 @@ class EventQueue:
         self._owed: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_delivering = False
 
+    @property
+    def next_call(self) -> int:
+        return self.calls_seen + len(self.reports)
+
     def wants_statistics(self) -> bool:
-        step = self.calls_seen + len(self.reports)
-        return any(step % hook.every == 0 for hook in self.tensor_hooks.values())
+        return any(self.next_call % hook.every == 0 for hook in self.tensor_hooks.values())
 
     def deliver(self, *, wait: bool) -> None:
         if self._is_delivering:  # A hook has called the graph, or read a recording.
@@ -137,6 +141,7 @@ class EventQueue:
         try:
             raise_failed_check(layout.checks, values)
         except ValueError:
+            self._on_failed_check()
             self.reports.popleft()
             raise
         step = int(values[layout.at["step"]])

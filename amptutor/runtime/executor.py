@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from dataclasses import replace
@@ -25,9 +26,12 @@ from amptutor.layers.module import Module
 from amptutor.runtime.events import EventQueue, Hook, ReportLayout
 from amptutor.runtime.fingerprint import Fingerprint, first_difference, take_fingerprint
 from amptutor.runtime.inputs import Signature, arrays_for, check_signature, read_arguments
+from amptutor.runtime.replica import Replica, SharedAt
 
 CACHE_SIZE = 8
 WARN_AFTER = 5  # compilations in a row
+# By this training call, even a small model has spent as long in NumPy as Numba takes to compile.
+LONG_RUN = 10_000
 
 
 class Traceable(Protocol):
@@ -45,19 +49,39 @@ class Traceable(Protocol):
 class CompiledStep:
     """One compilation, lowered and loaded onto its device."""
 
-    def __init__(self, compilation: Compilation, signature: Signature) -> None:
+    def __init__(self, compilation: Compilation, signature: Signature, next_call: int) -> None:
         program, bindings = compilation.program, compilation.bindings
         self.compilation = compilation
         self.signature = signature
         self.fingerprint: Fingerprint = {}
         self.backend = bindings.backend
-        runner = self.backend.for_workload(compilation.training_work)
-        fusion = compilation.setup.fusion
-        self.schedule = lower_and_fuse(program, fusion, in_place=runner.updates_in_place)
-        self.executable = runner.load(self.schedule, bound_arrays(program, bindings))
+        setup = compilation.setup
+        self.has_peers = bool(setup.optimizations and setup.place and setup.place.size > 1)
+        # Ranks must use the same kernels, and learn rank 0's count of calls only as they start.
+        self._long_from = LONG_RUN if setup.optimizations and not self.has_peers else math.inf
+        self._runner: type[Backend] | None = None
+        self._is_long_run: bool | None = None
+        self.choose_kernels(next_call)
+        self.replica: Replica | None = None  # if it has peers
         self.layout = ReportLayout(compilation, self.schedule.checks)
         self.output_types = [program.by_name[name].type for name in program.outputs]
         self._memory = [(t, t._array) for t in bindings.tensors.values() if t._is_state]
+
+    def choose_kernels(self, next_call: int) -> None:
+        if (is_long_run := next_call >= self._long_from) is self._is_long_run:
+            return
+        compilation = self.compilation
+        runner = self.backend.for_workload(compilation.training_work, is_long_run=is_long_run)
+        if type(runner) is not self._runner:
+            program, fusion = compilation.program, compilation.setup.fusion
+            schedule = lower_and_fuse(program, fusion, in_place=runner.updates_in_place)
+            executable = runner.load(schedule, bound_arrays(program, compilation.bindings))
+            self.schedule, self.executable, self._runner = schedule, executable, type(runner)
+        self._is_long_run = is_long_run
+
+    @property
+    def kernels(self) -> str:
+        return type(self.executable).__name__.removesuffix("Executable")
 
     def is_still_bound(self) -> bool:
         """False once state has moved, as a scaler does that graphs on two devices share."""
@@ -66,7 +90,9 @@ class CompiledStep:
 
 class Executor:
     def __init__(self) -> None:
-        self.events = EventQueue()
+        self._shared_at: SharedAt = {}
+        # A rank whose check fails commits nothing, and the others do not know.
+        self.events = EventQueue(on_failed_check=self._shared_at.clear)
         self.pass_hooks: dict[object, Hook] = {}
         self.lock = threading.RLock()
         self.latest: CompiledStep | None = None
@@ -87,7 +113,13 @@ class Executor:
                 _refuse_trained_inputs(trainable, graph._setup())
             step = self._step_for(graph, signature, data)
             events, backend = self.events, step.backend
-            arrays = step.executable.launch(arrays_for(backend, data), events.reports, step.layout)
+            step.choose_kernels(events.next_call)
+            inputs = arrays_for(backend, data)
+            if step.replica is None:
+                arrays = step.executable.launch(inputs, events.reports, step.layout)
+            else:
+                with step.replica.in_step():
+                    arrays = step.executable.launch(inputs, events.reports, step.layout)
             self.latest = step
             # Training may learn of a bad label late, as its update is skipped. Inference may not.
             events.deliver(wait=bool(step.layout.checks) and not step.layout.is_training)
@@ -153,9 +185,12 @@ class Executor:
                 break
         else:
             self._count_compilation(signature, fingerprint)
-            step = CompiledStep(self._compile(graph, setup, signature, backend), signature)
+            compilation = self._compile(graph, setup, signature, backend)
+            step = CompiledStep(compilation, signature, self.events.next_call)
             # Tracing may have met new modules, and may itself have set attributes.
             step.fingerprint = self._fingerprint(graph)
+            if step.has_peers:
+                step.replica = Replica(compilation, step.kernels, self._shared_at)
             graph._before_running(step)
         self._make_most_recent(step)
         self._valid = {key: kept for key, kept in self._valid.items() if kept in self._cache}

@@ -57,6 +57,7 @@ def take_fingerprint(
     ]
     prints["the scaler"] = setup.scaler and (_Same(setup.scaler), setup.scaler._rule)
     prints["the config"] = (setup.amp_dtype, setup.policy, setup.accumulation_steps, setup.fusion)
+    prints["data parallelism"] = setup.place
     prints["config.cpu_kernels"] = config.cpu_kernels
     return {name: value for name, value in prints.items() if value is not None}
 

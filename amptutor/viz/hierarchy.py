@@ -220,14 +220,19 @@ class Hierarchy:
     def _add_update(self, node: Node) -> None:
         parent = self._column("update")
         label = "buffers" if node.origin and node.source else node.module or "graph"
-        if node.op == "inject_overflow":
+        if node.op == "inject_overflow" and label == "graph":
             label = "scaler"  # It comes before the scaler, and the rest of its section after.
         if (key := f"section:{label}") not in self.groups:
             self._adopt(parent, Group(key, "section", label, "update"))
         self._adopt(self.groups[key], Unit(f"op:{node.name}", "op", node.op, "update", [node]))
 
     def _connect(self, nodes: Iterable[Node]) -> None:
-        parameters = {gradient: name for name, gradient in self.program.gradients.items()}
+        # A gradient is shown where the backward pass computes it, before it is averaged.
+        gradients = {name: self.program.by_name[g] for name, g in self.program.gradients.items()}
+        parameters = {
+            node.origin if node.origin and node.op == "unpack_mean" else node.name: name
+            for name, node in gradients.items()
+        }
         entries: dict[tuple[Phase, str], Unit] = {}
 
         def entry(phase: Phase, label: str, value: Node | None = None) -> Unit:

@@ -34,6 +34,7 @@ _SECTION_NOTES = {
     "graph": "counters",
     "buffers": "running statistics",
     "accumulation": "split the batch; average",
+    "all_reduce": "average over the ranks",
 }
 
 

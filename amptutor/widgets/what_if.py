@@ -13,9 +13,7 @@ from dataclasses import dataclass, field, replace
 from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import color
 from amptutor.amp.policy import Policy
-from amptutor.compiler.gradients import accumulate, differentiate
-from amptutor.compiler.pipeline import Compilation
-from amptutor.compiler.update import append_update
+from amptutor.compiler.pipeline import Compilation, training_passes
 from amptutor.core.dtypes import DType, float16
 from amptutor.core.program import Node, Program
 from amptutor.ops import casts
@@ -158,8 +156,8 @@ def with_train_step(compilation: Compilation) -> Compilation:
     # These passes bind more tensors, and the graph may be running on the original bindings.
     setup, bindings = compilation.setup, compilation.bindings
     bindings = replace(bindings, known=dict(bindings.known), tensors=dict(bindings.tensors))
-    program = differentiate(compilation.stages["cast"], setup, bindings)
-    if setup.accumulation_steps > 1:
-        program = accumulate(program, setup, bindings)
-    stages = compilation.stages | {"train_step": append_update(program, setup, bindings)}
+    program = compilation.stages["cast"]
+    for _, run_pass in training_passes(setup):
+        program = run_pass(program, setup, bindings)
+    stages = compilation.stages | {"train_step": program}
     return replace(compilation, stages=stages, bindings=bindings)

@@ -10,6 +10,7 @@ from amptutor.bench.pytorch import copy_model
 from amptutor.bench.worker import Entry, FirstStep
 from amptutor.bench.workloads import WORKLOADS
 from amptutor.cli import main
+from tests.distributed.jobs import needs_mpi
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "transformer"])
@@ -63,3 +64,25 @@ def test_the_command_prints_and_saves_its_figures(tmp_path, capsys):
     for row in workloads["mlp"] + workloads["maxout"]:
         low, high = row["quartile_seconds"]
         assert 0 < low <= row["median_seconds"] <= high and row["label"] in printed
+
+
+@pytest.mark.slow
+@needs_mpi
+def test_two_ranks_race_distributed_data_parallel(tmp_path, capfd):
+    path = tmp_path / "bench.json"
+    options = ["--model", "parallel-cnn", "--kernels", "numpy", "--rounds", "2"]
+    assert main(["bench", *options, "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["workloads"]["parallel-cnn"]
+    assert len(rows) == 5 and "DDP on gloo" in rows[0]["description"]
+    assert "died" not in capfd.readouterr().err
+    # The second rank has a batch of its own.
+    model, x, y = WORKLOADS["parallel-cnn"].set_up()
+    alone = flow.nn.functional.cross_entropy(model(x), flow.tensor(y)).item()
+    assert abs(rows[2]["first_loss"] - rows[0]["first_loss"]) < 1e-4
+    assert abs(rows[2]["first_loss"] - alone) > 1e-3
+
+
+def test_without_mpi_the_ranks_row_says_what_it_needs(monkeypatch, capsys):
+    monkeypatch.setattr("amptutor.cli.bench.find_mpiexec", lambda: None)
+    assert main(["bench", "--device", "cpu", "--model", "parallel-cnn"]) == 1
+    assert "pip install mpi4py" in capsys.readouterr().out

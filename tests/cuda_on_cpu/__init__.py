@@ -4,6 +4,7 @@
 
     python -m tests.cuda_on_cpu [--arch sm_75] [--sanitize] SCRIPT [ARGS]
     python -m tests.cuda_on_cpu [--arch sm_75] [--sanitize] -m pytest tests/backends/cuda
+    mpiexec -n 2 python -m tests.cuda_on_cpu --gpus 2 --nccl SCRIPT
 
 **From a test**::
 

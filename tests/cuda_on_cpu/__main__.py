@@ -23,6 +23,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--no-driver", action="store_true", help="act as if there were no driver")
     parser.add_argument("--wrong-mma", action="store_true", help="break the tensor cores")
     parser.add_argument("--reverse", action="store_true", help="run threads last to first")
+    parser.add_argument("--gpus", type=int, default=1, help="the number of devices (default: 1)")
+    parser.add_argument("--nccl", action="store_true", help="imitate NCCL over MPI")
     parser.add_argument("--memory-limit", type=int, metavar="BYTES", help="the device's memory")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("-c", dest="code", nargs=argparse.REMAINDER, help="run a string")
@@ -64,8 +66,9 @@ def main() -> None:
             sys.exit("The sanitizers did not load. Install g++'s libasan and libubsan.")
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
-    device = install(arch=options.arch)
+    device = install(arch=options.arch, nccl=options.nccl)
     device.settings.driver = not options.no_driver
+    device.settings.count = options.gpus
     device.settings.wrong_mma = options.wrong_mma
     device.settings.reverse = options.reverse
     if options.memory_limit is not None:

@@ -34,6 +34,7 @@ class Settings:
     memory_limit: int = 4 << 30
     driver: bool = True  # False: as on a machine with no NVIDIA driver.
     visible: bool = True  # False: a driver, but no device.
+    count: int = 1  # Of devices. They share their memory and streams; only the number differs.
     wrong_mma: bool = False
     reverse: bool = False  # Blocks and threads run last to first.
     lag_polls: int = 3  # A query of queued work says "not ready" this many times,
@@ -47,6 +48,8 @@ class Device:
         self.name = f"CPU emulator of {arch} (not a GPU)"
         self.settings = Settings()
         self.counts = Counts()
+        self.current = 0
+        self.nccl = None  # The imitation, if one was asked for.
         self.memory = AddressSpace()
         self.timeline = Timeline()
         # The null stream, cudaStreamLegacy and cudaStreamPerThread have fixed handles.

@@ -31,7 +31,7 @@ class DriverApi:
         return 1  # Any handle but null.
 
     def ctxGetDevice(self):
-        return 0
+        return self._device.current
 
     def moduleLoad(self, filename):
         return self.moduleLoadData(Path(filename).read_bytes())

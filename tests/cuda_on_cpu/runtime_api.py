@@ -23,24 +23,28 @@ class DeviceApi:
         return get_build_version() if self._device.settings.driver else 0
 
     def getDeviceCount(self):
-        return 1
+        return self._device.settings.count
 
     def getDevice(self):
-        return 0
+        return self._device.current
 
     def setDevice(self, device):
-        if device != 0:
+        self._check(device)
+        self._device.current = device
+
+    def _check(self, device):
+        if not 0 <= device < self.getDeviceCount():
             raise runtime_error(Status.INVALID_DEVICE)
 
     def _ensure_context(self):
-        """The one device always has its context."""
+        """A device always has its context."""
 
     def deviceGetPCIBusId(self, device):
-        self.setDevice(device)
-        return "0000:00:00.0"
+        self._check(device)
+        return f"0000:{device:02x}:00.0"
 
     def getDeviceProperties(self, device):
-        self.setDevice(device)
+        self._check(device)
         return {
             "name": self._device.name.encode(),
             "major": self._device.capability // 10,

@@ -13,6 +13,7 @@ from .device import Device
 from .driver_api import DriverApi, attach_source
 from .errors import Status, runtime_error
 from .memory_api import MemoryApi
+from .nccl import Imitation
 from .processes import is_sanitized
 from .runtime_api import DeviceApi, StreamApi
 
@@ -32,7 +33,7 @@ def installed_device() -> Device | None:
     return _device
 
 
-def install(*, arch: str = "sm_80") -> Device:
+def install(*, arch: str = "sm_80", nccl: bool = False) -> Device:
     """Make CuPy see one emulated device. Call it before anything imports CuPy."""
     global _device
     if _device is not None:
@@ -53,6 +54,7 @@ def install(*, arch: str = "sm_80") -> Device:
     apis = [DeviceApi(device), StreamApi(device), MemoryApi(device), DriverApi(device)]
     for module in (runtime, driver):
         hooks.redirect(module, replacement_for=functools.partial(_binding, device, apis))
+    device.nccl = Imitation(device) if nccl else None
     _intercept_nvrtc(device)
     if is_sanitized():
         import cupy

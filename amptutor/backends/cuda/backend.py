@@ -10,6 +10,7 @@ import numpy as np
 
 from amptutor.backends.base import Backend, Executable, call_atomically
 from amptutor.backends.cuda import exchange
+from amptutor.backends.cuda.discovery import own_index
 from amptutor.backends.cuda.executable import CudaExecutable
 from amptutor.backends.cuda.gpu import CudaArray, Gpu, on_gpu
 from amptutor.backends.cuda.launches import Launch
@@ -28,6 +29,7 @@ from amptutor.core.primitives import (
     Store,
     raise_failed_check,
 )
+from amptutor.ranks.world import world
 
 _LARGEST_STAGED_UPLOAD = 1 << 16
 
@@ -37,7 +39,6 @@ class CudaBackend(Backend):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.device = f"cuda:{gpu.index}" if gpu.index else "cuda"
         self._plans: weakref.WeakKeyDictionary[Schedule, list[Launch]] = weakref.WeakKeyDictionary()
         self._tensor_cores_work: dict[DType, bool] = {}
         self._start()
@@ -57,6 +58,12 @@ class CudaBackend(Backend):
                 f"The {self.gpu.name} turned 1.5 into {value} in a cast. Reinstall CuPy and the "
                 "NVIDIA driver."
             )
+
+    @property
+    def device(self) -> str:
+        # To a later rank on the machine, "cuda" means another GPU.
+        is_default = self.gpu.index == own_index(world.place.local_rank) == 0
+        return "cuda" if is_default else f"cuda:{self.gpu.index}"
 
     def describe(self) -> str:
         major, minor = self.gpu.capability

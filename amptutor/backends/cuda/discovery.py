@@ -5,6 +5,7 @@ no driver CuPy blames the driver's version.
 """
 
 import ctypes
+import functools
 import importlib.util
 import re
 import sys
@@ -91,13 +92,12 @@ def import_cupy(driver: int) -> Any:
     return cupy
 
 
-def find_gpu(index: int) -> tuple[str, Capability]:
-    """The name and compute capability of a GPU that we can use, or a `DeviceError`."""
+def count_gpus() -> int:
+    """At least 1, or a `DeviceError`."""
     driver = require_driver()
-    cupy = import_cupy(driver)
-    runtime = cupy.cuda.runtime
+    runtime = import_cupy(driver).cuda.runtime
     try:
-        count = runtime.getDeviceCount()
+        count: int = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
         if error.status in (_NO_DEVICE, _STUB_LIBRARY):
             raise _no_device() from None
@@ -113,12 +113,23 @@ def find_gpu(index: int) -> tuple[str, Capability]:
         ) from error
     if count == 0:
         raise _no_device()
-    if index >= count:
+    return count
+
+
+@functools.cache
+def own_index(local_rank: int) -> int:
+    """The GPU that "cuda" means. A launcher may show each rank only its own GPU, as the first."""
+    return local_rank and local_rank % count_gpus()
+
+
+def find_gpu(index: int) -> tuple[str, Capability]:
+    """The name and compute capability of a GPU that we can use, or a `DeviceError`."""
+    if index >= (count := count_gpus()):
         raise DeviceError(
             f"There is no device 'cuda:{index}': the last GPU here is 'cuda:{count - 1}'. "
             "Use that, or check CUDA_VISIBLE_DEVICES."
         )
-    properties = runtime.getDeviceProperties(index)
+    properties = import_cupy(driver_version()).cuda.runtime.getDeviceProperties(index)
     name, capability = properties["name"].decode(), (properties["major"], properties["minor"])
     if capability < OLDEST_CAPABILITY:
         raise DeviceError(

@@ -1,4 +1,4 @@
-"""A schedule as one CUDA graph.
+"""A schedule as one CUDA graph; or as two, around an all-reduce.
 
 A graph replays its kernels with the addresses that they were captured with. So every buffer has
 a fixed place in one arena, and a call copies its inputs in and its outputs out.
@@ -17,6 +17,7 @@ from cupy.cuda import runtime
 
 from amptutor.backends.base import Executable, Report, call_atomically
 from amptutor.backends.cuda.batches import batch_table, table_of
+from amptutor.backends.cuda.collectives import collectives_of, import_nccl
 from amptutor.backends.cuda.gpu import CudaArray, Gpu, on_gpu
 from amptutor.backends.cuda.launches import Launch
 from amptutor.backends.cuda.pinned import Ring, RingReport, aligned, write_converted
@@ -25,7 +26,7 @@ from amptutor.backends.cuda.products import UsesTensorCores
 from amptutor.core.dtypes import HostArray
 from amptutor.core.errors import DeviceError
 from amptutor.core.memory import plan_memory
-from amptutor.core.primitives import Buffer, Schedule
+from amptutor.core.primitives import AllReduce, Buffer, Schedule
 
 
 def _append(offsets: dict[Buffer, int], buffers: Sequence[Buffer], start: int) -> int:
@@ -97,7 +98,14 @@ class CudaExecutable(Executable):
         tables[table] = commit_table(schedule, addresses)
         copies = [gpu.copier(addresses[b], t.ctypes.data, t.nbytes) for b, t in tables.items()]
         call_atomically([*copies, gpu.stream.synchronize])
-        self._replay = partial(_capture(gpu, launches, addresses).launch, gpu.stream)
+        stretches, self._all_reduce = [launches], None
+        for position, kernel in enumerate(schedule.kernels):
+            if isinstance(kernel, AllReduce):
+                import_nccl()
+                cut = sum(map(len, groups[:position]))
+                stretches, self._all_reduce = [launches[:cut], launches[cut:]], kernel
+        graphs = (_capture(gpu, stretch, addresses) for stretch in stretches)
+        self._replays = [partial(graph.launch, gpu.stream) for graph in graphs]
 
         sizes = (aligned(size_in_bytes(buffer)) for buffer in schedule.inputs)
         self._staging_offsets = list(itertools.accumulate(sizes, initial=0))
@@ -112,7 +120,8 @@ class CudaExecutable(Executable):
         tag: Any,
     ) -> list[CudaArray]:
         gpu, schedule, addresses = self.gpu, self._schedule, self._addresses
-        calls = [*self._input_copies(inputs), self._replay]
+        between = self._all_reduce_calls()
+        calls = [*self._input_copies(inputs), self._replays[0], *between, *self._replays[1:]]
         if schedule.report is not None and self._reports is not None:
             slot = self._reports.acquire()
             calls += [
@@ -126,6 +135,13 @@ class CudaExecutable(Executable):
         # Up to here the device has been told nothing, so an error leaves the state as it was.
         call_atomically(calls)
         return outputs
+
+    def _all_reduce_calls(self) -> list[Any]:
+        if self._all_reduce is None:
+            return []
+        source, target = (self._addresses[buffer] for buffer in self._all_reduce)
+        # Not before the first launch: only after a meeting are all ranks known to take part.
+        return collectives_of(self.gpu).summing(source, target, self._all_reduce.source)
 
     def _input_copies(self, inputs: Sequence[CudaArray | HostArray]) -> list[Any]:
         copies, slot = [], None

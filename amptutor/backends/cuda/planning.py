@@ -23,6 +23,7 @@ from amptutor.backends.cuda.scatter import plan_scatter_add
 from amptutor.core.dtypes import HostArray, int64
 from amptutor.core.formulas import unfused
 from amptutor.core.primitives import (
+    AllReduce,
     Batch,
     Buffer,
     Convolution,
@@ -64,6 +65,8 @@ def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Laun
             return plan_convolution(kernel, uses_tensor_cores, None)
         case ScatterAdd():
             return plan_scatter_add(kernel)
+        case AllReduce():
+            return []  # NCCL's work
 
 
 def plan_commit(schedule: Schedule) -> tuple[list[Launch], Buffer]:

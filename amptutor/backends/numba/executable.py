@@ -1,5 +1,6 @@
-"""A schedule as tables of tasks, which one native call walks."""
+"""A schedule as tables of tasks, which one native call walks; or two, around an all-reduce."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from amptutor.core.config import config
 from amptutor.core.dtypes import HostArray, boolean
 from amptutor.core.memory import ALIGNMENT
 from amptutor.core.primitives import (
+    AllReduce,
     Batch,
     Buffer,
     Convolution,
@@ -35,6 +37,7 @@ from amptutor.core.primitives import (
     Step,
     Store,
 )
+from amptutor.ranks.world import world
 
 
 def plan_kernel(kernel: Kernel) -> list[Wave]:
@@ -46,6 +49,8 @@ def plan_kernel(kernel: Kernel) -> list[Wave]:
             return plan_reduce(kernel)
         case ScatterAdd():
             return [[plan_scatter_add(kernel)]]
+        case AllReduce():
+            return []  # MPI's work
         case Batch():
             return side_by_side(map(plan_kernel, kernel.members))
         case Matmul() | Convolution():
@@ -90,13 +95,21 @@ class NumbaExecutable(Executable):
             waves.append(
                 (first, count, count > 1 and sum(job.work for job in wave) >= 2 * TASK_WORK)
             )
-        self._layout = (self._table(waves), len(waves), self._table(tasks))
+        # The waves before the all-reduce and those after it, or else all waves as one stretch.
+        stretches, self._between = [waves], []
+        for position, kernel in enumerate(schedule.kernels):
+            if isinstance(kernel, AllReduce):
+                cut = sum(map(len, plans[:position]))
+                stretches = [waves[:cut], waves[cut:]]
+                self._between = world.summing(*(storage.arrays[buffer] for buffer in kernel))
+        task_table = self._table(tasks)
+        self._layouts = [(self._table(part), len(part), task_table) for part in stretches]
         self._counter_count = 1 + len(waves) + len(tasks)
         # Waking a helper takes some tens of microseconds.
         work = sum(job.work for plan in plans for wave in plan for job in wave)
         self._is_long = work > 32 * TASK_WORK and any(is_shared for _, _, is_shared in waves)
-        self._steps: dict[int, int] = {}
-        self._alone = partial(driver(), self._step(1), 0, 0)
+        self._steps: dict[int, list[int]] = {}
+        self._alone = self._calls(threads=1)
 
     def _place_temporaries(self, plans: list[list[Wave]], addresses: dict[Buffer, int]) -> None:
         offsets: dict[Buffer, int] = {}
@@ -129,18 +142,20 @@ class NumbaExecutable(Executable):
             return int(np.frombuffer(argument.ljust(8, b"\0"), np.int64)[0])
         return self._table(argument) if isinstance(argument, np.ndarray) else argument
 
-    def _step(self, threads: int) -> int:
-        """The address of the driver's first argument."""
-        if threads not in self._steps:
+    def _calls(self, threads: int) -> list[Callable[[], object]]:
+        if threads not in self._steps:  # For each stretch, the driver's first argument.
             scratch = self._table(aligned_bytes(threads * SCRATCH_BYTES))
-            row = [*self._layout, scratch, SCRATCH_BYTES, threads, relax_address()]
-            self._steps[threads] = self._table(row)
-        return self._steps[threads]
+            rest = (scratch, SCRATCH_BYTES, threads, relax_address())
+            self._steps[threads] = [self._table([*layout, *rest]) for layout in self._layouts]
+        first, *others = (self._run(step, threads) for step in self._steps[threads])
+        return [*first, *self._between, *itertools.chain(*others)]
 
-    def _with_helpers(self, threads: int) -> list[Callable[[], object]]:
+    def _run(self, step: int, threads: int) -> list[Callable[[], object]]:
+        if threads == 1:
+            return [partial(driver(), step, 0, 0)]
         # Each call has its own counters, so a helper that comes late finds nothing left to claim.
         counters = np.zeros(self._counter_count, np.int64)
-        run = partial(driver(), self._step(threads), counters.ctypes.data)
+        run = partial(driver(), step, counters.ctypes.data)
         helpers = helpers_of(os.getpid())
         helpers.grow_to(threads - 1)
         jobs = [(partial(run, thread), (self, counters)) for thread in range(1, threads)]
@@ -152,8 +167,7 @@ class NumbaExecutable(Executable):
         storage = self._storage
         storage.take_inputs(inputs)
         threads = config.cpu_threads if self._is_long else 1
-        calls: list[Callable[[], object]]
-        calls = self._with_helpers(threads) if threads > 1 else [self._alone]
+        calls = self._calls(threads) if threads > 1 else [*self._alone]
         if storage.report is not None:
             values = np.empty_like(storage.report)
             calls += [

@@ -54,12 +54,10 @@ class NumpyBackend(Backend):
     def describe(self) -> str:
         return "CPU"
 
-    def for_workload(self, training_work: int) -> Backend:
-        """By the program alone, not a cache or a step count: a seed must give the same bits."""
-        choice = config.cpu_kernels
-        if choice == "numba" or (
-            choice == "auto" and training_work >= NUMBA_PAYS_FROM and has_numba()
-        ):
+    def for_workload(self, training_work: int, *, is_long_run: bool = False) -> Backend:
+        """Never by a clock or a cache: a seed, and a checkpoint, must give the same bits."""
+        choice, pays = config.cpu_kernels, is_long_run or training_work >= NUMBA_PAYS_FROM
+        if choice == "numba" or (choice == "auto" and pays and has_numba()):
             from amptutor.backends.numba.executable import NumbaBackend
 
             return NumbaBackend()

@@ -1,11 +1,15 @@
 """The primitives in NumPy. `bind` does all that it can ahead, and returns the launch."""
 
+from functools import partial
+
 import numpy as np
 
+from amptutor.backends.base import call_atomically
 from amptutor.backends.numpy.convolution import convolve
 from amptutor.backends.numpy.loops import BLOCK, Arrays, Launch, bind_map, bind_reduce, view
 from amptutor.core.dtypes import DType, HostArray
 from amptutor.core.primitives import (
+    AllReduce,
     Convolution,
     Map,
     Matmul,
@@ -14,6 +18,7 @@ from amptutor.core.primitives import (
     ScatterAdd,
 )
 from amptutor.core.rounding import ROUNDERS
+from amptutor.ranks.world import world
 
 
 def bind(kernel: Primitive, arrays: Arrays) -> Launch:
@@ -28,6 +33,9 @@ def bind(kernel: Primitive, arrays: Arrays) -> Launch:
             return _bind_convolution(kernel, arrays)
         case ScatterAdd():
             return _bind_scatter_add(kernel, arrays)
+        case AllReduce():
+            calls = world.summing(arrays[kernel.source], arrays[kernel.target])
+            return partial(call_atomically, calls)
 
 
 def _round_in_place(array: HostArray, dtype: DType) -> None:

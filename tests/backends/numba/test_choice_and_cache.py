@@ -10,6 +10,8 @@ import pytest
 import amptutor as flow
 from amptutor.backends import CPU
 from amptutor.backends.numba.executable import NumbaBackend
+from amptutor.runtime import executor
+from tests.engine import batch, bits, compilations, full_graph
 
 SCRIPT = """
 import sys, amptutor as flow
@@ -49,7 +51,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(tmp_path):
     assert output(start(tmp_path / "file" / "cache")) == COMPILED
 
 
-def work_of(sizes, batch):
+def work_of(sizes, rows):
     model = flow.models.MLP(sizes)
     graph = flow.nn.TrainGraph(
         model,
@@ -58,23 +60,43 @@ def work_of(sizes, batch):
         scaler=flow.amp.GradScaler(),
         amp=flow.float16,
     )
-    return graph.explain(
-        np.zeros((batch, sizes[0])), np.zeros(batch, int)
-    )._compilation.training_work
+    return graph.explain(np.zeros((rows, sizes[0])), np.zeros(rows, int))._compilation.training_work
 
 
 def test_auto_leaves_the_lessons_to_numpy():
     flow.config.cpu_kernels = "auto"
-    for sizes, batch in (
+    for sizes, rows in (
         ([64, 64, 64, 10], 32),
         ([64, *[32] * 6, 10], 512),
         ([64, 128, 128, 10], 256),
     ):
-        assert CPU.for_workload(work_of(sizes, batch)) is CPU
+        assert CPU.for_workload(work_of(sizes, rows)) is CPU
     large = work_of([784, 256, 256, 10], 128)
     assert isinstance(CPU.for_workload(large), NumbaBackend)
     flow.config.cpu_kernels = "numpy"
     assert CPU.for_workload(large) is CPU
+
+
+def test_auto_moves_a_long_run_to_numba_at_a_call_that_a_checkpoint_keeps(monkeypatch):
+    monkeypatch.setattr(executor, "LONG_RUN", 3)
+    flow.config.cpu_kernels = "auto"
+    graph = full_graph()
+    traces, start = compilations(graph), graph.state_dict()
+
+    def train(graph, steps):
+        kernels = []
+        for step in steps:
+            graph(*batch(seed=step))
+            kernels.append(graph._parts.executor.latest.kernels)
+        return kernels
+
+    assert train(graph, range(4)) == ["Numpy"] * 3 + ["Numba"]
+    resumed = full_graph()
+    resumed.load_state_dict(graph.state_dict())
+    assert train(resumed, range(4, 12)) == train(graph, range(4, 12)) == ["Numba"] * 8
+    assert bits(resumed.state_dict()) == bits(graph.state_dict())
+    graph.load_state_dict(start)
+    assert train(graph, range(1)) == ["Numpy"] and len(traces) == 1
 
 
 def test_without_numba_numpy_serves(monkeypatch):

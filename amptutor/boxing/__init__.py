@@ -1,0 +1,5 @@
+"""OneFlow's name for what moves tensors between ranks."""
+
+from amptutor.boxing import nccl
+
+__all__ = ["nccl"]

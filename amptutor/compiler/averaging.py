@@ -1,0 +1,80 @@
+"""The data-parallel pass: one all-reduce, between the backward pass and the finite check.
+
+An inf on any rank makes the sum inf or NaN on every rank. So all skip the step and lower the
+scale together, with no further message, and their weights stay the same to the last bit.
+"""
+
+import math
+
+from amptutor.compiler.setup import Setup
+from amptutor.compiler.update import with_injected_overflow
+from amptutor.core.dtypes import DType, Shape, widest
+from amptutor.core.grad_mode import no_grad
+from amptutor.core.lazy import Lazy
+from amptutor.core.op import Op
+from amptutor.core.primitives import AllReduce
+from amptutor.core.program import Program, drop_dead_nodes
+from amptutor.frontend import tracing
+from amptutor.frontend.dispatch import apply
+from amptutor.frontend.tracing import Bindings, Stamp, Trace
+from amptutor.ops.assembly import join
+
+
+def _pack(tensors: list[Lazy]) -> Lazy:
+    return join([tensor.reshape((tensor.size,)) for tensor in tensors], axis=0)
+
+
+def _all_reduce(x: Lazy, ranks: int) -> Lazy:
+    if ranks == 1:
+        return x
+    source = x.dense()
+    total = x.kernels.emit(("all_reduce", source), x.size, x.dtype, lambda b: AllReduce(source, b))
+    return Lazy.load(x.kernels, x.shape, total)
+
+
+def _unpack_mean(x: Lazy, start: int, shape: Shape, dtype: DType, ranks: int) -> Lazy:
+    return x.narrow(0, start, math.prod(shape)).reshape(shape) / ranks
+
+
+# A sum in half precision could overflow where no rank's own gradient does.
+_PACK = Op("pack", _pack, dtype=lambda call: widest(kind.dtype.compute for kind in call.types))
+_ALL_REDUCE = Op("all_reduce", _all_reduce)
+# `x` keeps its dtype, so that a float64 sum is divided before it is narrowed.
+_UNPACK_MEAN = Op(
+    "unpack_mean",
+    _unpack_mean,
+    dtype=lambda call: dict(call.attributes)["dtype"],
+    never_cast=("x",),
+)
+
+
+def average_over_ranks(program: Program, setup: Setup, bindings: Bindings) -> Program:
+    """Running statistics and the reported loss ride along with the gradients."""
+    assert setup.place is not None
+    ranks, trace = setup.place.size, Trace(bindings, start=program)
+    statistics = {
+        name: new
+        for name, new in program.updates.items()
+        if program.by_name[name].dtype.is_floating_point
+    }
+    with tracing.active(trace), no_grad(), trace.inside("all_reduce", Stamp("update")):
+        gradients = [trace.value(name) for name in program.gradients.values()]
+        others = [*statistics.values(), program.losses[0]]
+        parts = [*with_injected_overflow(gradients, setup), *map(trace.value, others)]
+        total = apply(_ALL_REDUCE, x=apply(_PACK, tensors=parts), ranks=ranks)
+        means, start = [], 0
+        for origin, part in zip([*program.gradients.values(), *others], parts, strict=True):
+            place = {"start": start, "shape": part.shape, "dtype": part.dtype}
+            with trace.inside("all_reduce", Stamp("update", origin)):
+                means.append(apply(_UNPACK_MEAN, x=total, **place, ranks=ranks))
+            start += part.numel()
+        mean = iter(means)
+        result = trace.program(
+            outputs=[trace.value(name) for name in program.outputs],
+            losses=[trace.value(name) for name in program.losses],
+            gradients={name: next(mean) for name in program.gradients},
+            updates={name: trace.value(new) for name, new in program.updates.items()}
+            | {name: next(mean) for name in statistics},
+            report={"loss": next(mean)},
+        )
+    return drop_dead_nodes(result)

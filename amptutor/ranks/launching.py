@@ -1,0 +1,31 @@
+"""The command that starts ranks on this machine, for the benchmark and the tutorials."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+
+from amptutor.core.errors import DeviceError
+from amptutor.ranks.world import INSTALL_MPI
+
+# Open MPI refuses by default to run as root, as in a container, or on fewer cores than ranks.
+ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def find_mpiexec() -> str | None:
+    """None also without mpi4py. An MPI in this environment comes first, as it does for mpi4py."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return shutil.which("mpiexec", path=folders) if importlib.util.find_spec("mpi4py") else None
+
+
+def python_on_ranks(ranks: int) -> list[str]:
+    """Add Python's arguments, and run it with `ENVIRONMENT`."""
+    if (mpiexec := find_mpiexec()) is None:
+        raise DeviceError(f"Several ranks need mpi4py and mpiexec. {INSTALL_MPI}")
+    return [mpiexec, "-n", str(ranks), sys.executable]
