@@ -187,6 +187,18 @@ def test_all_updates_are_one_launch_in_place():
     assert len(arrays - set(written(launches[0]))) <= 1
 
 
+def test_a_scaler_adds_no_copy_of_the_gradients():
+    def arena(scaler):
+        model = flow.models.MLP([256, 256, 3])
+        sgd = flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        loss_fn = nn.functional.cross_entropy
+        graph = nn.TrainGraph(model, loss_fn, sgd, amp=flow.float16, scaler=scaler)
+        program = graph.explain(np.ones((2, 256)), np.ones(2, int))._compilation.program
+        return plan_memory(lower_and_fuse(program, in_place=True), lambda d: d.itemsize).size
+
+    assert arena(flow.amp.GradScaler()) < 1.1 * arena(None)
+
+
 def test_repeated_and_dead_work_is_dropped():
     def build(x):
         x.exp()

@@ -11,7 +11,18 @@ from amptutor.compiler.fusion.spaces import (
 )
 from amptutor.core.formulas import move_operands, prune
 from amptutor.core.kernel_list import simplified_map
-from amptutor.core.primitives import Buffer, Kernel, Map, Operand, Reduce, Schedule, Store, read
+from amptutor.core.primitives import (
+    Buffer,
+    Formula,
+    Kernel,
+    Map,
+    Operand,
+    Reduce,
+    Schedule,
+    Step,
+    Store,
+    read,
+)
 
 # Cheaper than a trip through memory, so several readers may each do them again.
 _CHEAP = {"load", "constant", "convert", "add", "subtract", "multiply", "negative", "where"}
@@ -49,6 +60,14 @@ def _full_loads(kernel: Map) -> list[Operand]:
     return [operand for operand in operands if operand and all(operand.strides)]
 
 
+def _is_cheap(step: Step, formula: Formula) -> bool:
+    if step.function != "divide":
+        return step.function in _CHEAP
+    # By one number, as in unscaling. Stored, every gradient would take a float32 copy.
+    divisor = formula[step.arguments[1]]
+    return not divisor.arguments and not (divisor.operand and any(divisor.operand.strides))
+
+
 def _pays(producer: Map, users: dict[int, Kernel]) -> bool:
     """Whether recomputing moves no more bytes, and keeps no more alive, than storing would.
 
@@ -57,7 +76,7 @@ def _pays(producer: Map, users: dict[int, Kernel]) -> bool:
     if len(users) == 1:
         return True
     formula = producer.formula
-    if not producer.shape or len(formula) > 8 or any(s.function not in _CHEAP for s in formula):
+    if not producer.shape or len(formula) > 8 or not all(_is_cheap(s, formula) for s in formula):
         return False
     loaded = sum(operand.buffer.dtype.itemsize for operand in _full_loads(producer))
     stored = producer.stores[0].target.buffer.dtype.itemsize
