@@ -47,7 +47,8 @@ for x, y in train.batches(batch_size=32, steps=100_000):
     if pathlib.Path("seen").exists():
         break
     time.sleep(0.002)
-for x, y in train.batches(batch_size=32, steps=7):
+# However soon the page saw it, the gradient norm then spans a decade.
+for x, y in train.batches(batch_size=32, steps=307):
     graph(x, y)
 """
     notebook = lab.open(SETUP, SHOW, loop)

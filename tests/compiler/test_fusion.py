@@ -187,16 +187,15 @@ def test_all_updates_are_one_launch_in_place():
     assert len(arrays - set(written(launches[0]))) <= 1
 
 
-def test_a_scaler_adds_no_copy_of_the_gradients():
-    def arena(scaler):
-        model = flow.models.MLP([256, 256, 3])
-        sgd = flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-        loss_fn = nn.functional.cross_entropy
-        graph = nn.TrainGraph(model, loss_fn, sgd, amp=flow.float16, scaler=scaler)
-        program = graph.explain(np.ones((2, 256)), np.ones(2, int))._compilation.program
-        return plan_memory(lower_and_fuse(program, in_place=True), lambda d: d.itemsize).size
-
-    assert arena(flow.amp.GradScaler()) < 1.1 * arena(None)
+def test_unscaled_gradients_and_new_velocities_never_pass_through_memory():
+    model = flow.models.MLP([256, 256, 3])
+    sgd = flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    scaler, loss_fn = flow.amp.GradScaler(), nn.functional.cross_entropy
+    graph = nn.TrainGraph(model, loss_fn, sgd, amp=flow.float16, scaler=scaler)
+    program = graph.explain(np.ones((2, 256)), np.ones(2, int))._compilation.program
+    temporaries = plan_memory(lower_and_fuse(program, in_place=True), lambda d: d.itemsize).offsets
+    # The weight's half copy, and its half gradient.
+    assert [buffer.dtype for buffer in temporaries if buffer.size == 256**2] == [flow.float16] * 2
 
 
 def test_repeated_and_dead_work_is_dropped():
