@@ -4,7 +4,7 @@ from amptutor.core import revision
 from amptutor.core.config import config
 from amptutor.ranks.world import world
 
-__all__ = ["init", "rank", "world_size"]
+__all__ = ["barrier", "init", "rank", "world_size"]
 
 
 def init() -> None:
@@ -32,3 +32,8 @@ def rank() -> int:
 def world_size() -> int:
     """The number of ranks."""
     return world.known_place().size
+
+
+def barrier() -> None:
+    """Waits until every rank has called it. Raises if one has ended, or is taking a step."""
+    world.barrier()

@@ -15,7 +15,7 @@ from amptutor.bench import ranks
 from amptutor.bench.worker import Entry, FirstStep, serve
 from amptutor.bench.workloads import WORKLOADS
 from amptutor.core.config import has_numba
-from amptutor.runtime.executor import LONG_RUN
+from amptutor.runtime.compiled_step import LONG_RUN
 
 _TURN_SECONDS = 0.1
 # OpenBLAS's and OpenMP's threads spin for a while after their work, and would slow the next turn.

@@ -10,7 +10,7 @@ from amptutor.compiler.setup import Setup
 from amptutor.compiler.update import with_injected_overflow
 from amptutor.core.dtypes import DType, Shape, widest
 from amptutor.core.grad_mode import no_grad
-from amptutor.core.lazy import Lazy
+from amptutor.core.lazy import Lazy, where
 from amptutor.core.op import Op
 from amptutor.core.primitives import AllReduce
 from amptutor.core.program import Program, drop_dead_nodes
@@ -20,16 +20,26 @@ from amptutor.frontend.tracing import Bindings, Stamp, Trace
 from amptutor.ops.assembly import join
 
 
-def _pack(tensors: list[Lazy]) -> Lazy:
-    return join([tensor.reshape((tensor.size,)) for tensor in tensors], axis=0)
+def _pack(tensors: list[Lazy], rank: int, ranks: int) -> Lazy:
+    """Ends in a flag for each rank. This rank's is 1 if a check, as of a label, has failed."""
+    kernels, zeros = tensors[0].kernels, tensors[0].constant(0, shape=(ranks,))
+    flags = zeros
+    for worst in kernels.checks:
+        has_failed = Lazy.load(kernels, (), worst).differs(-math.inf)
+        flags = where(has_failed & zeros.positions().equals(rank), 1, flags).stored()
+    return join([*(tensor.reshape((tensor.size,)) for tensor in tensors), flags], axis=0)
 
 
 def _all_reduce(x: Lazy, ranks: int) -> Lazy:
     if ranks == 1:
         return x
     source = x.dense()
-    total = x.kernels.emit(("all_reduce", source), x.size, x.dtype, lambda b: AllReduce(source, b))
-    return Lazy.load(x.kernels, x.shape, total)
+    target = x.kernels.emit(("all_reduce", source), x.size, x.dtype, lambda b: AllReduce(source, b))
+    total = Lazy.load(x.kernels, x.shape, target)
+    flags = total.narrow(0, x.size - ranks, ranks)
+    message = "rank {value} has a bad label or index, so no rank has applied this step."
+    flags.positions().require(flags.equals(0), message)
+    return total
 
 
 def _unpack_mean(x: Lazy, start: int, shape: Shape, dtype: DType, ranks: int) -> Lazy:
@@ -61,7 +71,8 @@ def average_over_ranks(program: Program, setup: Setup, bindings: Bindings) -> Pr
         gradients = [trace.value(name) for name in program.gradients.values()]
         others = [*statistics.values(), program.losses[0]]
         parts = [*with_injected_overflow(gradients, setup), *map(trace.value, others)]
-        total = apply(_ALL_REDUCE, x=apply(_PACK, tensors=parts), ranks=ranks)
+        flat = apply(_PACK, tensors=parts, rank=setup.place.rank, ranks=ranks)
+        total = apply(_ALL_REDUCE, x=flat, ranks=ranks)
         means, start = [], 0
         for origin, part in zip([*program.gradients.values(), *others], parts, strict=True):
             place = {"start": start, "shape": part.shape, "dtype": part.dtype}

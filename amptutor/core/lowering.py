@@ -76,7 +76,7 @@ def lower_nodes(program: Program) -> tuple[Schedule, dict[str, Buffer]]:
             buffers[node.name] = Buffer(node.type.size, node.dtype)
             values[node.name] = Lazy.load(kernels, node.shape, buffers[node.name])
             continue
-        kernels.subject = f"{node.name} at {node.source}"
+        kernels.subject = f"{node.name} at {node.source}" if node.source else node.name
         inputs = [values[name] for name in node.inputs]
         values[node.name] = lower_call(node.call(program.by_name), inputs, node.dtype).stored(
             node.dtype

@@ -17,7 +17,7 @@ from amptutor.frontend import conversion, creation, tracing
 from amptutor.frontend.tensor import Tensor
 
 Writes = list[tuple[Tensor, Tensor]]  # pairs of a state tensor and its next value
-edits = 0  # Counts the writes outside graphs, of which the other ranks know nothing.
+edits = 0  # Counts the writes of which the other ranks know nothing.
 
 
 class Parameter(Tensor):
@@ -58,9 +58,13 @@ def relocate(state: Tensor, device: object = None, dtype: DType | None = None) -
             revision.bump()
 
 
+def note_edit(state: Tensor) -> None:
+    global edits
+    state._edit = edits = edits + 1
+
+
 def write(writes: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Makes all the writes or, if one cannot be made, none. Values broadcast and convert."""
-    global edits
     trace = tracing.current.trace
     by_backend: dict[Any, list[tuple[Any, Any]]] = {}
     for state, value in writes:
@@ -71,7 +75,7 @@ def write(writes: Iterable[tuple[Tensor, Tensor]]) -> None:
             trace.write(state, value)
         else:
             value._check_real()
-            state._edit = edits = edits + 1
+            note_edit(state)
             by_backend.setdefault(state._backend, []).append((state._array, value._array))
     for backend, pairs in by_backend.items():
         backend.assign(pairs)

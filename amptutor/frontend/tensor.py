@@ -54,7 +54,7 @@ class Tensor(Methods):
         self._backend = backend
         self._array = array
         self._is_state = False
-        self._edit = 0  # `state.edits` when it was last written outside a graph
+        self._edit = 0  # `state.edits` when this rank alone last wrote it
         self._node: Node | None = None
         self._trace: tracing.Trace | None = None
         self._requires_grad = False

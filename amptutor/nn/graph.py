@@ -15,6 +15,7 @@ from amptutor.compiler.statistics import TensorStatistics
 from amptutor.core import revision
 from amptutor.core.checks import check_integer
 from amptutor.core.errors import GraphError
+from amptutor.core.source import warn
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
 from amptutor.layers.module import Module, describe_tree
 from amptutor.nn.graph_config import GraphConfig
@@ -22,8 +23,9 @@ from amptutor.optim.optimizer import Optimizer
 from amptutor.optim.schedule import LRScheduler
 from amptutor.ranks.world import world
 from amptutor.runtime import debugging, graph_state
+from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.events import Hook, HookHandle, StepEvent
-from amptutor.runtime.executor import CompiledStep, Executor
+from amptutor.runtime.executor import Executor
 
 if TYPE_CHECKING:
     from amptutor.analysis.plan import Plan
@@ -177,6 +179,11 @@ class Graph:
     def _before_running(self, step: CompiledStep) -> None:
         self._follow_seed()
         self._parts.has_seed = True
+        if self.training and world.place.size > 1 and self.config._data_parallel is None:
+            warn(
+                "Each rank trains this graph by itself. Call graph.config.enable_data_parallel(), "
+                "or pass it mode=False if that is meant."
+            )
         if self._parts.debug_level >= 0:
             print(debugging.describe(type(self).__name__, step, self._parts.debug_level))
 

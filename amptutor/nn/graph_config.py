@@ -14,7 +14,7 @@ class GraphConfig:
         self._amp_dtype: DType | None = None
         self._policy: Policy | str = "default"
         self._accumulation_steps = 1
-        self._data_parallel = False
+        self._data_parallel: bool | None = None
         self._fusion = Switches()
 
     def enable_amp(
@@ -72,4 +72,5 @@ class GraphConfig:
         policy = repr(self._policy) if isinstance(self._policy, str) else "custom"
         amp = f"{self._amp_dtype}, policy={policy}" if self._amp_dtype else "off"
         steps = f"gradient_accumulation_steps={self._accumulation_steps}"
-        return f"GraphConfig(amp={amp}, {steps}{', data_parallel=True' * self._data_parallel})"
+        parallel = ", data_parallel=True" if self._data_parallel else ""
+        return f"GraphConfig(amp={amp}, {steps}{parallel})"

@@ -7,16 +7,23 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 
 from mpi4py import MPI
 
 from amptutor.ranks import writing
-from amptutor.ranks.world import world
+from amptutor.ranks.world import MeetingError, world
 
 # A killed process cannot speak, and MPICH names only its process id. So a shell waits on a pipe,
 # and speaks if that closes with no word. When mpiexec kills the other ranks, their shells go too.
 _WITNESS = 'read -r farewell || echo "$0" >&2'
+
+
+def _disconnect(descriptors: list[int]) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in descriptors:
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 class _Supervisor:
@@ -31,10 +38,23 @@ class _Supervisor:
             held = [int(number) for number in [os.environ.get("PMI_FD")] if number]
             command = [shell, "-c", _WITNESS, message]
             self._witness = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=held)
+            assert self._witness.stdin is not None
+            # A forked worker that held these open would hide its parent's death.
+            hidden = [*held, self._witness.stdin.fileno()]
+            os.register_at_fork(after_in_child=partial(_disconnect, hidden))
 
     def _dismiss_witness(self) -> None:
         if self._witness is not None:
             self._witness.communicate(b"\n")
+
+    def report(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        # An abort would cost a rank that has ended well what it has not yet flushed.
+        if isinstance(error, MeetingError) or os.getpid() != self._process:
+            self._print_traceback(kind, error, traceback)
+        else:
+            self.abort(kind, error, traceback)
 
     def abort(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -56,12 +76,12 @@ class _Supervisor:
             return
         if not MPI.Is_finalized():
             world.leave()
-            writing.drain_notes()
+            writing.finish()
         self._dismiss_witness()
 
 
 def supervise() -> None:
     supervisor = _Supervisor()
-    sys.excepthook = supervisor.abort
+    sys.excepthook = supervisor.report
     atexit.register(supervisor.leave)
-    world.abort = supervisor.abort
+    world.abort, world.when_kept_waiting = supervisor.abort, writing.move_on

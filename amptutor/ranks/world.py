@@ -7,7 +7,6 @@ whether the others are about to take the same step.
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,12 +15,13 @@ import numpy as np
 
 from amptutor.core.dtypes import HostArray
 from amptutor.core.errors import DeviceError, GraphError
+from amptutor.ranks.waiting import BUSY_SECONDS, interrupts_held, wait_until
 
 # What MPICH's and Open MPI's mpiexec, and Slurm's srun, tell the processes that they start.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
-_LEAVING = -1
-_BUSY_SECONDS = 0.05
+_STEP, _BARRIER, _LEAVING = range(3)
+_DOING = {_STEP: "starting a step", _BARRIER: "in distributed.barrier()"}
 
 INSTALL_MPI = (
     "Run `pip install mpi4py`, and install an MPI: `apt install openmpi-bin`, "
@@ -35,24 +35,26 @@ def launched_ranks() -> int | None:
     return next((int(size) for size in sizes if size.isdecimal()), None)
 
 
-def wait_until(is_done: Callable[[], object], seconds: float = np.inf) -> bool:
-    """MPI's own waits spin, which takes the core from the very rank that is awaited."""
-    start = time.monotonic()
-    while not is_done():
-        if (waited := time.monotonic() - start) > seconds:
-            return False
-        if waited < _BUSY_SECONDS and hasattr(os, "sched_yield"):
-            os.sched_yield()
-        else:
-            time.sleep(0.001)
-    return True
-
-
 class Place(NamedTuple):
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among the ranks on this machine
     local_size: int = 1
+
+
+class Ticket(NamedTuple):
+    """What a rank brings to a meeting. The last five matter only before a step."""
+
+    purpose: int = _STEP
+    graph: int = 0  # digests of: what must be equal on all ranks,
+    inputs: int = 0  # the types of the inputs,
+    ops: int = 0  # and what must be equal wherever those are
+    has_edits: int = False
+    uses_numba: int = False
+
+
+class MeetingError(GraphError):
+    """Every rank that is still running raises it at once, so all can end in good order."""
 
 
 class World:
@@ -64,7 +66,9 @@ class World:
         # From a meeting until this rank's part of the all-reduce, the others cannot go on.
         self.is_awaited = False
         self.uses_compute_stream = False
-        self.abort: Callable[..., object] = sys.__excepthook__  # until `supervise` replaces it
+        # `supervise` sets these two.
+        self.abort: Callable[..., object] = sys.__excepthook__
+        self.when_kept_waiting: Callable[[], object] = tuple
 
     def known_place(self) -> Place:
         """Refuses to let each of several ranks believe that it is alone."""
@@ -95,29 +99,42 @@ class World:
             local.Free()
         self.is_joined = True
 
-    def _exchange(self, *numbers: int) -> list[list[int]]:
-        own, rows = np.array(numbers, np.int64), np.empty((self.place.size, len(numbers)), np.int64)
+    def _exchange(self, ticket: Ticket) -> list[Ticket]:
+        own, rows = np.array(ticket, np.int64), np.empty((self.place.size, len(ticket)), np.int64)
         self.is_awaited = True
-        wait_until(self.communicator.Iallgather(own, rows).Test)
+        request = self.communicator.Iallgather(own, rows)
+        if not wait_until(request.Test, BUSY_SECONDS):
+            self.when_kept_waiting()
+            wait_until(request.Test)
         self.meetings += 1
-        result: list[list[int]] = rows.tolist()
-        return result
+        return [Ticket(*row) for row in rows.tolist()]
 
-    def meet(self, digest: int, has_edits: bool) -> tuple[bool, bool]:
-        """Whether all ranks bring this `digest`, which is not negative, and any of them edits."""
-        digests, edits = zip(*self._exchange(digest, has_edits), strict=True)
-        if _LEAVING in digests:
-            self.is_awaited = False
-            raise GraphError(
-                f"Rank {digests.index(_LEAVING)} has ended, but rank {self.place.rank} is "
-                "starting another step. Every rank must call the graph equally often: give them "
-                "as many batches, and leave the loop on all ranks at once."
-            )
-        return len(set(digests)) == 1, any(edits)
+    def meet(self, ticket: Ticket) -> list[Ticket]:
+        """Every rank's ticket, if all have come for the same purpose."""
+        tickets = self._exchange(ticket)
+        purposes = [each.purpose for each in tickets]
+        if len(set(purposes)) == 1:
+            return tickets
+        self.is_awaited = False
+        if _LEAVING in purposes:
+            other = f"Rank {purposes.index(_LEAVING)} has ended"
+        else:
+            rank = next(rank for rank, purpose in enumerate(purposes) if purpose != ticket.purpose)
+            other = f"Rank {rank} is {_DOING[purposes[rank]]}"
+        raise MeetingError(
+            f"{other}, but rank {self.place.rank} is {_DOING[ticket.purpose]}. All ranks must take "
+            "the same steps: give them as many batches, and leave the loop on all ranks at once."
+        )
+
+    def barrier(self) -> None:
+        if self.known_place().size > 1:
+            with interrupts_held():
+                self.meet(Ticket(_BARRIER))
+                self.is_awaited = False
 
     def leave(self) -> None:
         """Attends every meeting until all ranks are leaving."""
-        while any(digest != _LEAVING for digest, _ in self._exchange(_LEAVING, False)):
+        while any(ticket.purpose != _LEAVING for ticket in self._exchange(Ticket(_LEAVING))):
             pass
 
     def gather(self, value: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from amptutor.core.dtypes import DType
 from amptutor.core.formulas import unfused
 from amptutor.core.primitives import Map, Reduce, written
 from amptutor.layers.module import Module
-from amptutor.runtime.executor import CompiledStep
+from amptutor.runtime.compiled_step import CompiledStep
 
 
 def needs_arguments(build: Callable[..., object]) -> bool:

@@ -96,8 +96,7 @@ class ReportLayout:
 class EventQueue:
     """Delivers in order, and never waits for the device unless it is told to."""
 
-    def __init__(self, on_failed_check: Callable[[], object]) -> None:
-        self._on_failed_check = on_failed_check
+    def __init__(self) -> None:
         self.reports: deque[tuple[ReportLayout, Report]] = deque()
         self.step_hooks: dict[object, Hook] = {}
         self.tensor_hooks: dict[object, Hook] = {}
@@ -141,7 +140,6 @@ class EventQueue:
         try:
             raise_failed_check(layout.checks, values)
         except ValueError:
-            self._on_failed_check()
             self.reports.popleft()
             raise
         step = int(values[layout.at["step"]])

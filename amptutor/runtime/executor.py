@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from dataclasses import replace
@@ -10,8 +9,7 @@ from typing import Any, Protocol
 
 from amptutor.backends import CPU
 from amptutor.backends.base import Backend
-from amptutor.compiler.binding import bound_arrays, model_backend
-from amptutor.compiler.fusion import lower_and_fuse
+from amptutor.compiler.binding import model_backend
 from amptutor.compiler.pipeline import Compilation, compile_graph
 from amptutor.compiler.setup import Setup
 from amptutor.compiler.stage import Stage
@@ -23,15 +21,14 @@ from amptutor.core.program import Program
 from amptutor.core.source import locate, warn
 from amptutor.frontend import Tensor, tracing
 from amptutor.layers.module import Module
-from amptutor.runtime.events import EventQueue, Hook, ReportLayout
+from amptutor.runtime.compiled_step import CompiledStep
+from amptutor.runtime.events import EventQueue, Hook
 from amptutor.runtime.fingerprint import Fingerprint, first_difference, take_fingerprint
 from amptutor.runtime.inputs import Signature, arrays_for, check_signature, read_arguments
-from amptutor.runtime.replica import Replica, SharedAt
+from amptutor.runtime.replica import SharedAt
 
 CACHE_SIZE = 8
 WARN_AFTER = 5  # compilations in a row
-# By this training call, even a small model has spent as long in NumPy as Numba takes to compile.
-LONG_RUN = 10_000
 
 
 class Traceable(Protocol):
@@ -46,53 +43,10 @@ class Traceable(Protocol):
     def _before_running(self, step: CompiledStep) -> None: ...
 
 
-class CompiledStep:
-    """One compilation, lowered and loaded onto its device."""
-
-    def __init__(self, compilation: Compilation, signature: Signature, next_call: int) -> None:
-        program, bindings = compilation.program, compilation.bindings
-        self.compilation = compilation
-        self.signature = signature
-        self.fingerprint: Fingerprint = {}
-        self.backend = bindings.backend
-        setup = compilation.setup
-        self.has_peers = bool(setup.optimizations and setup.place and setup.place.size > 1)
-        # Ranks must use the same kernels, and learn rank 0's count of calls only as they start.
-        self._long_from = LONG_RUN if setup.optimizations and not self.has_peers else math.inf
-        self._runner: type[Backend] | None = None
-        self._is_long_run: bool | None = None
-        self.choose_kernels(next_call)
-        self.replica: Replica | None = None  # if it has peers
-        self.layout = ReportLayout(compilation, self.schedule.checks)
-        self.output_types = [program.by_name[name].type for name in program.outputs]
-        self._memory = [(t, t._array) for t in bindings.tensors.values() if t._is_state]
-
-    def choose_kernels(self, next_call: int) -> None:
-        if (is_long_run := next_call >= self._long_from) is self._is_long_run:
-            return
-        compilation = self.compilation
-        runner = self.backend.for_workload(compilation.training_work, is_long_run=is_long_run)
-        if type(runner) is not self._runner:
-            program, fusion = compilation.program, compilation.setup.fusion
-            schedule = lower_and_fuse(program, fusion, in_place=runner.updates_in_place)
-            executable = runner.load(schedule, bound_arrays(program, compilation.bindings))
-            self.schedule, self.executable, self._runner = schedule, executable, type(runner)
-        self._is_long_run = is_long_run
-
-    @property
-    def kernels(self) -> str:
-        return type(self.executable).__name__.removesuffix("Executable")
-
-    def is_still_bound(self) -> bool:
-        """False once state has moved, as a scaler does that graphs on two devices share."""
-        return all(tensor._array is array for tensor, array in self._memory)
-
-
 class Executor:
     def __init__(self) -> None:
         self._shared_at: SharedAt = {}
-        # A rank whose check fails commits nothing, and the others do not know.
-        self.events = EventQueue(on_failed_check=self._shared_at.clear)
+        self.events = EventQueue()
         self.pass_hooks: dict[object, Hook] = {}
         self.lock = threading.RLock()
         self.latest: CompiledStep | None = None
@@ -113,13 +67,7 @@ class Executor:
                 _refuse_trained_inputs(trainable, graph._setup())
             step = self._step_for(graph, signature, data)
             events, backend = self.events, step.backend
-            step.choose_kernels(events.next_call)
-            inputs = arrays_for(backend, data)
-            if step.replica is None:
-                arrays = step.executable.launch(inputs, events.reports, step.layout)
-            else:
-                with step.replica.in_step():
-                    arrays = step.executable.launch(inputs, events.reports, step.layout)
+            arrays = step.launch(arrays_for(backend, data), events)
             self.latest = step
             # Training may learn of a bad label late, as its update is skipped. Inference may not.
             events.deliver(wait=bool(step.layout.checks) and not step.layout.is_training)
@@ -186,11 +134,9 @@ class Executor:
         else:
             self._count_compilation(signature, fingerprint)
             compilation = self._compile(graph, setup, signature, backend)
-            step = CompiledStep(compilation, signature, self.events.next_call)
+            step = CompiledStep(compilation, signature, self.events.next_call, self._shared_at)
             # Tracing may have met new modules, and may itself have set attributes.
             step.fingerprint = self._fingerprint(graph)
-            if step.has_peers:
-                step.replica = Replica(compilation, step.kernels, self._shared_at)
             graph._before_running(step)
         self._make_most_recent(step)
         self._valid = {key: kept for key, kept in self._valid.items() if kept in self._cache}

@@ -7,13 +7,19 @@ that whatever else has written a tensor, from initialization to a checkpoint, ra
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from amptutor.compiler.binding import model_tensors
 from amptutor.compiler.pipeline import Compilation
-from amptutor.core.errors import GraphError
+from amptutor.compiler.structure import static_values
+from amptutor.core.config import config, has_numba
+from amptutor.core.program import Node
 from amptutor.frontend import Tensor, state
 from amptutor.layers.module import Module
-from amptutor.ranks.world import world
+from amptutor.ranks.waiting import interrupts_held
+from amptutor.ranks.world import MeetingError, Ticket, world
+from amptutor.ranks.writing import discard_old_notes
+from amptutor.runtime.inputs import Signature
 
 # By name: each tensor's memory and latest edit when rank 0 last shared it.
 SharedAt = dict[str, tuple[object, int]]
@@ -23,6 +29,7 @@ def _shared_state(compilation: Compilation) -> dict[str, Tensor]:
     setup, bindings = compilation.setup, compilation.bindings
     held = [(name, tensor) for name, tensor, _ in model_tensors(setup)]
     bound = [(name, tensor) for name, tensor in bindings.tensors.items() if tensor._is_state]
+    bound.append(("graph/seed", setup.counters.seed))  # It is saved even where no op draws.
     tensors: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in held + bound:
         tensors.setdefault(id(tensor), (name, tensor))
@@ -56,45 +63,72 @@ def _describe(compilation: Compilation, tensors: dict[str, Tensor]) -> dict[str,
     for position, name in enumerate((*averaged.gradients, *averaged.updates)):
         facts[f"averaged tensor {position}"] = name
     facts["the loss's dtype"] = str(averaged.by_name[averaged.losses[0]].dtype)
+    facts["the device"] = compilation.bindings.backend.device.partition(":")[0]
+    facts["config.cpu_kernels"] = config.cpu_kernels if has_numba() else "numpy"
     return facts
+
+
+def _list_ops(compilation: Compilation) -> dict[str, str]:
+    """What must be equal on ranks whose inputs are of equal types."""
+
+    def spell(node: Node) -> str:
+        plain = (pair for pair in node.attributes if isinstance(pair[1], int | float | str | tuple))
+        return f"{node.name}({', '.join(f'{k}={v}' for k, v in plain if k != 'stream')})"
+
+    nodes = (node for node in compilation.stages["cast"].nodes if node.is_user_op)
+    return {f"op {number}": spell(node) for number, node in enumerate(nodes)}
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
 
 
 class Replica:
     """One compiled step's side of the meetings."""
 
-    def __init__(self, compilation: Compilation, kernels: str, shared_at: SharedAt) -> None:
+    def __init__(self, compilation: Compilation, signature: Signature, shared_at: SharedAt) -> None:
         self._tensors = _shared_state(compilation)
-        self._facts = _describe(compilation, self._tensors)
-        self._facts["the kernels (see the device, and config.cpu_kernels)"] = kernels
-        text = repr(sorted(self._facts.items()))
-        self._digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+        self._facts, self._ops = _describe(compilation, self._tensors), _list_ops(compilation)
+        self._ticket = Ticket(
+            graph=_digest(sorted(self._facts.items())),
+            inputs=_digest((signature.types, list(static_values(signature.structure)))),
+            ops=_digest(self._ops),
+        )
         self._shared_at = shared_at  # All of a graph's compiled steps use the same.
         self._edits_seen = -1
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """Around the launch. If this rank cannot reach the all-reduce, nothing can mend the job."""
-        try:
-            self._meet()
-            yield
-        except BaseException as error:
-            if world.is_awaited:
-                world.abort(type(error), error, error.__traceback__)
-            self._shared_at.clear()  # The other ranks may have committed the step.
-            raise
+    def in_step(self, *, uses_numba: bool) -> Iterator[bool]:
+        """Around the launch. Gives whether any rank uses Numba: then all must, to round alike."""
+        with interrupts_held():
+            try:
+                yield self._meet(uses_numba)
+            except BaseException as error:
+                if world.is_awaited:  # The others are in the all-reduce, and nothing can free them.
+                    world.abort(type(error), error, error.__traceback__)
+                self._shared_at.clear()  # They may have committed the step.
+                raise
 
-    def _meet(self) -> None:
+    def _meet(self, uses_numba: bool) -> bool:
         is_quiet = self._shared_at and self._edits_seen == state.edits
         edited = [] if is_quiet else [name for name in self._tensors if self._is_edited(name)]
-        all_agree, any_edited = world.meet(self._digest, has_edits=bool(edited))
-        if not all_agree:
-            everyones = world.gather(self._facts)
-            world.is_awaited = False
-            raise GraphError(_difference(everyones))
-        if any_edited:
+        discard_old_notes()
+        tickets = world.meet(self._ticket._replace(has_edits=bool(edited), uses_numba=uses_numba))
+        self._refuse_differences(tickets)
+        if any(ticket.has_edits for ticket in tickets):
             for name in sorted(set().union(*world.gather(edited))):
                 self._take_from_rank_0(name)
         self._edits_seen = state.edits
+        return any(ticket.uses_numba for ticket in tickets)
+
+    def _refuse_differences(self, tickets: list[Ticket]) -> None:
+        first_with: dict[int, int] = {}
+        for rank, ticket in enumerate(tickets):
+            alike = first_with.setdefault(ticket.inputs, rank)
+            if ticket.graph != tickets[0].graph:
+                _refuse(self._facts, 0, rank)
+            if ticket.ops != tickets[alike].ops:
+                _refuse(self._ops, alike, rank)
 
     def _is_edited(self, name: str) -> bool:
         array, edit = self._shared_at.get(name, (None, 0))
@@ -110,12 +144,14 @@ class Replica:
         self._shared_at[name] = (tensor._array, tensor._edit)
 
 
-def _difference(everyones: list[dict[str, str]]) -> str:
-    first = everyones[0]
-    rank, other = next((rank, facts) for rank, facts in enumerate(everyones) if facts != first)
-    subject = next(key for key in (*first, *other) if first.get(key) != other.get(key))
-    return (
-        f"The ranks have different graphs. For {subject}, rank 0 has "
-        f"{first.get(subject, 'nothing')}, but rank {rank} has {other.get(subject, 'nothing')}. "
-        "Build the same model, optimizer and scaler on every rank, and call graphs in one order."
+def _refuse(own_facts: dict[str, str], one: int, other: int) -> NoReturn:
+    facts = world.gather(own_facts)
+    world.is_awaited = False
+    first, second = facts[one], facts[other]
+    subject = next(key for key in (*first, *second) if first.get(key) != second.get(key))
+    raise MeetingError(
+        f"The ranks have different graphs. For {subject}, rank {one} has "
+        f"{first.get(subject, 'nothing')}, but rank {other} has {second.get(subject, 'nothing')}. "
+        "Build the same model, optimizer and scaler on every rank, and call graphs in one order. "
+        "Pass a number that depends on the rank as an input."
     )

@@ -1,6 +1,7 @@
 """What the ranks run, in the tests of the CPU and of the CUDA stand-in."""
 
 import numpy as np
+import pytest
 
 import amptutor as flow
 from amptutor import nn
@@ -84,10 +85,12 @@ def go_separate_ways(*, device="cpu"):
             graph.model[0].weight.copy_(100.0)
             graph.model(flow.tensor(batch()[0], device=device))  # It moves the running statistics.
     step()
-    try:
+    with pytest.raises(ValueError, match="7" if rank() == 1 else "rank 1 has a bad label"):
         step(label=7 if rank() == 1 else None)
-        states.pop()
-    except ValueError:
-        assert rank() == 1
+    assert bits(graph.state_dict()) == states[-1]
+    step()
+    graph.config.enable_data_parallel(mode=False)
+    graph(*batch(seed=rank()))
+    parallel(graph)
     step()
     return states, float(graph.model[0].weight.max())

@@ -1,6 +1,8 @@
 """One rank writes, and any number of ranks resume."""
 
+import math
 import os
+import time
 
 import numpy as np
 import pytest
@@ -16,18 +18,21 @@ pytestmark = needs_mpi
 
 
 def save_in_every_way():
+    writing.PATIENCE_SECONDS = math.inf  # None of this may need it.
     written, replace = [], os.replace
     os.replace = lambda old, new: (written.append(new.name), replace(old, new))
     graph = parallel(full_graph())
     graph(*batch(seed=rank()))
+    for _ in range(700 if rank() == 0 else 0):  # More notes than MPI sends unasked.
+        writing.write_once("many", lambda: None)
+    time.sleep(0.5 * rank())
+    graph(*batch(seed=rank()))
     if rank() == 0:
         flow.save(graph.state_dict(), "guarded")
-    graph(*batch(seed=rank()))
     flow.save(graph.state_dict(), "shared")
     assert bits(flow.load("shared")) == bits(graph.state_dict())
     flow.save({"rank": rank()}, f"own_{rank()}")
     if rank() == 1:
-        writing.PATIENCE_SECONDS = 0.1
         flow.save({}, "alone")
     return written
 

@@ -82,9 +82,12 @@ def train_without_waiting(missing):
 @pytest.mark.parametrize("missing", ["before", "after"])
 def test_the_imitation_shows_a_missing_wait(tmp_path, monkeypatch, missing):
     monkeypatch.setattr(flow.config, "cpu_threads", flow.config.cpu_threads)
-    results = run(tmp_path, train_without_waiting, stand_in=TWO_GPUS, missing=missing)
-    with pytest.raises(AssertionError):
-        programs.assert_match(results, programs.train_on_digits(amp=flow.float16), 2**-10)
+    job = attempt(tmp_path, train_without_waiting, stand_in=TWO_GPUS, missing=missing)
+    if job.status:  # Stale memory in the place of the flags.
+        assert "has a bad label" in job.output, job.output
+    else:
+        with pytest.raises(AssertionError):
+            programs.assert_match(job.results, programs.train_on_digits(amp=flow.float16), 2**-10)
 
 
 def take_a_step(lacks):

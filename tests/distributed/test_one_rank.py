@@ -17,6 +17,7 @@ def test_the_script_runs_as_one_rank_without_mpi(monkeypatch):
     monkeypatch.setattr(world, "is_joined", False)
     flow.distributed.init()
     assert (flow.distributed.rank(), flow.distributed.world_size()) == (0, 1)
+    flow.distributed.barrier()
     states = []
     for mode in (False, True):
         flow.manual_seed(0)
@@ -35,7 +36,7 @@ def test_one_flat_float32_all_reduce_comes_before_the_finite_check():
     nodes = {node.name: node for node in graph.explain(*batch()).stages["train_step"]}
     (reduced,) = (node for node in nodes.values() if node.op == "all_reduce")
     gradients = sum(parameter.numel() for parameter in graph.model.parameters())
-    assert (reduced.dtype, reduced.shape) == (flow.float32, (gradients + 1,))  # and the loss
+    assert (reduced.dtype, reduced.shape) == (flow.float32, (gradients + 2,))  # loss and flag
 
     check = next(node for node in nodes.values() if node.op == "isfinite")
     seen, waiting = set(), [check.name]

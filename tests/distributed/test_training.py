@@ -9,7 +9,7 @@ from amptutor.distributed import rank, world_size
 from tests.distributed import programs
 from tests.distributed.jobs import needs_mpi, run
 from tests.distributed.programs import parallel
-from tests.engine import batch, bits, minimizing, weights
+from tests.engine import batch, bits, classifier, minimizing, weights
 
 pytestmark = needs_mpi
 
@@ -46,6 +46,30 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(tmp_path, ranks, kernels)
 def test_the_state_stays_the_same_whatever_one_rank_does_between_steps(tmp_path):
     first, second = run(tmp_path, programs.go_separate_ways)
     assert first == second and first[1] < 10
+
+
+def straddle_the_choice_of_kernels():
+    from amptutor.backends.numpy import backend
+
+    graph, x_and_y = parallel(classifier()), batch(seed=rank(), rows=8 + 400 * rank())
+    backend.NUMBA_PAYS_FROM = 10_000
+    for _ in range(3):
+        graph(*x_and_y)
+    return graph._parts.executor.latest.kernels, bits(graph.state_dict())
+
+
+def test_if_one_ranks_batch_calls_for_numba_all_use_it(tmp_path):
+    first, second = run(tmp_path, straddle_the_choice_of_kernels)
+    assert first == second and first[0] == "Numba"
+
+
+def forget_the_switch():
+    with pytest.warns(UserWarning, match="Each rank trains this graph by itself"):
+        classifier()(*batch())
+
+
+def test_a_forgotten_switch_is_pointed_out(tmp_path):
+    assert run(tmp_path, forget_the_switch) == [None, None]
 
 
 def statistics_and_masks():

@@ -10,7 +10,7 @@ import pytest
 import amptutor as flow
 from amptutor.backends import CPU
 from amptutor.backends.numba.executable import NumbaBackend
-from amptutor.runtime import executor
+from amptutor.runtime import compiled_step
 from tests.engine import batch, bits, compilations, full_graph
 
 SCRIPT = """
@@ -78,7 +78,7 @@ def test_auto_leaves_the_lessons_to_numpy():
 
 
 def test_auto_moves_a_long_run_to_numba_at_a_call_that_a_checkpoint_keeps(monkeypatch):
-    monkeypatch.setattr(executor, "LONG_RUN", 3)
+    monkeypatch.setattr(compiled_step, "LONG_RUN", 3)
     flow.config.cpu_kernels = "auto"
     graph = full_graph()
     traces, start = compilations(graph), graph.state_dict()
