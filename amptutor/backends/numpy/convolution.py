@@ -1,15 +1,10 @@
 """A convolution and its two gradients as matrix products over unfolded image patches."""
 
-import math
-
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from amptutor.core.dtypes import HostArray
 from amptutor.core.primitives import ConvolutionGeometry
-
-# Images go a few at a time, so that their patches stay in the cache.
-_PATCH_ELEMENTS = 131_072
 
 
 def _windows(padded: HostArray, geometry: ConvolutionGeometry) -> HostArray:
@@ -36,26 +31,6 @@ def convolve(
     result: HostArray,
 ) -> None:
     """Fills the flat array that `computes` names from the other two."""
-    batch = geometry.batch
-    each = math.prod((*geometry.out_size, *geometry.kernel, geometry.in_channels))
-    # But each round passes over the whole weight, which must not be the larger of the two.
-    count = max(max(_PATCH_ELEMENTS, 4 * weight.size) // each, 1)
-    images, results = image.reshape(batch, -1), result.reshape(batch, -1)
-    for start in range(0, batch, count):
-        part, some = slice(start, start + count), geometry._replace(batch=min(count, batch - start))
-        target = np.empty_like(weight) if computes == "weight" and start else weight
-        _convolve(computes, some, images[part], target, results[part])
-        if target is not weight:
-            weight += target
-
-
-def _convolve(
-    computes: str,
-    geometry: ConvolutionGeometry,
-    image: HostArray,
-    weight: HostArray,
-    result: HostArray,
-) -> None:
     groups, (height, width), (top, left) = geometry.groups, geometry.in_size, geometry.padding
     image = image.reshape(geometry.batch, height, width, geometry.in_channels)
     weight = weight.reshape(groups, geometry.out_channels // groups, -1)
