@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from amptutor.core.dtypes import DType, bfloat16, float16, float32
@@ -76,7 +75,7 @@ class Float:
 
     @property
     def fraction_width(self) -> int:
-        return int(ml_dtypes.finfo(self.dtype.numpy).nmant)  # type: ignore[no-untyped-call]
+        return int(self.dtype._limits.nmant)
 
     @property
     def fields(self) -> tuple[str, str, str]:

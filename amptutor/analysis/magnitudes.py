@@ -12,7 +12,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from amptutor.analysis.replaying import widened
@@ -59,7 +58,7 @@ class HalfRange:
     @staticmethod
     @functools.cache
     def of(dtype: DType) -> "HalfRange":
-        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        info = dtype._limits
         return HalfRange(info.minexp - info.nmant - 1, info.minexp, info.maxexp)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 Shape = tuple[int, ...]
@@ -18,17 +18,16 @@ HostArray = np.ndarray[Any, np.dtype[Any]]
 class DType(enum.Enum):
     """A number format. `rank` orders formats for promotion."""
 
-    bool = ("bool", np.bool_, 0)
-    int32 = ("int32", np.int32, 1)
-    int64 = ("int64", np.int64, 2)
-    float16 = ("float16", np.float16, 3)
-    bfloat16 = ("bfloat16", ml_dtypes.bfloat16, 3)
-    float32 = ("float32", np.float32, 4)
-    float64 = ("float64", np.float64, 5)
+    bool = ("bool", 1, 0)
+    int32 = ("int32", 4, 1)
+    int64 = ("int64", 8, 2)
+    float16 = ("float16", 2, 3)
+    bfloat16 = ("bfloat16", 2, 3)
+    float32 = ("float32", 4, 4)
+    float64 = ("float64", 8, 5)
 
-    def __init__(self, label: str, scalar_type: type, rank: int) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(scalar_type)
-        self.itemsize = self.numpy.itemsize
+    def __init__(self, label: str, itemsize: int, rank: int) -> None:
+        self.itemsize = itemsize
         self.rank = rank
         self.is_floating_point = rank >= 3
         self.is_half = rank == 3
@@ -36,6 +35,23 @@ class DType(enum.Enum):
 
     # Enum hashes its name in Python, and dtypes are in every cache key.
     __hash__ = object.__hash__
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is not DType.bfloat16:
+            native: np.dtype[Any] = np.dtype(self.name)
+            return native
+        import ml_dtypes  # Only now: version 0.7 takes longer to load than all the rest.
+
+        return np.dtype(ml_dtypes.bfloat16)
+
+    @property
+    def _limits(self) -> np.finfo[Any]:
+        if self is not DType.bfloat16:
+            return np.finfo(self.numpy)
+        import ml_dtypes
+
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
 
     @property
     def compute(self) -> DType:
@@ -61,7 +77,7 @@ bfloat16 = DType.bfloat16
 float32 = DType.float32
 float64 = DType.float64
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType if dtype is not bfloat16}
 
 
 class TensorType(NamedTuple):
@@ -80,6 +96,8 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     """The format that holds a NumPy dtype. Integer types that we lack become int64."""
     if (known := _BY_NUMPY.get(dtype) or _BY_NUMPY.get(dtype.newbyteorder("="))) is not None:
         return known
+    if dtype.name == "bfloat16":
+        return bfloat16
     if dtype.kind in "iu":
         return int64
     raise TypeError(

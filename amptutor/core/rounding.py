@@ -5,7 +5,6 @@ in float32 arrays and rounds them to the half grid after each op: to the nearest
 even, with subnormals, and overflowing to infinity.
 """
 
-import ml_dtypes
 import numpy as np
 
 from amptutor.core.dtypes import DType, HostArray, bfloat16, float16
@@ -40,7 +39,7 @@ def round_to_float16(x: HostArray) -> HostArray:
 
 
 def round_to_bfloat16(x: HostArray) -> HostArray:
-    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+    return x.astype(bfloat16.numpy).astype(np.float32)
 
 
 ROUNDERS = {float16: round_to_float16, bfloat16: round_to_bfloat16}

@@ -174,6 +174,8 @@ def _read(file: Path) -> tuple[Arrays, dict[str, str]]:
                         f"In {file}, {name!r} has the dtype {dtype}, which amptutor lacks. "
                         "Convert it to float32 or a half dtype, and save it again."
                     )
+                if dtype == "BF16":
+                    dtypes.bfloat16.numpy  # noqa: B018  NumPy knows the name from then on.
             return {name: opened.get_tensor(name) for name in names}, metadata
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"{file} {_why_unreadable(start, error)}") from None

@@ -10,8 +10,6 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-import ml_dtypes
-
 from amptutor.analysis.replaying import widened
 from amptutor.backends.base import Backend, DeviceArray
 from amptutor.core.dtypes import DType, HostArray, TensorType, float32, float64
@@ -30,12 +28,12 @@ _REARRANGING = {OUTPUT, "reshape", "flatten", "squeeze", "unsqueeze", "transpose
 
 def largest(dtype: DType) -> float:
     """The largest finite number of a floating format."""
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+    return float(dtype._limits.max)
 
 
 def smallest(dtype: DType) -> float:
     """The smallest number above zero of a floating format."""
-    return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)  # type: ignore[no-untyped-call]
+    return float(dtype._limits.smallest_subnormal)
 
 
 class Comparison(NamedTuple):
