@@ -2,6 +2,7 @@
 
 The demo's MLP trains in blocks, by turns with no dashboard, with one that follows a plain loop and
 with one that does the training, so that a change in the machine's load falls on all three alike.
+That is done on NumPy's kernels, which a lesson has, and on Numba's, which a long run gets.
 """
 
 import statistics
@@ -53,15 +54,15 @@ picture = time.perf_counter() - start
 """
 
 
-def main():
+def measure(kernels):
     with tempfile.TemporaryDirectory() as home, running_lab(Path(home)) as lab:
         lab.page.set_default_timeout(0)
-        notebook = lab.open(SETUP, MEASURE)
+        notebook = lab.open(SETUP, f"flow.config.cpu_kernels = {kernels!r}", MEASURE)
         notebook.run_all()
         times, picture = notebook.evaluate("[times, picture]")
     base = times.pop("no dashboard")
     step = statistics.median(processor for _, processor in base) / BLOCK
-    print(f"{ROUNDS * BLOCK:,} steps each way; {step * 1e3:.3f} ms a step with no dashboard")
+    print(f"{kernels}: {ROUNDS * BLOCK:,} steps each way, of {step * 1e3:.3f} ms with no dashboard")
     for name, blocks in times.items():
         wall, processor = (
             statistics.median(a[clock] / b[clock] - 1 for a, b in zip(blocks, base, strict=True))
@@ -72,4 +73,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    for kernels in ("numpy", "numba"):
+        measure(kernels)
