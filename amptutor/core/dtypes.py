@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -38,12 +39,11 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is not DType.bfloat16:
-            native: np.dtype[Any] = np.dtype(self.name)
-            return native
-        import ml_dtypes  # Only now: version 0.7 takes longer to load than all the rest.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        if self is DType.bfloat16:
+            # It gives NumPy the name. Only now: version 0.7 loads more slowly than all the rest.
+            importlib.import_module("ml_dtypes")
+        dtype: np.dtype[Any] = np.dtype(str(self))
+        return dtype
 
     @property
     def _limits(self) -> np.finfo[Any]:
