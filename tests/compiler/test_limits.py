@@ -75,7 +75,9 @@ def test_a_step_that_needs_more_memory_than_there_is_is_refused(device):
 
 
 @pytest.mark.parametrize("steps", [400, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_a_long_run_grows_only_by_the_recording(steps):
+@pytest.mark.parametrize("kernels", ["numpy", "numba"])  # "auto" would load the second midway.
+def test_a_long_run_grows_only_by_the_recording(steps, kernels):
+    flow.config.cpu_kernels = kernels
     model, x = weights(w=[1.0]), np.ones(1)
     sgd = flow.optim.SGD(model.parameters())
     graph = minimizing(lambda x: x @ model.w, model, sgd, scaler=flow.amp.GradScaler())
