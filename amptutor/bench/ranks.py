@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from amptutor import distributed
-from amptutor.bench.worker import THREAD_LIMITS, Entry, FirstStep, serve
-from amptutor.ranks.launching import ENVIRONMENT, python_on_ranks
+from amptutor.bench.worker import Entry, FirstStep, serve
+from amptutor.ranks.launching import ENVIRONMENT, THREAD_LIMITS, python_on_ranks
 
 
 class Ranks:

@@ -11,13 +11,6 @@ from amptutor.bench.workloads import WORKLOADS
 from amptutor.core.config import config
 from amptutor.core.dtypes import DType
 
-THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
-
 
 class Entry(NamedTuple):
     library: str  # "amptutor" or "PyTorch"

@@ -12,12 +12,11 @@ from typing import Any
 
 from amptutor.backends import get_backend
 from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race
-from amptutor.bench.worker import THREAD_LIMITS
 from amptutor.bench.workloads import MAXOUT_SHAPE, WORKLOADS
 from amptutor.compiler.stage import format_table
 from amptutor.core.config import config
 from amptutor.cuda import default_device
-from amptutor.ranks.launching import find_mpiexec
+from amptutor.ranks.launching import THREAD_LIMITS, find_mpiexec
 from amptutor.ranks.world import INSTALL_MPI
 from amptutor.runtime.files import replacing
 

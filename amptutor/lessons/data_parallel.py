@@ -1,16 +1,14 @@
 """The exercises on several ranks, and a way to start ranks from a notebook."""
 
 import math
-import os
 import pickle
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from amptutor.lessons.checking import exercise, given, require
-from amptutor.ranks.launching import ENVIRONMENT, python_on_ranks
+from amptutor.ranks.launching import python_on_ranks, run_job
 
 _HAND_BACK = """
 import pickle as _pickle, amptutor.distributed as _distributed
@@ -25,25 +23,14 @@ def mpiexec(script: str, *, ranks: int, **constants: object) -> list[Any]:
     `constants` become assignments at the top of the script.
     """
     opening = "".join(f"{name} = {value!r}\n" for name, value in constants.items())
-    # A GPU would serve only one of the ranks, and BLAS would give each of them every core.
-    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    on_the_cpu = {"CUDA_VISIBLE_DEVICES": ""}  # A GPU would serve only one of the ranks.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(opening + script + _HAND_BACK, encoding="utf-8")
-        with subprocess.Popen(
-            [*python_on_ranks(ranks), "train.py"],
-            cwd=folder,
-            env=os.environ | ENVIRONMENT | settings,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as job:
-            try:
-                print(job.communicate()[0], end="")
-            finally:
-                job.terminate()  # After an interrupt. mpiexec then ends its ranks.
+        command = [*python_on_ranks(ranks), "train.py"]
+        status, output = run_job(command, folder=folder, variables=on_the_cpu)
+        print(output, end="")
         files = [Path(folder, f"{rank}.result") for rank in range(ranks)]
-        if job.returncode or not all(file.exists() for file in files):
+        if status or not all(file.exists() for file in files):
             raise RuntimeError("The job did not finish. Its output, above, says why.")
         return [pickle.loads(file.read_bytes()) for file in files]
 

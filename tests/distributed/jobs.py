@@ -1,15 +1,13 @@
 """Runs a function of a test module on real MPI processes."""
 
-import os
 import pickle
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from amptutor.ranks.launching import ENVIRONMENT, find_mpiexec, python_on_ranks
+from amptutor.ranks.launching import find_mpiexec, python_on_ranks, run_job
 
 ROOT = Path(__file__).parents[2]
 needs_mpi = pytest.mark.skipif(find_mpiexec() is None, reason="needs `mpiexec` and mpi4py")
@@ -38,25 +36,17 @@ class Job:
 def run_python(folder, *arguments, ranks):
     """With `ranks=None` there is no mpiexec."""
     command = [sys.executable] if ranks is None else python_on_ranks(ranks)
-    threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    with subprocess.Popen(
+    status, output = run_job(
         [*command, *arguments],
-        cwd=folder,
-        env=os.environ | ENVIRONMENT | threads | {"PYTHONPATH": str(ROOT)},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=LIMIT_SECONDS)
-        finally:
-            process.terminate()  # mpiexec passes this on to its ranks, which a kill would orphan.
+        folder=folder,
+        variables={"PYTHONPATH": str(ROOT)},
+        timeout=LIMIT_SECONDS,
+    )
     files = sorted(folder.glob("result_*.pickle"))
     results = [pickle.loads(file.read_bytes()) for file in files]
     for file in files:
         file.unlink()
-    return Job(process.returncode, output, results)
+    return Job(status, output, results)
 
 
 def attempt(folder, function, *, ranks=2, stand_in=(), **settings):
