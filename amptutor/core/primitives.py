@@ -8,14 +8,17 @@ No kernel has a length of 0.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from amptutor.core.dtypes import DType, Shape, int64
 from amptutor.core.strides import Strides
+
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,6 +264,20 @@ class Schedule:
         """The buffers that are still needed after the last kernel."""
         extras = [buffer for buffer in (self.fault, self.report) if buffer is not None]
         return [*self.outputs, *(commit.source for commit in self.commits), *extras]
+
+    @property
+    def all_reduce(self) -> AllReduce | None:
+        """A schedule has at most one."""
+        return next((kernel for kernel in self.kernels if isinstance(kernel, AllReduce)), None)
+
+    def stretches(self, plans: Sequence[Sequence[Part]]) -> list[list[Part]]:
+        """Joins the kernels' plans, and any more, into one list, or two around the all-reduce."""
+        stretches: list[list[Part]] = [[]]
+        for kernel, plan in itertools.zip_longest(self.kernels, plans):
+            if isinstance(kernel, AllReduce):
+                stretches.append([])
+            stretches[-1] += plan
+        return stretches
 
     def with_kernels(self, kernels: Iterable[Kernel]) -> Schedule:
         return replace(self, kernels=tuple(kernels))

@@ -14,7 +14,7 @@ from typing import Any
 
 import cupy
 
-from amptutor.backends.cuda.discovery import driver_version
+from amptutor.backends.cuda.discovery import cuda_major, driver_version
 from amptutor.backends.cuda.gpu import Gpu
 from amptutor.core.dtypes import float32
 from amptutor.core.errors import DeviceError
@@ -26,10 +26,9 @@ def import_nccl() -> Any:
     from cupy.cuda import nccl
 
     if not nccl.available:
-        version = 13 if driver_version() >= 13000 else 12
         raise DeviceError(
             "Several GPUs need NCCL, which CuPy cannot load. "
-            f"Run: pip install nvidia-nccl-cu{version}"
+            f"Run: pip install nvidia-nccl-cu{cuda_major(driver_version())}"
         )
     return nccl
 

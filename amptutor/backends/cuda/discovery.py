@@ -47,8 +47,13 @@ def format_version(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def cuda_major(driver: int) -> int:
+    """Whose packages suit this driver."""
+    return 13 if driver >= 13000 else 12
+
+
 def install_command(driver: int) -> str:
-    return f'pip install "amptutor[cuda{13 if driver >= 13000 else 12}]"'
+    return f'pip install "amptutor[cuda{cuda_major(driver)}]"'
 
 
 def _no_device() -> NoGpuError:

@@ -26,7 +26,7 @@ from amptutor.backends.cuda.products import UsesTensorCores
 from amptutor.core.dtypes import HostArray
 from amptutor.core.errors import DeviceError
 from amptutor.core.memory import plan_memory
-from amptutor.core.primitives import AllReduce, Buffer, Schedule
+from amptutor.core.primitives import Buffer, Schedule
 
 
 def _append(offsets: dict[Buffer, int], buffers: Sequence[Buffer], start: int) -> int:
@@ -98,12 +98,10 @@ class CudaExecutable(Executable):
         tables[table] = commit_table(schedule, addresses)
         copies = [gpu.copier(addresses[b], t.ctypes.data, t.nbytes) for b, t in tables.items()]
         call_atomically([*copies, gpu.stream.synchronize])
-        stretches, self._all_reduce = [launches], None
-        for position, kernel in enumerate(schedule.kernels):
-            if isinstance(kernel, AllReduce):
-                import_nccl()
-                cut = sum(map(len, groups[:position]))
-                stretches, self._all_reduce = [launches[:cut], launches[cut:]], kernel
+        self._all_reduce = schedule.all_reduce
+        if self._all_reduce is not None:
+            import_nccl()
+        stretches = schedule.stretches([*groups, commit])
         graphs = (_capture(gpu, stretch, addresses) for stretch in stretches)
         self._replays = [partial(graph.launch, gpu.stream) for graph in graphs]
 

@@ -95,15 +95,15 @@ class NumbaExecutable(Executable):
             waves.append(
                 (first, count, count > 1 and sum(job.work for job in wave) >= 2 * TASK_WORK)
             )
-        # The waves before the all-reduce and those after it, or else all waves as one stretch.
-        stretches, self._between = [waves], []
-        for position, kernel in enumerate(schedule.kernels):
-            if isinstance(kernel, AllReduce):
-                cut = sum(map(len, plans[:position]))
-                stretches = [waves[:cut], waves[cut:]]
-                self._between = world.summing(*(storage.arrays[buffer] for buffer in kernel))
+        self._between = []
+        if (all_reduce := schedule.all_reduce) is not None:
+            self._between = world.summing(*(storage.arrays[buffer] for buffer in all_reduce))
         task_table = self._table(tasks)
-        self._layouts = [(self._table(part), len(part), task_table) for part in stretches]
+        rows = iter(waves)
+        self._layouts = [
+            (self._table([next(rows) for _ in stretch]), len(stretch), task_table)
+            for stretch in schedule.stretches(plans)
+        ]
         self._counter_count = 1 + len(waves) + len(tasks)
         # Waking a helper takes some tens of microseconds.
         work = sum(job.work for plan in plans for wave in plan for job in wave)
