@@ -3,20 +3,11 @@
 Import it as OneFlow is imported: `import amptutor as flow`.
 """
 
-from amptutor import _C, amp, boxing, cuda, data, distributed, models, nn, optim
-from amptutor.analysis.diagnosis import diagnose
-from amptutor.core.config import config
-from amptutor.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
-from amptutor.core.dtypes import boolean as bool
-from amptutor.core.errors import CheckpointError, DeviceError, GraphError
-from amptutor.core.grad_mode import (
-    enable_grad,
-    inference_mode,
-    is_grad_enabled,
-    no_grad,
-    set_grad_enabled,
-)
+from amptutor import _C, amp, boxing, cuda, data, distributed, models, nn, optim, pytorch
 from amptutor.cuda import default_device
+from amptutor.diagnosis.diagnose import diagnose
+from amptutor.formats.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
+from amptutor.formats.dtypes import boolean as bool
 from amptutor.frontend import Tensor
 from amptutor.frontend.conversion import from_dlpack
 from amptutor.frontend.creation import (
@@ -120,9 +111,18 @@ from amptutor.frontend.functions.views import (
     transpose,
     unsqueeze,
 )
-from amptutor.interop import from_torch
+from amptutor.frontend.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from amptutor.observe.recording import record
+from amptutor.pytorch.importing import from_torch
 from amptutor.runtime.checkpoint import load, save
-from amptutor.runtime.recording import record
+from amptutor.support.config import config
+from amptutor.support.errors import CheckpointError, DeviceError, GraphError
 
 # The short names that PyTorch's and OneFlow's scripts use.
 half, float, double, int, long = float16, float32, float64, int32, int64
@@ -227,6 +227,7 @@ __all__ = [
     "optim",
     "permute",
     "pow",
+    "pytorch",
     "rand",
     "randn",
     "reciprocal",

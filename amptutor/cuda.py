@@ -4,7 +4,7 @@ import warnings
 
 from amptutor.backends import get_backend
 from amptutor.backends.cuda.discovery import NoGpuError
-from amptutor.core.errors import DeviceError
+from amptutor.support.errors import DeviceError
 
 __all__ = ["default_device", "is_available"]
 

@@ -1,8 +1,7 @@
 """Data-parallel training: `mpiexec -n 2 python train.py`. See docs/data_parallel.md."""
 
-from amptutor.core import revision
-from amptutor.core.config import config
 from amptutor.ranks.world import world
+from amptutor.support.config import config
 
 __all__ = ["barrier", "init", "rank", "world_size"]
 
@@ -21,7 +20,6 @@ def init() -> None:
 
         supervise()
         config._share_cores(world.place.local_size)
-    revision.bump()
 
 
 def rank() -> int:

@@ -1,4 +1,4 @@
-"""`amptutor doctor`: says what works here, and gives the command that mends each lack.
+"""`amptutor doctor`: says what works here, and gives the command that fixes each lack.
 
 On a GPU it also runs every primitive and a short training, and compares them with NumPy.
 """
@@ -18,15 +18,15 @@ import amptutor as flow
 from amptutor.backends import get_backend
 from amptutor.backends.base import Backend
 from amptutor.backends.cuda import comparison, discovery
-from amptutor.core.dtypes import DType
-from amptutor.core.errors import DeviceError
-from amptutor.runtime.recording import Recording
+from amptutor.formats.dtypes import HALVES, DType
+from amptutor.observe.recording import Recording
+from amptutor.support.errors import DeviceError
 
 # One unit in the last place of a loss between 1 and 2.
-LOSS_TOLERANCE = {flow.float16: 2.0**-10, flow.bfloat16: 2.0**-7}
+LOSS_TOLERANCE = {half: half.format.epsilon for half in HALVES}
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     """Something "missing" limits what can be done here. Something that "FAILED" is wrong."""
 
     status: Literal["ok", "missing", "FAILED"]
@@ -41,28 +41,28 @@ def main() -> int:
         print(f"{status:8}{subject:26}{detail}", flush=True)
         failures += status == "FAILED"
     if failures:
-        print(f'\n{failures} FAILED. Until that is mended, use device="cpu".')
+        print(f'\n{failures} FAILED. Until that is fixed, use device="cpu".')
     return int(failures > 0)
 
 
-def examine() -> Iterator[Finding]:
-    yield Finding("ok", "Python", f"{platform.python_version()} at {sys.executable}")
+def examine() -> Iterator[CheckResult]:
+    yield CheckResult("ok", "Python", f"{platform.python_version()} at {sys.executable}")
     yield _graphviz()
     yield _packages("Jupyter", ["jupyterlab", "ipywidgets", "anywidget"])
     yield from _gpu()
 
 
-def _packages(subject: str, names: list[str]) -> Finding:
+def _packages(subject: str, names: list[str]) -> CheckResult:
     for name in names:
         try:
             importlib.import_module(name)
         except ImportError as error:
-            return Finding("missing", subject, f"{error}. Run: pip install {' '.join(names)}")
+            return CheckResult("missing", subject, f"{error}. Run: pip install {' '.join(names)}")
     versions = (f"{name} {importlib.metadata.version(name)}" for name in names)
-    return Finding("ok", subject, ", ".join(versions))
+    return CheckResult("ok", subject, ", ".join(versions))
 
 
-def _graphviz() -> Finding:
+def _graphviz() -> CheckResult:
     finding = _packages("Graphviz", ["graphviz", "pygraphviz"])
     if finding.status == "ok":
         import pygraphviz
@@ -70,30 +70,32 @@ def _graphviz() -> Finding:
         try:
             pygraphviz.AGraph(string="digraph { a -> b }").draw(format="svg", prog="dot")
         except (OSError, ValueError) as error:
-            cure = 'pip install --upgrade --only-binary pygraphviz "pygraphviz>=2"'
-            return Finding("missing", "Graphviz", f"It cannot draw ({error}). Run: {cure}")
+            fix = 'pip install --upgrade --only-binary pygraphviz "pygraphviz>=2"'
+            return CheckResult("missing", "Graphviz", f"It cannot draw ({error}). Run: {fix}")
     return finding
 
 
-def _gpu() -> Iterator[Finding]:
+def _gpu() -> Iterator[CheckResult]:
     driver = discovery.driver_version()
     try:
-        yield Finding("ok", "CuPy", discovery.import_cupy(driver).__version__)
+        yield CheckResult("ok", "CuPy", discovery.import_cupy(driver).__version__)
     except DeviceError:
         command = discovery.install_command(driver)
-        yield Finding("missing", "CuPy", f"Only a GPU needs it, from 14.0.1 on. Run: {command}")
+        yield CheckResult("missing", "CuPy", f"Only a GPU needs it, from 14.0.1 on. Run: {command}")
     if driver:
-        yield Finding("ok", "NVIDIA driver", f"supports CUDA {discovery.format_version(driver)}")
+        yield CheckResult(
+            "ok", "NVIDIA driver", f"supports CUDA {discovery.format_version(driver)}"
+        )
     else:
-        cure = "Only a GPU needs it. On Ubuntu, run: sudo ubuntu-drivers install"
-        yield Finding("missing", "NVIDIA driver", cure)
+        fix = "Only a GPU needs it. On Ubuntu, run: sudo ubuntu-drivers install"
+        yield CheckResult("missing", "NVIDIA driver", fix)
     try:
         backend = get_backend("cuda")
     except DeviceError as error:
         is_absent = isinstance(error, discovery.NoGpuError)
-        yield Finding("missing" if is_absent else "FAILED", "GPU", str(error))
+        yield CheckResult("missing" if is_absent else "FAILED", "GPU", str(error))
         return
-    yield Finding("ok", "GPU", backend.describe())
+    yield CheckResult("ok", "GPU", backend.describe())
     for subject, find_difference in _comparisons(backend):
         yield _compare(subject, find_difference)
 
@@ -105,7 +107,7 @@ def _comparisons(backend: Backend) -> Iterator[tuple[str, Callable[[], str | Non
         yield f"training in {dtype}", partial(training_difference, backend.device, dtype)
 
 
-def _compare(subject: str, find_difference: Callable[[], str | None]) -> Finding:
+def _compare(subject: str, find_difference: Callable[[], str | None]) -> CheckResult:
     # A back end that distrusts the tensor cores warns, and then gives the right results.
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", category=RuntimeWarning)
@@ -115,8 +117,8 @@ def _compare(subject: str, find_difference: Callable[[], str | None]) -> Finding
             difference = str(error)
     problems = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     if problem := difference or " ".join(problems):
-        return Finding("FAILED", subject, problem)
-    return Finding("ok", subject, "agrees with NumPy")
+        return CheckResult("FAILED", subject, problem)
+    return CheckResult("ok", subject, "agrees with NumPy")
 
 
 def train(device: str, dtype: DType, *, steps: int) -> Recording:
@@ -143,7 +145,7 @@ def train(device: str, dtype: DType, *, steps: int) -> Recording:
 
 
 def training_difference(device: str, dtype: DType, *, steps: int = 20) -> str | None:
-    """Skips, scales and rates must equal the CPU's, and losses agree within half rounding."""
+    """Skips, scales and learning rates must equal the CPU's, and losses agree but for rounding."""
     found, expected = (train(each, dtype, steps=steps) for each in (device, "cpu"))
     for field in ("step", "skipped", "loss_scale", "lr", "loss"):
         ours, theirs = (np.asarray(getattr(run, field), np.float64) for run in (found, expected))

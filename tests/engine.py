@@ -1,12 +1,15 @@
 """Small graphs and comparisons that the tests of the engine share."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import amptutor as flow
 from amptutor import nn
+from amptutor.backends.base import Target
+from amptutor.compiler.pipeline import resume
 
 REFERENCE = Path(__file__).parent / "reference"
 HALVES = (flow.float16, flow.bfloat16)
@@ -108,3 +111,11 @@ def compilations(graph):
     traces = []
     graph.register_pass_hook(lambda name, stage: traces.append(stage) if name == "traced" else None)
     return traces
+
+
+def launch_plan_of(compilation, *, in_place=False):
+    """The remaining stages, for a device that stores halves in two bytes."""
+    target = Target(updates_in_place=in_place, stores_halves=True)
+    return replace(
+        resume(compilation.at(compilation.stage, target=target)).launch_plan, memory=None
+    )

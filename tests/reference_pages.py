@@ -20,16 +20,16 @@ NAMESPACES = (
 # What public calls return. Their members are public; the places where they are defined are not.
 RESULTS = {
     "graph.config": "nn.graph_config.GraphConfig",
-    "amptutor.config": "core.config.Config",
-    "graph.explain(...)": "analysis.plan.Plan",
-    "plan.ops[i]": "analysis.plan.PlannedOp",
-    "plan.casts[i]": "analysis.plan.PlannedCast",
-    "plan.cost()": "analysis.cost.Cost",
-    "cost.with_amp": "analysis.cost.Bytes",
-    "record(graph)": "runtime.recording.Recording",
-    "A step hook's event": "runtime.events.StepEvent",
-    "A tensor hook's entry": "compiler.statistics.TensorStatistics",
-    "A hook's handle": "runtime.events.HookHandle",
+    "amptutor.config": "support.config.Config",
+    "graph.explain(...)": "observe.plan.Plan",
+    "plan.ops[i]": "observe.plan.PlannedOp",
+    "plan.casts[i]": "observe.plan.PlannedCast",
+    "plan.cost()": "observe.cost.Cost",
+    "cost.with_amp": "observe.cost.Bytes",
+    "record(graph)": "observe.recording.Recording",
+    "A step hook's event": "observe.events.StepEvent",
+    "A tensor hook's entry": "observe.measurements.TensorStatistics",
+    "A hook's handle": "observe.events.HookHandle",
 }
 
 

@@ -1,4 +1,4 @@
-"""`amptutor doctor`, on a machine with no GPU and on the stand-in."""
+"""`amptutor doctor`, on a machine with no GPU and on the emulated GPU."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ import pytest
 
 from amptutor import doctor
 from amptutor.backends.cuda import discovery
-from amptutor.core.errors import DeviceError
+from amptutor.support.errors import DeviceError
 from tests import cuda_on_cpu
 
 
@@ -58,7 +58,7 @@ def test_a_wrong_result_is_a_failure():
     code = """
 import itertools, sys
 from amptutor import doctor
-from amptutor.core.scalars import FUNCTIONS
+from amptutor.kernels.scalars import FUNCTIONS
 FUNCTIONS["minimum"] = FUNCTIONS["minimum"]._replace(cuda="fmin{f}({0}, {1})")  # It drops NaN.
 comparisons = doctor._comparisons
 doctor._comparisons = lambda backend: itertools.islice(comparisons(backend), 2)

@@ -1,13 +1,14 @@
 """Turns a coloring into casts: one for each value and target dtype, shared by its consumers."""
 
-from amptutor.amp.coloring import Coloring, per_op_dtypes, with_dtypes
-from amptutor.core.dtypes import DType, TensorType, float32
-from amptutor.core.errors import GraphError
-from amptutor.core.lowering import lower_alone
-from amptutor.core.op import Call, dtype_mismatch
-from amptutor.core.program import Node, Program
-from amptutor.core.source import locate
+from amptutor.amp.coloring import per_op_dtypes, with_dtypes
+from amptutor.formats.dtypes import DType, TensorType, float32
+from amptutor.ir.decisions import Coloring
+from amptutor.ir.lowering import lower_alone
+from amptutor.ir.op import Call, Trait, dtype_mismatch
+from amptutor.ir.program import Node, Program
 from amptutor.ops import casts, views
+from amptutor.support.errors import GraphError
+from amptutor.support.source import locate
 
 
 def insert_casts(program: Program, coloring: Coloring) -> Program:
@@ -83,7 +84,7 @@ def remove_markers(program: Program) -> Program:
     nodes = []
     for node in program.nodes:
         node = node._replace(inputs=tuple(stands_for.get(name, name) for name in node.inputs))
-        if node.op not in casts.MARKERS:
+        if not node.has(Trait.MARKER):
             nodes.append(node._replace(origin=node.inputs[0]) if node.is_inserted_cast else node)
         elif node.requires_grad or not program.by_name[node.inputs[0]].requires_grad:
             stands_for[node.name] = node.inputs[0]

@@ -3,50 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from amptutor.amp.policy import Policy, class_of, matches, paths_of, suggestion
-from amptutor.amp.sweeps import Sets, Sweep, describe_sweeps, run_sweeps
-from amptutor.core import dtypes
-from amptutor.core.dtypes import DType, TensorType, float32, float64
-from amptutor.core.errors import GraphError
-from amptutor.core.lowering import lower_alone
-from amptutor.core.op import Call, OpClass
-from amptutor.core.program import Node, Program
-from amptutor.core.source import locate
-
-
-class Decision(NamedTuple):
-    op_class: OpClass  # from the policy, or a region's custom lists
-    treated_as: OpClass  # differs for an op that is forced to float32, or that AMP cannot touch
-    is_half: bool
-    reason: str
-    sweep: int | None = None  # the sweep that made the op half or black
-    cause: str | None = None  # the neighbor that the color came from
-
-
-@dataclass(frozen=True)
-class Coloring:
-    dtype: DType | None  # None with AMP off
-    algorithm: str
-    decisions: Mapping[str, Decision]  # for each op that the user called
-    sweeps: tuple[Sweep, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-def _is_castable(dtype: DType) -> bool:
-    return dtype.is_floating_point and dtype is not float64
-
-
-def colored_inputs(node: Node, program: Program) -> list[str]:
-    """Color flows only along edges that AMP could cast."""
-    assert node.definition is not None
-    return [
-        name
-        for role, name in zip(node.roles, node.inputs, strict=True)
-        if role not in node.definition.never_cast and _is_castable(program.by_name[name].dtype)
-    ]
+from amptutor.amp.sweeps import Sets, describe_sweeps, run_sweeps
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, TensorType, float32
+from amptutor.ir.decisions import Coloring, Decision, colored_inputs, is_castable
+from amptutor.ir.lowering import lower_alone
+from amptutor.ir.op import Call, OpClass
+from amptutor.ir.program import Node, Program
+from amptutor.support.errors import GraphError
+from amptutor.support.source import locate
 
 
 def _listed_class(node: Node, policy: Policy) -> OpClass:
@@ -64,7 +31,7 @@ def _classify(node: Node, program: Program, policy: Policy, half: DType) -> Deci
             f"Leave out the region's dtype, or pass it to enable_amp.{locate(region.source)}"
         )
     treated_as: OpClass = listed
-    if not _is_castable(node.dtype) or not colored_inputs(node, program):
+    if not is_castable(node.dtype) or not colored_inputs(node, program):
         treated_as, reason = "unlisted", f"{node.op} has no float32 work here that could be half"
     elif region and not region.enable:
         treated_as, reason = "black", f"{node.op} is inside auto_cast(enable=False), so it is black"
@@ -118,7 +85,7 @@ def _conclude(name: str, start: Decision, sets: Sets, half: DType) -> Decision:
 def per_op_dtypes(call: Call, op_class: OpClass, half: DType) -> list[DType]:
     """PyTorch's and Paddle's rule, which sees one op at a time: the dtypes for its inputs."""
     castable = [
-        role not in call.op.never_cast and _is_castable(kind.dtype)
+        role not in call.op.never_cast and is_castable(kind.dtype)
         for role, kind in zip(call.roles, call.types, strict=True)
     ]
     target = {"white": half, "black": float32}.get(op_class)
@@ -160,8 +127,8 @@ def _unmatched_entries(policy: Policy, ops: list[Node]) -> tuple[str, ...]:
     for entry in policy.keep_fp32:
         if not any(matches(entry, node) for node in ops):
             paths = {path for node in ops for path in paths_of(node)}
-            cure = suggestion(entry, sorted(paths)) or " print(graph.explain(...)) lists the names."
-            warnings.append(f"keep_fp32 entry {entry!r} matches no op or module.{cure}")
+            fix = suggestion(entry, sorted(paths)) or " print(graph.explain(...)) lists the names."
+            warnings.append(f"keep_fp32 entry {entry!r} matches no op or module.{fix}")
     return tuple(warnings)
 
 

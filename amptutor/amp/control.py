@@ -9,16 +9,16 @@ from typing import Self
 
 from amptutor.amp.coloring import per_op_dtypes
 from amptutor.amp.policy import Policy, class_of, sort_into_classes
-from amptutor.core import regions
-from amptutor.core.checks import check_flag
-from amptutor.core.dtypes import DType, check_half, float16
-from amptutor.core.grad_mode import Function, decorate
-from amptutor.core.op import Call
-from amptutor.core.regions import Region
-from amptutor.core.source import calling_line
+from amptutor.formats.dtypes import DType, check_half, float16
 from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
+from amptutor.frontend.grad_mode import Function, decorate
+from amptutor.ir import regions
+from amptutor.ir.op import Call
+from amptutor.ir.regions import Region
 from amptutor.ops import casts
+from amptutor.support.checks import check_flag
+from amptutor.support.source import calling_line
 
 
 def white_identity(x: Tensor) -> Tensor:

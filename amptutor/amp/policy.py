@@ -10,9 +10,9 @@ from typing import Any
 
 from amptutor import ops
 from amptutor.amp.presets import PRESETS
-from amptutor.core.checks import check_choice
-from amptutor.core.op import OP_CLASSES, Op, OpClass
-from amptutor.core.program import Node
+from amptutor.ir.op import OP_CLASSES, Op, OpClass
+from amptutor.ir.program import Node
+from amptutor.support.checks import check_choice
 
 
 def _names(what: str, names: Iterable[str]) -> list[str]:
@@ -35,9 +35,9 @@ def sort_into_classes(**lists: Iterable[str]) -> dict[str, Any]:
     for op_class, names in lists.items():
         for name in _names(f"The {op_class} list", names):
             if name not in known:
-                cure = suggestion(name, known) or f" The op types are: {', '.join(known)}."
+                fix = suggestion(name, known) or f" The op types are: {', '.join(known)}."
                 raise ValueError(
-                    f"The {op_class} list names {name!r}, which is no op type.{cure} "
+                    f"The {op_class} list names {name!r}, which is no op type.{fix} "
                     "To single out one op or module, use Policy's keep_fp32."
                 )
             if classes.setdefault(name, op_class) != op_class:

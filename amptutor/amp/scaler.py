@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amptutor.core import revision
-from amptutor.core.checks import check_flag, check_integer, check_number
-from amptutor.core.dtypes import float32, float64, int64
-from amptutor.core.errors import CheckpointError
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.source import warn
+from amptutor.formats.dtypes import float32, float64, int64
 from amptutor.frontend import Tensor, creation, state, tracing
 from amptutor.frontend.functions.elementwise import where
-from amptutor.frontend.state import Writes, saved_entry
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.frontend.state import saved_entry
+from amptutor.frontend.writes import Writes
 from amptutor.optim.clipping import total_norm
 from amptutor.optim.optimizer import Optimizer
+from amptutor.support.checks import check_flag, check_integer, check_number
+from amptutor.support.errors import CheckpointError
+from amptutor.support.source import warn
 
-_FLOAT32 = np.finfo(np.float32)
 STUCK_AFTER = 10
 
 
@@ -45,9 +44,27 @@ class Rule(NamedTuple):
         return where(finite, kept_or_grown, backed_off), where(is_due, 0, count)
 
 
+class Scaling(NamedTuple):
+    """A scaler's part in a step, as tensor code. With no rule, nothing is checked or skipped."""
+
+    scale: Tensor
+    clean_steps: Tensor
+    rule: Rule | None
+
+    def unscale(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        # Not a product with 1 / scale: above 2^126 that is subnormal, and a GPU flushes it to 0.
+        return [gradient / self.scale.to(gradient.device) for gradient in gradients]
+
+    def transition(self, finite: Tensor) -> Writes:
+        if self.rule is None:
+            return []
+        scale, clean_steps = self.rule.next(self.scale, self.clean_steps, finite)
+        return [(self.scale, scale), (self.clean_steps, clean_steps)]
+
+
 def _check_scale(name: str, value: object) -> float:
     scale = check_number(name, value, above=0)
-    if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
+    if not float32.format.smallest_normal <= scale <= float32.format.largest:
         raise ValueError(f"{name} must fit a float32 (2**-126 to 2**127), but got {value}.")
     return scale
 
@@ -79,7 +96,7 @@ class Scaler:
     def __init__(self, scale: float, rule: Rule | None, enabled: bool) -> None:
         self._scale = state.variable(float(scale), float32)
         self._clean_steps = state.variable(0, int64)
-        self._rule = rule  # With none, nothing is checked or skipped.
+        self._rule = rule
         self._enabled = enabled
         self._unscaled: dict[Optimizer, bool] = {}  # whether each one's gradients were finite
         self._stepped: set[Optimizer] = set()
@@ -93,15 +110,8 @@ class Scaler:
         """The scale that the next step will use."""
         return float(self._scale.item()) if self._enabled else 1.0
 
-    def _unscale(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        # Not a product with 1 / scale: above 2^126 that is subnormal, and a GPU flushes it to 0.
-        return [gradient / self._scale.to(gradient.device) for gradient in gradients]
-
-    def _transition(self, finite: Tensor) -> Writes:
-        if self._rule is None:
-            return []
-        scale, clean_steps = self._rule.next(self._scale, self._clean_steps, finite)
-        return [(self._scale, scale), (self._clean_steps, clean_steps)]
+    def _scaling(self) -> Scaling:
+        return Scaling(self._scale, self._clean_steps, self._rule)
 
     def _observe(self, scale: float, skipped: bool) -> None:
         """Hears of each step on the host, to warn when backing off has run out."""
@@ -113,7 +123,7 @@ class Scaler:
             self._has_warned = True
             warn(
                 f"The gradients overflowed {STUCK_AFTER} times in a row at the lowest loss scale "
-                f"({scale:g}), and no update is being applied. Loss scaling cannot cure this: an "
+                f"({scale:g}), and no update is being applied. Loss scaling cannot fix this: an "
                 "inf or NaN arises in the forward pass or comes with the data. "
                 "flow.diagnose(graph, *batch) names the op and tests a fix, such as keeping it in "
                 "float32 with Policy(keep_fp32=...), or bfloat16."
@@ -151,7 +161,7 @@ class Scaler:
         if half := [f"parameter {number} ({p._type})" for number, p in trained if p.dtype.is_half]:
             raise ValueError(half_parameters_message(half))
         with no_grad(), tracing.outside_regions():
-            unscaled = self._unscale([gradient for _, gradient in graded])
+            unscaled = self._scaling().unscale([gradient for _, gradient in graded])
             finite = self._rule is None or bool(total_norm(unscaled).isfinite())
         for (parameter, _), gradient in zip(graded, unscaled, strict=True):
             parameter.grad = gradient
@@ -186,7 +196,7 @@ class Scaler:
             raise RuntimeError("There is no step to learn from. Call scaler.step(optimizer) first.")
         else:
             with tracing.outside_regions():
-                state.write(self._transition(creation.tensor(finite)))
+                state.write(self._scaling().transition(creation.tensor(finite)))
         self._unscaled.clear()
         self._stepped.clear()
         self._observe(scale, skipped=not finite)
@@ -218,7 +228,6 @@ class Scaler:
 
         def finish() -> None:
             self._rule, self._overflows_at_floor = rule, 0
-            revision.bump()
 
         writes = [(self._scale, creation.tensor(scale))]
         if rule:

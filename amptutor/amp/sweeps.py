@@ -8,7 +8,8 @@ Nothing repeats, so the time is linear in the size of the graph.
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from amptutor.core.op import OpClass
+from amptutor.ir.decisions import Sweep
+from amptutor.ir.op import OpClass
 
 Neighbors = Mapping[str, Sequence[str]]
 
@@ -27,14 +28,6 @@ class Sets(NamedTuple):
     black: Members
     candidates: Members
     half: Members
-
-
-class Sweep(NamedTuple):
-    """One sweep over a graph: what it is for, and the ops that it added to its set."""
-
-    title: str
-    description: str
-    added: tuple[str, ...]
 
 
 _TEXTS = (

@@ -1,13 +1,16 @@
-"""Back ends own memory and run schedules. `get_backend` finds the one for a device's name."""
+"""Back ends own memory and run launch plans. `get_backend` finds the one for a device's name."""
 
 import functools
 
-from amptutor.backends.base import Backend
+from amptutor.backends.base import Backend, Runner
 from amptutor.backends.numpy import NumpyBackend
-from amptutor.core.errors import DeviceError
 from amptutor.ranks.world import world
+from amptutor.support.config import config, has_numba
+from amptutor.support.errors import DeviceError
 
 CPU: Backend = NumpyBackend()
+# From this many elements in a training step on, Numba repays its compile time within a short run.
+NUMBA_PAYS_FROM = 2_500_000
 
 
 def get_backend(device: object) -> Backend:
@@ -31,3 +34,13 @@ def _cuda_backend(index: int) -> Backend:
     from amptutor.backends.cuda import open_backend
 
     return open_backend(index)
+
+
+def runner_for(backend: Backend, training_work: int, *, is_long_run: bool = False) -> Runner:
+    """Chosen by no clock or cache: a seed, and a checkpoint, must give the same bits."""
+    choice, pays = config.cpu_kernels, is_long_run or training_work >= NUMBA_PAYS_FROM
+    if backend is CPU and (choice == "numba" or (choice == "auto" and pays and has_numba())):
+        from amptutor.backends.numba.executable import NumbaRunner
+
+        return NumbaRunner()
+    return backend

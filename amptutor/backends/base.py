@@ -4,10 +4,10 @@ import operator
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from amptutor.core.dtypes import DType, HostArray, Shape
-from amptutor.core.primitives import Schedule
+from amptutor.formats.dtypes import DType, HostArray, Shape
+from amptutor.kernels.primitives import LaunchPlan
 
 # A flat, dense array in a back end's own form. Only that back end looks inside.
 DeviceArray = Any
@@ -18,8 +18,8 @@ def call_atomically(calls: Iterable[Callable[[], object]]) -> None:
     deque(map(operator.call, list(calls)), maxlen=0)
 
 
-class Report(Protocol):
-    """One call's `Schedule.report`, which may still be on its way from the device."""
+class Readback(Protocol):
+    """One call's `LaunchPlan.report`, which may still be on its way from the device."""
 
     def is_ready(self) -> bool:
         """Whether `read` would return at once. It never waits."""
@@ -29,40 +29,57 @@ class Report(Protocol):
 
 
 class Executable(ABC):
-    """A schedule bound to its state and to planned memory, ready to run any number of times."""
+    """A launch plan bound to its state and to planned memory, ready to run any number of times."""
 
     @abstractmethod
     def launch(
         self,
         inputs: Sequence[DeviceArray | HostArray],
-        reports: deque[tuple[Any, Report]],
+        reports: deque[tuple[Any, Readback]],
         tag: Any,
     ) -> list[DeviceArray]:
-        """Runs the schedule and returns outputs that later calls leave alone.
+        """Runs the launch plan and returns outputs that later calls leave alone.
 
         An input is an array of this back end, or a NumPy array of any shape, layout and dtype
         that is converted; the caller may overwrite it as soon as this returns.
 
-        If the schedule has a report, `(tag, report)` joins `reports`. That and the commits happen
+        If there is a report, `(tag, report)` joins `reports`. That and the commits happen
         together or not at all, even under a KeyboardInterrupt. A failed check either raises here
         and adds no report, or shows in the report.
         """
 
 
-class Backend(ABC):
-    """Work that a back end is given takes effect in the order given, from whichever thread."""
+class Target(NamedTuple):
+    """What the compiler must know of a runner."""
 
     # Whether a launch, once begun, always runs to its end. Only then may kernels write to state.
-    updates_in_place = False
+    updates_in_place: bool = False
+    stores_halves: bool = False  # in two bytes, and not as float32
+
+    def itemsize(self, dtype: DType) -> int:
+        return (dtype if self.stores_halves else dtype.compute).itemsize
+
+
+class Runner(ABC):
+    """Runs whole steps. Each back end is one, and Numba is another for the CPU's arrays."""
+
+    target = Target()
+
+    @abstractmethod
+    def load(self, launch_plan: LaunchPlan, state: Sequence[DeviceArray]) -> Executable:
+        """Binds `launch_plan.state` to these arrays, which commits then overwrite in place.
+
+        Raises `DeviceError`, before it allocates, if the planned memory exceeds the device's.
+        """
+
+
+class Backend(Runner):
+    """Work that a back end is given takes effect in the order given, from whichever thread."""
 
     @property
     @abstractmethod
     def device(self) -> str:
         """The name: "cpu", "cuda" for the first GPU, then "cuda:1" and so on."""
-
-    def for_workload(self, training_work: int, *, is_long_run: bool = False) -> "Backend":
-        """The back end, with the same arrays as this one, that should run a graph of this size."""
-        return self
 
     @abstractmethod
     def describe(self) -> str:
@@ -84,17 +101,10 @@ class Backend(ABC):
         """Overwrites each first array with the second: all of them or, if interrupted, none."""
 
     @abstractmethod
-    def run(self, schedule: Schedule, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
-        """Runs an eager op's schedule, which has no state, into new arrays.
+    def run(self, launch_plan: LaunchPlan, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Runs an eager op's launch plan, which has no state, into new arrays.
 
-        A failed check raises at once. The same schedule object comes again for the same op.
-        """
-
-    @abstractmethod
-    def load(self, schedule: Schedule, state: Sequence[DeviceArray]) -> Executable:
-        """Binds `schedule.state` to these arrays, which commits then overwrite in place.
-
-        Raises `DeviceError`, before it allocates, if the planned memory exceeds the device's.
+        A failed check raises at once. The same launch plan object comes again for the same op.
         """
 
     @abstractmethod

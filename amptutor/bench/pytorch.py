@@ -24,15 +24,15 @@ def _layer(ours: nn.Module) -> Any:
     return kind(**arguments)
 
 
-def _twin(ours: nn.Module) -> Any:
-    children = {name: _twin(child) for name, child in ours.named_children()}
+def _counterpart(ours: nn.Module) -> Any:
+    children = {name: _counterpart(child) for name, child in ours.named_children()}
     if isinstance(ours, models.MLP):
-        twin = torch.nn.Sequential()
+        counterpart = torch.nn.Sequential()
         for name, layer in children.items():
-            if len(twin):
-                twin.add_module(f"before_{name}", torch.nn.ReLU())
-            twin.add_module(name, layer)
-        return twin
+            if len(counterpart):
+                counterpart.add_module(f"before_{name}", torch.nn.ReLU())
+            counterpart.add_module(name, layer)
+        return counterpart
     if isinstance(ours, nn.Sequential):
         return torch.nn.Sequential(*children.values())
     if type(ours).__module__.startswith("amptutor.layers"):
@@ -40,19 +40,21 @@ def _twin(ours: nn.Module) -> Any:
     code = type(ours).forward
     names = code.__globals__ | {"nn": torch.nn}
     forward = types.FunctionType(code.__code__, names, argdefs=code.__defaults__)
-    twin = type(type(ours).__name__, (torch.nn.Module,), {"forward": forward})()
+    counterpart = type(type(ours).__name__, (torch.nn.Module,), {"forward": forward})()
     for name, value in (vars(ours) | children).items():
         if isinstance(value, nn.Parameter):
             value = torch.nn.Parameter(torch.empty(value.shape))
         if not name.startswith("_"):
-            setattr(twin, name, value)
-    return twin
+            setattr(counterpart, name, value)
+    return counterpart
 
 
 def copy_model(ours: nn.Module) -> Any:
-    twin = _twin(ours)
-    twin.load_state_dict({key: torch.from_numpy(v.numpy()) for key, v in ours.state_dict().items()})
-    return twin
+    counterpart = _counterpart(ours)
+    counterpart.load_state_dict(
+        {key: torch.from_numpy(v.numpy()) for key, v in ours.state_dict().items()}
+    )
+    return counterpart
 
 
 def join_ranks(store: str) -> None:

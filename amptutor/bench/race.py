@@ -12,10 +12,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from amptutor.bench import ranks
-from amptutor.bench.worker import Entry, FirstStep, serve
+from amptutor.bench.worker import Contestant, FirstStep, serve
 from amptutor.bench.workloads import WORKLOADS
-from amptutor.core.config import has_numba
 from amptutor.runtime.compiled_step import LONG_RUN
+from amptutor.support.config import has_numba
 
 _TURN_SECONDS = 0.1
 # OpenBLAS's and OpenMP's threads spin for a while after their work, and would slow the next turn.
@@ -46,9 +46,9 @@ def has_pytorch(device: str) -> bool:
     return device == "cpu" or bool(importlib.import_module("torch").cuda.is_available())
 
 
-def line_up(name: str, device: str, kernels: str) -> list[Entry]:
+def line_up(name: str, device: str, kernels: str) -> list[Contestant]:
     """The first entry is the one that the others are measured against."""
-    ours = [Entry("amptutor", dtype, kernels) for dtype in ("float32", "float16", "bfloat16")]
+    ours = [Contestant("amptutor", dtype, kernels) for dtype in ("float32", "float16", "bfloat16")]
     if device == "cpu" and kernels == "auto" and has_numba() and name in ("mlp", "maxout"):
         # "auto" leaves such short programs to NumPy: for good, or until a training has run long.
         ours += [
@@ -62,15 +62,15 @@ def line_up(name: str, device: str, kernels: str) -> list[Entry]:
     if not has_pytorch(device):
         return ours
     if device == "cpu":  # bfloat16 is what PyTorch's autocast uses there.
-        return [Entry("PyTorch", "float32"), Entry("PyTorch", "bfloat16"), *ours]
+        return [Contestant("PyTorch", "float32"), Contestant("PyTorch", "bfloat16"), *ours]
     theirs = [
-        Entry("PyTorch", d, captured=c) for c in (False, True) for d in ("float32", "float16")
+        Contestant("PyTorch", d, captured=c) for c in (False, True) for d in ("float32", "float16")
     ]
     return theirs + ours
 
 
 @contextmanager
-def _started(name: str, entry: Entry, device: str) -> Iterator[Connection | ranks.Ranks]:
+def _started(name: str, entry: Contestant, device: str) -> Iterator[Connection | ranks.Ranks]:
     if name in WORKLOADS and WORKLOADS[name].ranks > 1:
         with ranks.started(name, entry, WORKLOADS[name].ranks) as group:
             yield group
@@ -87,7 +87,7 @@ def _started(name: str, entry: Entry, device: str) -> Iterator[Connection | rank
         process.join()
 
 
-def _ask(connection: Connection | ranks.Ranks, entry: Entry, count: int | None) -> Any:
+def _ask(connection: Connection | ranks.Ranks, entry: Contestant, count: int | None) -> Any:
     try:
         if count is not None:
             time.sleep(_REST_SECONDS)
@@ -100,7 +100,9 @@ def _ask(connection: Connection | ranks.Ranks, entry: Entry, count: int | None) 
     return answer
 
 
-def check_agreement(entries: Sequence[Entry], firsts: Sequence[FirstStep], device: str) -> None:
+def check_agreement(
+    entries: Sequence[Contestant], firsts: Sequence[FirstStep], device: str
+) -> None:
     # From sm_80 on, PyTorch's float32 convolutions use TF32, which has only float16's digits.
     may_use_tf32 = device != "cpu" and entries[0].library == "PyTorch"
     least = _TOLERANCES["float16" if may_use_tf32 else "float32"]
@@ -113,7 +115,7 @@ def check_agreement(entries: Sequence[Entry], firsts: Sequence[FirstStep], devic
             )
 
 
-def race(name: str, entries: Sequence[Entry], device: str, rounds: int) -> list[Result]:
+def race(name: str, entries: Sequence[Contestant], device: str, rounds: int) -> list[Result]:
     with ExitStack() as stack:
         pairs, firsts = [], []
         for entry in entries:  # One at a time, or they would compile against each other.

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from amptutor import distributed
-from amptutor.bench.worker import Entry, FirstStep, serve
+from amptutor.bench.worker import Contestant, FirstStep, serve
 from amptutor.ranks.launching import ENVIRONMENT, THREAD_LIMITS, python_on_ranks
 
 
@@ -45,7 +45,7 @@ def _accept(listener: socket.socket, job: subprocess.Popen[bytes]) -> Connection
 
 
 @contextmanager
-def started(name: str, entry: Entry, ranks: int) -> Iterator[Ranks]:
+def started(name: str, entry: Contestant, ranks: int) -> Iterator[Ranks]:
     """The ranks share the threads that one process would have."""
     threads = max(1, int(os.environ.get(THREAD_LIMITS[0], ranks)) // ranks)
     environment = os.environ | ENVIRONMENT | dict.fromkeys(THREAD_LIMITS, str(threads))

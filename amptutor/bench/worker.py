@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from amptutor.bench import contenders
 from amptutor.bench.workloads import WORKLOADS
-from amptutor.core.config import config
-from amptutor.core.dtypes import DType
+from amptutor.formats.dtypes import DType
+from amptutor.support.config import config
 
 
-class Entry(NamedTuple):
+class Contestant(NamedTuple):
     library: str  # "amptutor" or "PyTorch"
     dtype: str
     kernels: str = "auto"  # ours on the CPU
@@ -46,7 +46,7 @@ def _resident_peak() -> int | None:
     )
 
 
-def serve(connection: Connection, name: str, entry: Entry, device: str) -> None:
+def serve(connection: Connection, name: str, entry: Contestant, device: str) -> None:
     """Sends its first step, then the time of each number of steps asked for, then its memory."""
     try:
         if entry.library == "PyTorch":

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from amptutor import distributed, models, nn
-from amptutor.core.dtypes import HostArray
+from amptutor.formats.dtypes import HostArray
 from amptutor.frontend.creation import manual_seed
 
-# Both sides use SGD with momentum. The rate is low, so that no run drifts into overflow.
+# Both sides use SGD with momentum. The lr is low, so that no run drifts into overflow.
 RATE, MOMENTUM, LOSS_SCALE = 1e-3, 0.9, 1024.0
 MAXOUT_SHAPE = (32, 12, 128, 128)
 

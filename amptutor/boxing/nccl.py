@@ -1,7 +1,7 @@
 """Settings of the all-reduce on GPUs."""
 
-from amptutor.core.checks import check_flag
 from amptutor.ranks.world import world
+from amptutor.support.checks import check_flag
 
 __all__ = ["enable_use_compute_stream"]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from amptutor.cli import bench, demo, lab
-from amptutor.core.errors import DeviceError
+from amptutor.support.errors import DeviceError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,6 +51,6 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "doctor",
         help="check the installation and the GPU",
-        description="Check the installation and the GPU, and say how to mend each lack.",
+        description="Check the installation and the GPU, and say how to fix each lack.",
     )
     return parser

@@ -13,12 +13,12 @@ from typing import Any
 from amptutor.backends import get_backend
 from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race
 from amptutor.bench.workloads import MAXOUT_SHAPE, WORKLOADS
-from amptutor.compiler.stage import format_table
-from amptutor.core.config import config
 from amptutor.cuda import default_device
 from amptutor.ranks.launching import THREAD_LIMITS, find_mpiexec
 from amptutor.ranks.world import INSTALL_MPI
-from amptutor.runtime.files import replacing
+from amptutor.support.config import config
+from amptutor.support.files import replacing
+from amptutor.support.tables import format_table
 
 _NAMES = (*WORKLOADS, "maxout")
 

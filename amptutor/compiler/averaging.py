@@ -6,17 +6,16 @@ scale together, with no further message, and their weights stay the same to the 
 
 import math
 
-from amptutor.compiler.setup import Setup
+from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.update import with_injected_overflow
-from amptutor.core.dtypes import DType, Shape, widest
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Op
-from amptutor.core.primitives import AllReduce
-from amptutor.core.program import Program, drop_dead_nodes
+from amptutor.formats.dtypes import DType, Shape, widest
 from amptutor.frontend import tracing
 from amptutor.frontend.dispatch import apply
-from amptutor.frontend.tracing import Bindings, Stamp, Trace
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.frontend.tracing import NodeMetadata, Trace
+from amptutor.ir.op import Op
+from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.primitives import AllReduce
 from amptutor.ops.assembly import join
 
 
@@ -58,8 +57,9 @@ _UNPACK_MEAN = Op(
 )
 
 
-def average_over_ranks(program: Program, setup: Setup, bindings: Bindings) -> Program:
+def average_over_ranks(compilation: Compilation) -> Compilation:
     """Running statistics and the reported loss ride along with the gradients."""
+    program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
     assert setup.place is not None
     ranks, trace = setup.place.size, Trace(bindings, start=program)
     statistics = {
@@ -67,7 +67,7 @@ def average_over_ranks(program: Program, setup: Setup, bindings: Bindings) -> Pr
         for name, new in program.updates.items()
         if program.by_name[name].dtype.is_floating_point
     }
-    with tracing.active(trace), no_grad(), trace.inside("all_reduce", Stamp("update")):
+    with tracing.active(trace), no_grad(), trace.inside("all_reduce", NodeMetadata("update")):
         gradients = [trace.value(name) for name in program.gradients.values()]
         others = [*statistics.values(), program.losses[0]]
         parts = [*with_injected_overflow(gradients, setup), *map(trace.value, others)]
@@ -76,7 +76,7 @@ def average_over_ranks(program: Program, setup: Setup, bindings: Bindings) -> Pr
         means, start = [], 0
         for origin, part in zip([*program.gradients.values(), *others], parts, strict=True):
             place = {"start": start, "shape": part.shape, "dtype": part.dtype}
-            with trace.inside("all_reduce", Stamp("update", origin)):
+            with trace.inside("all_reduce", NodeMetadata("update", origin)):
                 means.append(apply(_UNPACK_MEAN, x=total, **place, ranks=ranks))
             start += part.numel()
         mean = iter(means)
@@ -88,4 +88,4 @@ def average_over_ranks(program: Program, setup: Setup, bindings: Bindings) -> Pr
             | {name: next(mean) for name in statistics},
             report={"loss": next(mean)},
         )
-    return drop_dead_nodes(result)
+    return compilation.retraced(trace, result)

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Mapping
 
 from amptutor.amp.scaler import half_parameters_message
-from amptutor.compiler.setup import Setup
-from amptutor.core.errors import GraphError
-from amptutor.core.grad_mode import no_grad, set_grad_enabled
-from amptutor.core.program import INPUT, Program, drop_dead_nodes
+from amptutor.compiler.compilation import Compilation
+from amptutor.compiler.setup import SCALE, Setup
 from amptutor.frontend import Tensor, autodiff, tracing
 from amptutor.frontend.dispatch import dispatch
 from amptutor.frontend.functions.assembly import cat, stack
 from amptutor.frontend.functions.elementwise import add
-from amptutor.frontend.tracing import Bindings, Stamp, Trace
+from amptutor.frontend.grad_mode import no_grad, set_grad_enabled
+from amptutor.frontend.tracing import NodeMetadata, Trace
+from amptutor.ir.program import INPUT, STATE, Program
+from amptutor.support.errors import GraphError
 
 
 def replay(
@@ -26,23 +27,27 @@ def replay(
             continue
         source = values.get(node.origin or "")
         origin = node.origin if source is None else source._name
-        stamp = Stamp(node.phase, origin, node.source, node.region, node.name + suffix)
-        with trace.inside(node.module, stamp), set_grad_enabled(node.requires_grad):
+        metadata = NodeMetadata(node.phase, origin, node.source, node.region, node.name + suffix)
+        with trace.inside(node.module, metadata), set_grad_enabled(node.requires_grad):
             inputs = [values[name] for name in node.inputs]
             values[node.name] = dispatch(node.definition, node.roles, inputs, node.attributes)
     return values
 
 
-def differentiate(program: Program, setup: Setup, bindings: Bindings) -> Program:
+def differentiate(compilation: Compilation) -> Compilation:
     """The backward walk starts from the loss scale, so the loss itself stays unscaled."""
+    program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
     trace = Trace(bindings)
+    if setup.scaling is not None:
+        trace.known[setup.scaling.scale] = (SCALE, STATE)
+        trace.known[setup.scaling.clean_steps] = ("scaler/clean_steps", STATE)
     with tracing.active(trace):
         values = replay(trace, program, {})
-        with trace.inside("scaler" if setup.scaler else "", Stamp("backward")):
+        with trace.inside("scaler" if setup.scaling else "", NodeMetadata("backward")):
             losses = [values[name] for name in program.losses]
             scalars = [loss.reshape(()) if loss.shape else loss for loss in losses]
             loss = functools.reduce(add, scalars)
-            scale = setup.scaler._scale if setup.scaler else loss.new_ones(())
+            scale = setup.scaling.scale if setup.scaling else loss.new_ones(())
             found = autodiff.gradients(loss, trace.lift(scale).to(loss.dtype))
         trained = set(setup.trained)
         gradients = {p._name: g for p, g in found if bindings.tensors[p._name] in trained}
@@ -53,7 +58,7 @@ def differentiate(program: Program, setup: Setup, bindings: Bindings) -> Program
             gradients=gradients,
             updates={name: values[new] for name, new in program.updates.items()},
         )
-    return drop_dead_nodes(result)
+    return compilation.retraced(trace, result)
 
 
 def _check_gradients(gradients: Mapping[str, Tensor], setup: Setup) -> None:
@@ -63,12 +68,13 @@ def _check_gradients(gradients: Mapping[str, Tensor], setup: Setup) -> None:
             "parameters of the model that build calls, and check that they are not all frozen."
         )
     half = sorted(name for name, gradient in gradients.items() if gradient.dtype.is_half)
-    if half and setup.scaler is not None:
+    if half and setup.scaling is not None:
         raise GraphError(half_parameters_message(half))
 
 
-def accumulate(program: Program, setup: Setup, bindings: Bindings) -> Program:
+def accumulate(compilation: Compilation) -> Compilation:
     """Unrolls forward and backward once for each micro-batch, and averages in float32."""
+    program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
     steps = setup.accumulation_steps
     if steps * sum(node.is_user_op for node in program.nodes) > tracing.MAX_NODES:
         raise tracing.too_many_ops()
@@ -83,7 +89,7 @@ def accumulate(program: Program, setup: Setup, bindings: Bindings) -> Program:
     passes: list[dict[str, Tensor]] = []
     latest: dict[str, Tensor] = {}  # A micro-batch sees the running statistics of the one before.
     totals: dict[str, Tensor] = {}
-    with tracing.active(trace), no_grad(), trace.inside("accumulation", Stamp("update")):
+    with tracing.active(trace), no_grad(), trace.inside("accumulation", NodeMetadata("update")):
         calls = trace.lift(setup.counters.calls)
         for step in range(steps):
             given = {
@@ -108,4 +114,4 @@ def accumulate(program: Program, setup: Setup, bindings: Bindings) -> Program:
             gradients={n: (t / steps).to(program.by_name[n].dtype) for n, t in totals.items()},
             updates=latest,
         )
-    return drop_dead_nodes(result)
+    return compilation.retraced(trace, result)

@@ -1,120 +1,116 @@
-"""The compiler as a list of named passes, each from a `Program` to a `Program`.
+"""The compiler: every stage after the trace, in order, and the one loop that runs them.
 
-    traced -> pruned -> colored -> cast -> differentiated -> (accumulated) -> (averaged)
-           -> train_step
+Each stage is a function from a `Compilation` to the next. Whoever needs a variant, such as another
+policy or a float32 reference, takes an earlier stage and goes on from it:
+
+    resume(compilation.at("prune", policy=other), until="remove_markers")
 
 Coloring comes before differentiation. The gradient of a cast is the opposite cast, so the backward
 pass gets its half ops, and the master weights their float32 gradients, with no further rule.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from amptutor.amp.casts import insert_casts, remove_markers
-from amptutor.amp.coloring import Coloring, color
-from amptutor.backends.base import Backend
+from amptutor.amp.coloring import color
 from amptutor.compiler.averaging import average_over_ranks
-from amptutor.compiler.binding import start_bindings
-from amptutor.compiler.capture import capture
+from amptutor.compiler.compilation import Compilation
+from amptutor.compiler.fusing import fuse, kept_apart
 from amptutor.compiler.gradients import accumulate, differentiate
+from amptutor.compiler.probe import add_statistics
+from amptutor.compiler.reference import add_reference, drop_updates
 from amptutor.compiler.setup import Setup
-from amptutor.compiler.statistics import append_statistics
-from amptutor.compiler.structure import Structure
 from amptutor.compiler.update import append_call_count, append_update
-from amptutor.core.dtypes import TensorType
-from amptutor.core.lowering import verify
-from amptutor.core.program import Program, drop_dead_nodes
-from amptutor.frontend.tracing import Bindings
-
-TrainingPass = Callable[[Program, Setup, Bindings], Program]
+from amptutor.ir.lowering import lower_program
+from amptutor.ir.program import drop_dead_nodes
+from amptutor.ir.verify import verify, verify_launches
+from amptutor.kernels.memory import plan_memory
 
 
-@dataclass(frozen=True, eq=False)
-class Compilation:
-    setup: Setup
-    stages: dict[str, Program]  # in order; the last one runs
-    coloring: Coloring
-    bindings: Bindings
-    result: Structure  # how the outputs are packed for the caller
-    warnings: tuple[str, ...]
-
-    @property
-    def program(self) -> Program:
-        return next(reversed(self.stages.values()))
-
-    @property
-    def training_work(self) -> int:
-        """The elements that a training step computes, whether or not a hook is watching it."""
-        nodes = self.stages["train_step"].nodes if "train_step" in self.stages else ()
-        return sum(node.type.size for node in nodes if node.definition is not None)
+def _prune(traced: Compilation) -> Compilation:
+    return replace(traced, program=drop_dead_nodes(traced.program))
 
 
-def compile_graph(
-    build: Callable[..., Any],
-    setup: Setup,
-    arguments: Structure,
-    input_types: Sequence[TensorType],
-    backend: Backend,
-    after_pass: Callable[[str, Program], None] = lambda name, program: None,
+def _color(pruned: Compilation) -> Compilation:
+    coloring = color(pruned.program, pruned.setup.policy, pruned.setup.amp_dtype)
+    return replace(pruned, coloring=coloring, warnings=(*pruned.warnings, *coloring.warnings))
+
+
+def _insert_casts(colored: Compilation) -> Compilation:
+    return replace(colored, program=insert_casts(colored.program, colored.coloring))
+
+
+def _remove_markers(cast: Compilation) -> Compilation:
+    return replace(cast, program=remove_markers(cast.program))
+
+
+def _lower(step: Compilation) -> Compilation:
+    launch_plan, homes = lower_program(step.program)
+    return replace(step, launch_plan=launch_plan, homes=homes)
+
+
+def _fuse(lowered: Compilation) -> Compilation:
+    setup = lowered.setup
+    sealed = {lowered.homes[name] for name in kept_apart(lowered.program, setup.fusion)}
+    fused = fuse(lowered.launch_plan, sealed, in_place=setup.target.updates_in_place)
+    return replace(lowered, launch_plan=fused)
+
+
+def _plan_memory(fused: Compilation) -> Compilation:
+    memory = plan_memory(fused.launch_plan, fused.setup.target.itemsize)
+    return replace(fused, launch_plan=replace(fused.launch_plan, memory=memory))
+
+
+def _updates(setup: Setup) -> bool:
+    return bool(setup.optimizers) and not setup.replay
+
+
+class Pass(NamedTuple):
+    run: Callable[[Compilation], Compilation]
+    shown_as: str | None = None  # the name of its program in `plan.stages`
+    applies: Callable[[Setup], object] = lambda setup: True
+
+
+STAGES = {
+    "prune": Pass(_prune, "pruned"),
+    "color": Pass(_color),
+    "insert_casts": Pass(_insert_casts, "colored"),
+    "remove_markers": Pass(_remove_markers, "cast"),
+    "differentiate": Pass(differentiate, "differentiated", lambda s: s.optimizers),
+    "accumulate": Pass(
+        accumulate, "accumulated", lambda s: _updates(s) and s.accumulation_steps > 1
+    ),
+    "average": Pass(average_over_ranks, "averaged", lambda s: _updates(s) and s.place),
+    "update": Pass(append_update, "train_step", _updates),
+    "count_calls": Pass(
+        append_call_count, "inference_step", lambda s: not (s.optimizers or s.replay)
+    ),
+    "drop_updates": Pass(drop_updates, None, lambda s: s.replay),
+    "add_reference": Pass(add_reference, None, lambda s: s.replay),
+    "probe": Pass(add_statistics, "observed", lambda s: s.with_statistics),
+    "lower": Pass(_lower),
+    "fuse": Pass(_fuse, None, lambda s: not s.replay),  # A replay runs too few times to repay it.
+    "plan_memory": Pass(_plan_memory),
+}
+_ORDER = ["trace", *STAGES]
+
+
+def resume(
+    compilation: Compilation,
+    until: str = "plan_memory",
+    after_stage: Callable[[Compilation], None] = lambda compilation: None,
 ) -> Compilation:
-    stages: dict[str, Program] = {}
-
-    def done(name: str, program: Program) -> Program:
-        verify(program, name)
-        stages[name] = program
-        after_pass(name, program)
-        return program
-
-    bindings = start_bindings(setup, backend)
-    program, result = capture(build, setup, arguments, input_types, bindings)
-    program = done("traced", program)
-    warnings = [*_idle_parts(setup, program), *_computed_outside(bindings)]
-    program = done("pruned", drop_dead_nodes(program))
-    coloring = color(program, setup.policy, setup.amp_dtype)
-    program = done("colored", insert_casts(program, coloring))
-    program = done("cast", remove_markers(program))
-    if setup.optimizations:
-        for name, run_pass in training_passes(setup):
-            program = done(name, run_pass(program, setup, bindings))
-    else:
-        program = done("inference_step", append_call_count(program, setup, bindings))
-    if setup.with_statistics:
-        done("observed", append_statistics(program, bindings))
-    return Compilation(setup, stages, coloring, bindings, result, (*warnings, *coloring.warnings))
-
-
-def training_passes(setup: Setup) -> Iterator[tuple[str, TrainingPass]]:
-    """From the forward graph with its casts to the whole step."""
-    yield "differentiated", differentiate
-    if setup.accumulation_steps > 1:
-        yield "accumulated", accumulate
-    if setup.place is not None:
-        yield "averaged", average_over_ranks
-    yield "train_step", append_update
-
-
-def _computed_outside(bindings: Bindings) -> list[str]:
-    """Such as `self.tied = self.weight.T` in `__init__`, which in PyTorch is a view."""
-    return [
-        f"build uses {name} ({tensor._type}), which was computed from trainable tensors outside "
-        "build. It is a constant: it does not follow them, and passes no gradient to them. "
-        "Compute it in forward or build, or store its .detach() if a constant is meant."
-        for name, tensor in bindings.tensors.items()
-        if not tensor.is_leaf
-    ]
-
-
-def _idle_parts(setup: Setup, program: Program) -> list[str]:
-    """What only a training graph would use."""
-    idle = {
-        "The gradient scaler": setup.scaler is not None,
-        "loss.backward()": bool(program.losses),
-        "Gradient accumulation": setup.accumulation_steps > 1,
-        "enable_data_parallel": setup.place is not None,
-    }
-    return [
-        f"{part} has no effect, because this graph has no optimizer. Call add_optimizer to train."
-        for part, is_there in idle.items()
-        if is_there and not setup.optimizations
-    ]
+    """Runs the stages that are still to come, up to and including `until`, and verifies each."""
+    for name in _ORDER[_ORDER.index(compilation.stage) + 1 : _ORDER.index(until) + 1]:
+        run, shown_as, applies = STAGES[name]
+        if applies(compilation.setup):
+            before = compilation
+            compilation = replace(run(before), stage=name, shown_as=shown_as, earlier=before)
+            if compilation.program is not before.program:
+                verify(compilation.program, name)
+            if compilation.launch_plan is not before.launch_plan:
+                verify_launches(compilation.launch_plan, name)
+            after_stage(compilation)
+    return compilation

@@ -1,17 +1,21 @@
-"""All that a graph hands to the compiler, besides the types of a call's inputs."""
+"""All that the passes know of a graph. It holds tensors and settings, and nothing live."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from amptutor.amp.policy import Policy
-from amptutor.amp.scaler import Scaler
-from amptutor.compiler.fusion import Switches
-from amptutor.core.dtypes import DType, boolean, int64
+from amptutor.amp.scaler import Scaling
+from amptutor.backends.base import Target
+from amptutor.compiler.fusing import Switches
+from amptutor.formats.dtypes import DType, boolean, int64
 from amptutor.frontend import Tensor
 from amptutor.frontend.state import variable
-from amptutor.layers.module import Module
-from amptutor.optim.optimizer import Optimizer
+from amptutor.optim.schedule import LRScheduler
+from amptutor.optim.update_rule import UpdateRule
 from amptutor.ranks.world import Place
+
+# The nodes that a replay feeds as inputs.
+SEED, STEP, SCALE = "graph/seed", "graph/calls", "scaler/scale"
 
 
 class Counters(NamedTuple):
@@ -28,24 +32,29 @@ class Counters(NamedTuple):
         return Counters(calls, updates, seed, inject=variable(False, boolean))
 
 
-class Optimization(NamedTuple):
-    optimizer: Optimizer
+class FrozenOptimizer(NamedTuple):
+    groups: tuple[UpdateRule, ...]
+    schedule: LRScheduler | None  # a copy, which knows no optimizer
     advances_schedule: bool
 
 
 @dataclass(frozen=True)
 class Setup:
-    attributes: dict[str, Module | Tensor]  # the graph's modules and tensors, by name
-    optimizations: tuple[Optimization, ...]
-    scaler: Scaler | None  # None also for one that is not enabled
     counters: Counters
     amp_dtype: DType | None
     policy: Policy
-    accumulation_steps: int
-    with_statistics: bool = False
-    fusion: Switches = Switches()  # noqa: RUF009
+    optimizers: tuple[FrozenOptimizer, ...] = ()
+    scaling: Scaling | None = None  # None also for a scaler that is not enabled
+    accumulation_steps: int = 1
     place: Place | None = None  # None unless the graph is data-parallel
+    with_statistics: bool = False  # for tensor hooks
+    # A replay changes no state. It compares each tensor with the float32 reference, or it counts
+    # the reference's magnitudes.
+    replay: Literal["compare", "count"] | None = None
+    fusion: Switches = Switches()  # noqa: RUF009
+    target: Target = Target()  # noqa: RUF009
 
     @property
     def trained(self) -> list[Tensor]:
-        return [p for optimizer, _ in self.optimizations for p in optimizer._parameters()]
+        groups = (group for optimizer in self.optimizers for group in optimizer.groups)
+        return [parameter for group in groups for parameter in group.params]

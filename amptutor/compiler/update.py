@@ -5,25 +5,37 @@ Nothing here branches. The update is always computed, and each piece of state th
 """
 
 import math
+from functools import partial
 
-from amptutor.compiler.binding import name_state
+from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.setup import Setup
-from amptutor.core import lazy
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.op import Op
-from amptutor.core.program import Program, drop_dead_nodes
 from amptutor.frontend import Tensor, creation, state, tracing
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions.elementwise import where
-from amptutor.frontend.state import Writes
-from amptutor.frontend.tracing import Bindings, Stamp, Trace, section
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.frontend.tracing import NodeMetadata, Trace, section
+from amptutor.frontend.writes import Writes
+from amptutor.ir.op import Op
+from amptutor.ir.program import STATE
+from amptutor.kernels import lazy
 from amptutor.optim.clipping import total_norm
+from amptutor.optim.update_rule import Slots, UpdateRule, slot_type
 
 _INJECT = Op(
     "inject_overflow",
     lambda x, wanted: lazy.where(wanted & x.positions().equals(0), math.inf, x),
     never_cast=("wanted",),
 )
+
+
+class StateSlot(Tensor):
+    """Stands for a piece of an optimizer's state, which is made only when a step is loaded."""
+
+    __slots__ = ("parameter", "slot")
+
+    def __init__(self, parameter: Tensor, slot: str) -> None:
+        self._set_up(slot_type(parameter, slot), parameter._backend, None)
+        self._is_state, self.parameter, self.slot = True, parameter, slot
 
 
 def with_injected_overflow(gradients: list[Tensor], setup: Setup) -> list[Tensor]:
@@ -33,36 +45,35 @@ def with_injected_overflow(gradients: list[Tensor], setup: Setup) -> list[Tensor
     return [*gradients[:place], injected, *gradients[place + 1 :]]
 
 
-def append_update(program: Program, setup: Setup, bindings: Bindings) -> Program:
+def append_update(compilation: Compilation) -> Compilation:
+    program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
     trace = Trace(bindings, start=program)
-    scaler, counters = setup.scaler, setup.counters
+    scaler, counters = setup.scaling, setup.counters
     gradients = {bindings.tensors[p]: trace.value(g) for p, g in program.gradients.items()}
-    with tracing.active(trace), no_grad(), trace.inside("graph", Stamp("update")):
+    with tracing.active(trace), no_grad(), trace.inside("graph", NodeMetadata("update")):
         if setup.place is None:  # With several ranks, that came before the all-reduce.
             injected = with_injected_overflow([*gradients.values()], setup)
             gradients = dict(zip(gradients, injected, strict=True))
 
         with section("scaler"):
             if scaler is not None:
-                gradients = dict(
-                    zip(gradients, scaler._unscale([*gradients.values()]), strict=True)
-                )
+                gradients = dict(zip(gradients, scaler.unscale([*gradients.values()]), strict=True))
             norm = total_norm([*gradients.values()])
-            finite = norm.isfinite() if scaler is not None and scaler._rule is not None else None
-            transition = scaler._transition(finite) if scaler and finite is not None else []
+            finite = norm.isfinite() if scaler is not None and scaler.rule is not None else None
+            transition = scaler.transition(finite) if scaler and finite is not None else []
 
         def commit(writes: Writes) -> None:
             state.write(
                 (old, new if finite is None else where(finite, new, old)) for old, new in writes
             )
 
-        scale = trace.lift(scaler._scale if scaler else creation.tensor(1.0))
+        scale = trace.lift(scaler.scale if scaler else creation.tensor(1.0))
         loss = trace.value(program.report.get("loss", program.losses[0]))
         report = {"step": trace.lift(counters.calls), "loss": loss}
         report |= {"loss_scale": scale, "grad_norm": norm}
         report["skipped"] = creation.tensor(False) if finite is None else ~finite
-        rates, writes = _optimizer_writes(setup, gradients, bindings)
-        report |= {f"lr/{number}": rate for number, rate in enumerate(rates)}
+        lrs, writes = _optimizer_writes(setup, gradients, trace)
+        report |= {f"lr/{number}": lr for number, lr in enumerate(lrs)}
 
         with section("commit"):
             # Running statistics too: one bad batch must not poison batch norm for good.
@@ -72,7 +83,7 @@ def append_update(program: Program, setup: Setup, bindings: Bindings) -> Program
         state.write([(counters.inject, creation.tensor(False))])
         report |= {
             "updates": counters.updates,
-            "next_loss_scale": scaler._scale if scaler else scale,
+            "next_loss_scale": scaler.scale if scaler else scale,
         }
         result = trace.program(
             outputs=[trace.value(name) for name in program.outputs],
@@ -81,37 +92,45 @@ def append_update(program: Program, setup: Setup, bindings: Bindings) -> Program
             updates=trace.updates,
             report=report,
         )
-    return drop_dead_nodes(result)
+    return compilation.retraced(trace, result)
 
 
 def _optimizer_writes(
-    setup: Setup, gradients: dict[Tensor, Tensor], bindings: Bindings
+    setup: Setup, gradients: dict[Tensor, Tensor], trace: Trace
 ) -> tuple[list[Tensor], Writes]:
-    rates: list[Tensor] = []
+    def name_state(tensor: Tensor, name: str) -> Tensor:
+        trace.known.setdefault(tensor, (name, STATE))
+        return tensor
+
+    def slots_of(group: UpdateRule, parameter: Tensor) -> Slots:
+        path = trace.known[parameter][0]
+        return {
+            slot: name_state(StateSlot(parameter, slot), f"{path}/{slot}") for slot in group.slots
+        }
+
+    lrs: list[Tensor] = []
     writes: Writes = []
-    for number, (optimizer, advances_schedule) in enumerate(setup.optimizations):
-        ending = f"_{number}" if len(setup.optimizations) > 1 else ""
-        if (schedule := optimizer._schedule) is not None:
-            name_state(bindings, f"schedule{ending}/position", schedule._position)
-        for index, group in enumerate(optimizer.param_groups):
-            name_state(bindings, f"schedule{ending}/base_rate_{index}", group.base_rate)
-            for parameter in (p for p in group.params if p in gradients):
-                for slot, tensor in optimizer._state_of(parameter, group.settings).items():
-                    name_state(bindings, f"{bindings.known[id(parameter)][0]}/{slot}", tensor)
+    for number, (groups, schedule, advances_schedule) in enumerate(setup.optimizers):
+        ending = f"_{number}" if len(setup.optimizers) > 1 else ""
+        if schedule is not None:
+            name_state(schedule._position, f"schedule{ending}/position")
+        for index, group in enumerate(groups):
+            base = name_state(group.base_lr, f"schedule{ending}/base_rate_{index}")
             with section(f"schedule{ending}"):
-                rates.append(optimizer._rate(group))
+                lrs.append(schedule._current_lr(base) if schedule else base)
             with section(f"optimizer{ending}"):
-                writes += optimizer._update(group, rates[-1], gradients)
+                writes += group.writes(lrs[-1], gradients, partial(slots_of, group))
         if schedule is not None and advances_schedule:
             with section(f"schedule{ending}"):
                 writes.append((schedule._position, schedule._position + 1))
-    return rates, writes
+    return lrs, writes
 
 
-def append_call_count(program: Program, setup: Setup, bindings: Bindings) -> Program:
+def append_call_count(compilation: Compilation) -> Compilation:
     """All that an inference graph adds: dropout and tensor hooks go by the number of the call."""
+    program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
     trace = Trace(bindings, start=program)
-    with tracing.active(trace), trace.inside("graph", Stamp("update")):
+    with tracing.active(trace), trace.inside("graph", NodeMetadata("update")):
         calls = trace.lift(setup.counters.calls)
         updates = {name: trace.value(new) for name, new in program.updates.items()}
         result = trace.program(
@@ -119,4 +138,4 @@ def append_call_count(program: Program, setup: Setup, bindings: Bindings) -> Pro
             updates=updates | {calls._name: calls + 1},
             report={"step": calls},
         )
-    return drop_dead_nodes(result)
+    return compilation.retraced(trace, result)

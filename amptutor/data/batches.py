@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from amptutor.core.checks import check_flag, check_integer
 from amptutor.ranks.world import Place
+from amptutor.support.checks import check_flag, check_integer
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from amptutor.core.checks import check_flag
 from amptutor.data.batches import Batches
 from amptutor.data.evaluation import count_correct
 from amptutor.nn import Graph, Module
 from amptutor.ranks.world import Place, world
+from amptutor.support.checks import check_flag
 
 
 class Dataset:

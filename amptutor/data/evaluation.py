@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from amptutor.core.grad_mode import no_grad
 from amptutor.data.batches import Batch
 from amptutor.frontend import Tensor
 from amptutor.frontend.creation import tensor
+from amptutor.frontend.grad_mode import no_grad
 from amptutor.nn import Graph, Module
 
 

@@ -6,11 +6,11 @@ import contextlib
 import heapq
 from typing import TYPE_CHECKING
 
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.source import locate
 from amptutor.frontend import dispatch, tracing
+from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.tape import Entry
 from amptutor.ops import arithmetic, casts
+from amptutor.support.source import locate
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor

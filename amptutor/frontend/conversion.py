@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import amptutor.frontend.tensor as tensors
 from amptutor.backends import CPU, get_backend
-from amptutor.core import dtypes
-from amptutor.core.dtypes import DType, HostArray, TensorType
-from amptutor.core.errors import DeviceError
-from amptutor.core.source import locate
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, HostArray, TensorType
+from amptutor.frontend.tensor_base import TensorBase, is_tensor, wrap
+from amptutor.support.errors import DeviceError
+from amptutor.support.source import locate
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
@@ -22,14 +22,14 @@ _HOST, _CUDA, _PINNED_HOST, _MANAGED = 1, 2, 3, 13
 
 def is_foreign(data: object) -> bool:
     """Whether `data` is another library's tensor, to be read through DLPack."""
-    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | tensors.Tensor)
+    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | TensorBase)
 
 
 def pytorch_hint(value: object) -> str:
     """A sentence for an error, if `value` is PyTorch's: its names read just like ours."""
     is_theirs = any(kind.__module__.startswith("torch.") for kind in type(value).__mro__)
-    cure = " This one is PyTorch's: use amptutor's, or convert a model with amptutor.from_torch."
-    return cure if is_theirs else ""
+    fix = " This one is PyTorch's: use amptutor's, or convert a model with amptutor.from_torch."
+    return fix if is_theirs else ""
 
 
 def host_array(data: Any) -> HostArray:
@@ -50,21 +50,22 @@ def input_dtype(array: HostArray) -> DType:
 def upload(array: HostArray, dtype: DType, device: object = None) -> Tensor:
     backend = CPU if device is None else get_backend(device)
     kind = TensorType(array.shape, dtype)
-    return tensors.Tensor._wrap(kind, backend, backend.upload(array, dtype))
+    return wrap(kind, backend, backend.upload(array, dtype))
 
 
 def rebuild(
     kind: type[Tensor], array: HostArray, device: str, is_state: bool, requires_grad: bool
 ) -> Tensor:
     tensor = kind.__new__(kind)
-    tensors.Tensor.__init__(tensor, upload(array, dtypes.from_numpy(array.dtype), device))
+    values = upload(array, dtypes.from_numpy(array.dtype), device)
+    tensor._set_up(values._type, values._backend, values._array)
     tensor._is_state, tensor._requires_grad = is_state, requires_grad
     return tensor
 
 
 def from_dlpack(source: Any) -> Tensor:
     """A copy of another library's tensor, on the same device."""
-    if isinstance(source, tensors.Tensor):
+    if is_tensor(source):
         return source.detach()
     if getattr(source, "requires_grad", False):
         source = source.detach()
@@ -76,12 +77,12 @@ def from_dlpack(source: Any) -> Tensor:
         # NumPy takes no bfloat16 through DLPack. The way by float32 is exact.
         return upload(np.from_dlpack(source.float()), dtypes.bfloat16)
     array, shape, dtype = backend.adopt(source)
-    return tensors.Tensor._wrap(TensorType(tuple(shape), dtype), backend, array)
+    return wrap(TensorType(tuple(shape), dtype), backend, array)
 
 
 def as_tensor(data: Any, device: object = None) -> Tensor:
     """`data` itself if it is a tensor. Else a tensor on `device`, with float64 as float32."""
-    if isinstance(data, tensors.Tensor):
+    if is_tensor(data):
         return data
     if is_foreign(data):
         return from_dlpack(data)._moved(device)
@@ -94,7 +95,7 @@ def device_and_dtype(
 ) -> tuple[object, DType | None]:
     """Sorts out the arguments of `to`: a device, a dtype, both, or a tensor that has both."""
     for target in targets:
-        if isinstance(target, tensors.Tensor):
+        if is_tensor(target):
             device, dtype = target.device, target.dtype
         elif isinstance(target, DType | type | np.dtype) or "dtype" in type(target).__name__:
             dtype = dtypes.check_dtype(target)

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from amptutor.backends import get_backend
-from amptutor.core import dtypes
-from amptutor.core.checks import check_integer
-from amptutor.core.dtypes import DType, HostArray, Scalar, Shape, check_dtype, float32, int64
-from amptutor.core.errors import CheckpointError, GraphError
-from amptutor.core.op import Op
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, HostArray, Scalar, Shape, check_dtype, float32, int64
 from amptutor.frontend import conversion, tracing
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.tensor import Tensor
+from amptutor.ir.op import Op
 from amptutor.ops import random
+from amptutor.support.checks import check_integer
+from amptutor.support.errors import CheckpointError, GraphError
 
 Size = int | Sequence[int]
 
@@ -62,7 +62,7 @@ def random_key() -> dict[str, Any]:
         return {"seed": seed, "step": seed, "stream": 0}
     if trace.bindings.random_key is None:
         raise GraphError("A custom op cannot draw random numbers. Pass them in as an input.")
-    seed, step = trace.bindings.random_key()
+    seed, step = trace.bindings.random_key
     trace.random_ops += 1
     return {"seed": seed, "step": step, "stream": trace.bindings.first_stream + trace.random_ops}
 

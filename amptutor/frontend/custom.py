@@ -14,19 +14,19 @@ from typing import Any
 import numpy as np
 
 from amptutor.backends import CPU
-from amptutor.core.checks import check_choice
-from amptutor.core.dtypes import DType, TensorType, promote
-from amptutor.core.errors import GraphError
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.lazy import Lazy
-from amptutor.core.lowering import lower_inline
-from amptutor.core.op import OP_CLASSES, Call, Op
-from amptutor.core.program import Program, drop_dead_nodes
-from amptutor.core.source import locate
-from amptutor.core.strides import broadcast_shapes
+from amptutor.formats.dtypes import DType, TensorType, promote
 from amptutor.frontend import Tensor, conversion, tracing
 from amptutor.frontend.dispatch import apply
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.ir.lowering import lower_inline
+from amptutor.ir.op import OP_CLASSES, Call, Op
+from amptutor.ir.program import Program, drop_dead_nodes
+from amptutor.kernels.lazy import Lazy
+from amptutor.kernels.strides import broadcast_shapes
 from amptutor.ops import BUILT_IN, CUSTOM
+from amptutor.support.checks import check_choice
+from amptutor.support.errors import GraphError
+from amptutor.support.source import locate
 
 
 @dataclass(frozen=True, eq=False, repr=False)

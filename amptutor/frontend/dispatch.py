@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import amptutor.frontend.tensor as tensors
 from amptutor.backends import CPU
 from amptutor.backends.base import Backend
-from amptutor.core import regions
-from amptutor.core.dtypes import DType
-from amptutor.core.errors import DeviceError
-from amptutor.core.grad_mode import is_grad_enabled
-from amptutor.core.lowering import LoweredCall, lower_alone
-from amptutor.core.op import LISTS, Attributes, Call, Op, dtype_mismatch
-from amptutor.core.source import locate
+from amptutor.formats.dtypes import DType
 from amptutor.frontend import conversion, tape, tracing
+from amptutor.frontend.grad_mode import is_grad_enabled
+from amptutor.frontend.tensor_base import TensorBase, is_tensor, wrap
+from amptutor.ir import regions
+from amptutor.ir.lowering import LoweredCall, lower_alone
+from amptutor.ir.op import LISTS, Attributes, Call, Op, dtype_mismatch
 from amptutor.ops import casts
+from amptutor.support.errors import DeviceError
+from amptutor.support.source import locate
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
@@ -34,7 +34,7 @@ def apply(op: Op, /, **arguments: Any) -> Tensor:
         if name in LISTS:
             roles += [name] * len(value)
             inputs += value
-        elif isinstance(value, tensors.Tensor | np.ndarray | list) or conversion.is_foreign(value):
+        elif isinstance(value, TensorBase | np.ndarray | list) or conversion.is_foreign(value):
             roles.append(name)
             inputs.append(value)
         else:
@@ -47,7 +47,7 @@ def apply(op: Op, /, **arguments: Any) -> Tensor:
             attributes.append((name, value))
     if not inputs:
         raise TypeError(f"{op.name} needs a tensor. Make one with amptutor.tensor(...).{locate()}")
-    given = [value for value in inputs if isinstance(value, tensors.Tensor)]
+    given = [value for value in inputs if is_tensor(value)]
     if len(given) < len(inputs):
         device = given[0].device if given else None
         if any(conversion.is_foreign(v) and getattr(v, "requires_grad", False) for v in inputs):
@@ -111,12 +111,12 @@ def _run(call: Call, lowered: LoweredCall, inputs: Sequence[Tensor]) -> Tensor:
     backend = _common_backend(call, inputs)
     arrays = [tensor._array_on(backend) for tensor in inputs]
     if lowered.same_as is not None and not inputs[lowered.same_as]._is_state:
-        return tensors.Tensor._wrap(lowered.type, backend, arrays[lowered.same_as])
+        return wrap(lowered.type, backend, arrays[lowered.same_as])
     try:
-        (array,) = backend.run(lowered.schedule, arrays)
+        (array,) = backend.run(lowered.launch_plan, arrays)
     except ValueError as error:
         raise ValueError(f"{error}{locate()}") from None
-    return tensors.Tensor._wrap(lowered.type, backend, array)
+    return wrap(lowered.type, backend, array)
 
 
 def _common_backend(call: Call, inputs: Sequence[Tensor]) -> Backend:

@@ -6,18 +6,16 @@ Writes go into that memory, and graphs bind it, so every user of it always sees 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from amptutor.core import revision
-from amptutor.core.dtypes import DType, Scalar
-from amptutor.core.errors import CheckpointError
-from amptutor.core.grad_mode import no_grad
+from amptutor.formats.dtypes import DType, Scalar
 from amptutor.frontend import conversion, creation, tracing
+from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.tensor import Tensor
-
-Writes = list[tuple[Tensor, Tensor]]  # pairs of a state tensor and its next value
-edits = 0  # Counts the writes of which the other ranks know nothing.
+from amptutor.frontend.writes import Writes
+from amptutor.frontend.writes import write as write
+from amptutor.support.errors import CheckpointError
 
 
 class Parameter(Tensor):
@@ -39,7 +37,6 @@ def make_state(tensor: Tensor) -> Tensor:
     if not tensor._is_state:
         tensor._check_real()
         tensor._array, tensor._is_state = tensor._backend.copy(tensor._array), True
-        revision.bump()
     return tensor
 
 
@@ -55,30 +52,6 @@ def relocate(state: Tensor, device: object = None, dtype: DType | None = None) -
             gradient = None if state.grad is None else state.grad.to(device=device, dtype=dtype)
             state._type, state._backend, state._array = moved._type, moved._backend, moved._array
             state.grad = gradient
-            revision.bump()
-
-
-def note_edit(state: Tensor) -> None:
-    global edits
-    state._edit = edits = edits + 1
-
-
-def write(writes: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Makes all the writes or, if one cannot be made, none. Values broadcast and convert."""
-    trace = tracing.current.trace
-    by_backend: dict[Any, list[tuple[Any, Any]]] = {}
-    for state, value in writes:
-        value = (value if trace is None else trace.lift(value))._snapshot()
-        value = value.to(state.device, None if value.dtype is state.dtype else state.dtype)
-        value = value if value.shape == state.shape else value.expand(state.shape)
-        if trace is not None:
-            trace.write(state, value)
-        else:
-            value._check_real()
-            note_edit(state)
-            by_backend.setdefault(state._backend, []).append((state._array, value._array))
-    for backend, pairs in by_backend.items():
-        backend.assign(pairs)
 
 
 class Restoration(NamedTuple):

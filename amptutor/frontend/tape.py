@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from amptutor.core.op import Call
-from amptutor.core.program import Node
+from amptutor.ir.op import Call
+from amptutor.ir.program import Node
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor

@@ -1,10 +1,9 @@
-"""The `Tensor`: a value with a shape and a dtype, either real or a stand-in during a trace."""
+"""The `Tensor`: a value with a shape and a dtype, either real or a tracer during a trace."""
 
 from __future__ import annotations
 
 import builtins
 import copy
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
@@ -12,28 +11,26 @@ import numpy as np
 
 from amptutor.backends import get_backend
 from amptutor.backends.base import Backend, DeviceArray
-from amptutor.core import dtypes, revision
-from amptutor.core.dtypes import DType, HostArray, Scalar, Shape, TensorType
-from amptutor.core.errors import GraphError
-from amptutor.core.grad_mode import is_grad_enabled
-from amptutor.core.op import Call
-from amptutor.core.program import Node
-from amptutor.core.source import locate, warn
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, HostArray, Scalar, Shape
 from amptutor.frontend import autodiff, conversion, dispatch, tape, tracing
+from amptutor.frontend.grad_mode import is_grad_enabled
 from amptutor.frontend.methods import Methods
+from amptutor.frontend.tensor_base import TensorBase, wrap
+from amptutor.frontend.writes import write
+from amptutor.ir.op import Call
 from amptutor.ops import casts, views
+from amptutor.support.errors import GraphError
+from amptutor.support.source import locate, warn
 
 
-class Tensor(Methods):
+class Tensor(TensorBase, Methods):
     """An immutable array with autograd. Make one with `amptutor.tensor`.
 
     Only parameters and buffers can be written to, with `copy_`.
     """
 
-    __slots__ = (
-        *("_type", "_backend", "_array", "_is_state", "_edit", "_node", "_trace"),
-        *("_requires_grad", "_entry", "_cast_entry", "_grad", "__weakref__"),
-    )
+    __slots__ = ()
     # NumPy leaves `array + tensor` to us.
     __array_priority__ = 1000
 
@@ -48,25 +45,6 @@ class Tensor(Methods):
         source._refuse_copy_in_build("Tensor(...)")
         source = source._snapshot()
         self._set_up(source._type, source._backend, source._array)
-
-    def _set_up(self, kind: TensorType, backend: Backend, array: DeviceArray) -> None:
-        self._type = kind
-        self._backend = backend
-        self._array = array
-        self._is_state = False
-        self._edit = 0  # `state.edits` when this rank alone last wrote it
-        self._node: Node | None = None
-        self._trace: tracing.Trace | None = None
-        self._requires_grad = False
-        self._entry: tape.Entry | None = None
-        self._cast_entry: weakref.ref[tape.Entry] | None = None
-        self._grad: Tensor | None = None
-
-    @staticmethod
-    def _wrap(kind: TensorType, backend: Backend, array: DeviceArray) -> Tensor:
-        tensor = Tensor.__new__(Tensor)
-        tensor._set_up(kind, backend, array)
-        return tensor
 
     @property
     def shape(self) -> Shape:
@@ -122,8 +100,6 @@ class Tensor(Methods):
         if self._entry is not None:
             raise RuntimeError("Only a leaf's requires_grad can be changed. Use .detach().")
         self._requires_grad = builtins.bool(flag)
-        if self._is_state:
-            revision.bump()
 
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -173,7 +149,7 @@ class Tensor(Methods):
     def _snapshot(self) -> Tensor:
         """The present value with no history, safe from later writes."""
         array = self._backend.copy(self._array) if self._is_state else self._array
-        tensor = Tensor._wrap(self._type, self._backend, array)
+        tensor = wrap(self._type, self._backend, array)
         tensor._node, tensor._trace = self._node, self._trace
         return tensor
 
@@ -191,7 +167,7 @@ class Tensor(Methods):
         # A graph runs on its parameters' device, and brings everything else there by itself.
         result = self._moved(device) if trace is None else self
         # Under AMP a traced float32 may turn out half, so the user's cast to float32 is kept.
-        is_kept = trace is not None and trace.stamp is None and dtype is dtypes.float32
+        is_kept = trace is not None and trace.metadata is None and dtype is dtypes.float32
         if dtype is None or (dtype is self.dtype and not is_kept):
             return result
         return dispatch.apply(casts.cast, x=result, dtype=dtype)
@@ -200,7 +176,7 @@ class Tensor(Methods):
         backend = self._backend if device is None else get_backend(device)
         if backend is self._backend:
             return self
-        moved = Tensor._wrap(self._type, backend, self._array_on(backend))
+        moved = wrap(self._type, backend, self._array_on(backend))
         if self._requires_grad and is_grad_enabled():
             call = Call(casts.transfer, ("x",), (self._type,), (("source", self.device),))
             tape.record(call, [self], moved)
@@ -270,20 +246,20 @@ class Tensor(Methods):
 
     def _refuse_copy_in_build(self, how: str) -> None:
         if self._is_state:
-            cure = "The copy would never change. Use .detach(), which follows it."
-            tracing.refuse_inside_build(f"{how} copied a parameter or a buffer", cure)
+            fix = "The copy would never change. Use .detach(), which follows it."
+            tracing.refuse_inside_build(f"{how} copied a parameter or a buffer", fix)
 
-    def _read(self, how: str, cure: str = "Return the tensor from build instead.") -> HostArray:
+    def _read(self, how: str, fix: str = "Return the tensor from build instead.") -> HostArray:
         if self._trace is not None or self._is_state:
             tracing.refuse_inside_build(
                 f"{how} was used",
-                f"build runs once, to record ops, so its tensors have no values. {cure}",
+                f"build runs once, to record ops, so its tensors have no values. {fix}",
             )
         self._check_real()
         return self._backend.download(self._array, self.dtype).reshape(self.shape)
 
-    def _read_one(self, how: str, *cure: str) -> Any:
-        array = self._read(how, *cure)
+    def _read_one(self, how: str, *fix: str) -> Any:
+        array = self._read(how, *fix)
         if array.size != 1:
             raise ValueError(
                 f"{how} needs one element, but this tensor has shape {self.shape}. "
@@ -302,8 +278,8 @@ class Tensor(Methods):
         return self._read(".tolist()").tolist()
 
     def __bool__(self) -> builtins.bool:
-        cure = "Choose with amptutor.where(condition, a, b), or branch on a Python value."
-        return builtins.bool(self._read_one("`if tensor:`", cure))
+        fix = "Choose with amptutor.where(condition, a, b), or branch on a Python value."
+        return builtins.bool(self._read_one("`if tensor:`", fix))
 
     def __float__(self) -> builtins.float:
         return builtins.float(self._read_one("float(tensor)"))
@@ -342,11 +318,18 @@ class Tensor(Methods):
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
         self._refuse_copy_in_build("deepcopy")
-        twin = type(self).__new__(type(self))
-        twin._set_up(self._type, self._backend, self._snapshot()._array)
-        twin._node, twin._trace, twin._is_state = self._node, self._trace, self._is_state
-        twin._requires_grad, twin._grad = self._requires_grad, copy.deepcopy(self._grad, memo)
-        return twin
+        duplicate = type(self).__new__(type(self))
+        duplicate._set_up(self._type, self._backend, self._snapshot()._array)
+        duplicate._node, duplicate._trace, duplicate._is_state = (
+            self._node,
+            self._trace,
+            self._is_state,
+        )
+        duplicate._requires_grad, duplicate._grad = (
+            self._requires_grad,
+            copy.deepcopy(self._grad, memo),
+        )
+        return duplicate
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `pickle`, as between processes: the values, with no history."""
@@ -357,8 +340,6 @@ class Tensor(Methods):
 
     def copy_(self, source: Any) -> Self:
         """Overwrites a parameter or a buffer. A trainable one needs `no_grad`."""
-        from amptutor.frontend.state import write
-
         if not self._is_state:
             self._refuse_write("copy_")
         if self._requires_grad and is_grad_enabled():
@@ -400,6 +381,7 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
     return method
 
 
+TensorBase._with_methods = Tensor
 for _operator in ("add", "sub", "mul", "truediv"):
     setattr(Tensor, f"__i{_operator}__", _rebinding(_operator))
 for _op in "add sub mul div pow neg clamp relu masked_fill fill zero uniform normal".split():  # noqa: SIM905

@@ -11,19 +11,19 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import amptutor.frontend.tensor as tensors
 from amptutor.backends.base import Backend
-from amptutor.core import regions
-from amptutor.core.dtypes import TensorType
-from amptutor.core.errors import GraphError
-from amptutor.core.grad_mode import is_grad_enabled, set_grad_enabled
-from amptutor.core.op import Call
-from amptutor.core.program import CONSTANT, INPUT, STATE, Node, Phase, Program
-from amptutor.core.regions import Region
-from amptutor.core.source import Source, calling_line, locate
+from amptutor.formats.dtypes import TensorType
+from amptutor.frontend.grad_mode import is_grad_enabled, set_grad_enabled
+from amptutor.frontend.tensor_base import is_tensor, wrap
+from amptutor.ir import regions
+from amptutor.ir.op import Call
+from amptutor.ir.program import CONSTANT, INPUT, STATE, Node, Phase, Program
+from amptutor.ir.regions import Region
+from amptutor.support.errors import GraphError
+from amptutor.support.source import Source, calling_line, locate
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
@@ -90,15 +90,15 @@ def section(name: str) -> AbstractContextManager[None]:
     return nullcontext() if current.trace is None else current.trace.inside(name)
 
 
-def refuse_inside_build(what: str, cure: str) -> None:
+def refuse_inside_build(what: str, fix: str) -> None:
     if current.trace is not None:
-        raise GraphError(f"{what} inside build. {cure}{locate()}")
+        raise GraphError(f"{what} inside build. {fix}{locate()}")
 
 
 def refuse_carrying_over(name: str, old: object, new: object) -> None:
     """For `self.total = self.total + x` on a plain attribute: each call would read the old one."""
     trace = current.trace
-    is_traced = isinstance(new, tensors.Tensor) and new._trace is not None
+    is_traced = is_tensor(new) and new._trace is not None
     if trace is not None and is_traced and id(old) in trace._names:
         raise GraphError(
             f"build reads the attribute {name} and then replaces it, but it runs only once, so no "
@@ -107,21 +107,19 @@ def refuse_carrying_over(name: str, old: object, new: object) -> None:
         )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bindings:
-    """The real tensors behind a program's nodes. All passes of one compilation share it."""
+    """The real tensors behind a program's nodes."""
 
     backend: Backend
-    # By id: the name and node type of a tensor that the graph knows, and the path of a module.
-    known: dict[int, tuple[str, str]] = field(default_factory=dict)
-    module_paths: dict[int, str] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    modules: dict[int, Any] = field(default_factory=dict)  # those that were called
-    random_key: Callable[[], tuple[Tensor, Tensor]] | None = None  # gives the seed and the step
+    # The name and node type of each tensor that the graph knows.
+    known: Mapping[Tensor, tuple[str, str]] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # by node
+    random_key: tuple[Tensor, Tensor] | None = None  # the seed and the step
     first_stream: int = 0  # Each rank has streams of its own, and so its own dropout masks.
 
 
-class Stamp(NamedTuple):
+class NodeMetadata(NamedTuple):
     """What new nodes say about themselves, when the call stack and the region do not."""
 
     phase: Phase
@@ -133,11 +131,14 @@ class Stamp(NamedTuple):
 
 class Trace:
     def __init__(self, bindings: Bindings, start: Program | None = None) -> None:
-        """With `start`, new nodes follow that program's."""
-        self.bindings = bindings
+        """Binds further tensors in a copy of `bindings`. New nodes follow those of `start`."""
+        self.known, self.tensors = dict(bindings.known), dict(bindings.tensors)
+        self.bindings = replace(bindings, known=self.known, tensors=self.tensors)
+        self.module_paths: dict[int, str] = {}  # of the graph's own modules, by id
+        self.modules: dict[int, Any] = {}  # those that were called
         self.nodes: dict[str, Node] = dict(start.by_name) if start else {}
         self.module = ""
-        self.stamp: Stamp | None = None
+        self.metadata: NodeMetadata | None = None
         self.losses: list[Tensor] = []
         self.updates: dict[str, Tensor] = {}  # the latest values of bound tensors
         self.random_ops = 0
@@ -148,7 +149,7 @@ class Trace:
     def value(self, name: str) -> Tensor:
         """A tensor that stands for an existing node, with no history."""
         node = self.nodes[name]
-        tensor = tensors.Tensor._wrap(node.type, self.bindings.backend, None)
+        tensor = wrap(node.type, self.bindings.backend, None)
         tensor._node, tensor._trace = node, self
         return tensor
 
@@ -167,14 +168,14 @@ class Trace:
         """The leaf for a real tensor: its value when the call begins."""
         if id(tensor) not in self._names:
             op = STATE if tensor._is_state else CONSTANT
-            name, op = self.bindings.known.get(id(tensor)) or (self._numbered(op), op)
+            name, op = self.known.get(tensor) or (self._numbered(op), op)
             self._names[id(tensor)] = name = self._unique(name)
-            self.bindings.tensors[name] = tensor
+            self.tensors[name] = tensor
         name = self._names[id(tensor)]
         if name in self.nodes:
             return self.leaf(self.nodes[name])
-        _, op = self.bindings.known.get(id(tensor), ("", STATE if tensor._is_state else CONSTANT))
-        is_known = id(tensor) in self.bindings.known and op != STATE
+        _, op = self.known.get(tensor, ("", STATE if tensor._is_state else CONSTANT))
+        is_known = tensor in self.known and op != STATE
         return self.leaf(
             Node(
                 name,
@@ -182,7 +183,7 @@ class Trace:
                 tensor._type,
                 requires_grad=tensor.requires_grad and tensor._is_state,
                 module=name.rpartition(".")[0] if is_known else self.module,
-                phase="update" if self.stamp and self.stamp.phase == "update" else "forward",
+                phase="update" if self.metadata and self.metadata.phase == "update" else "forward",
             )
         )
 
@@ -193,7 +194,7 @@ class Trace:
         leaf = self.bind(tensor)
         # One leaf stands for all uses, so it cannot be trainable for some and frozen for others.
         is_toggled = tensor._is_state and tensor.requires_grad != leaf.requires_grad
-        if is_toggled and self.stamp is None and is_grad_enabled():
+        if is_toggled and self.metadata is None and is_grad_enabled():
             raise GraphError(
                 f"requires_grad of {leaf._name} changed between two of its uses in build. Use its "
                 f".detach() where it should be frozen, or give each loss its own graph.{locate()}"
@@ -203,12 +204,16 @@ class Trace:
     def add(
         self, call: Call, inputs: Sequence[Tensor], kind: TensorType, requires_grad: bool
     ) -> Tensor:
-        if self.stamp is None and len(self.nodes) >= MAX_NODES:
+        if self.metadata is None and len(self.nodes) >= MAX_NODES:
             raise too_many_ops()
-        stamp = self.stamp or Stamp("forward", None, calling_line(), regions.current.region)
+        metadata = self.metadata or NodeMetadata(
+            "forward", None, calling_line(), regions.current.region
+        )
         # The gradient of a cast is a cast too, and must not take a forward op's number.
-        label = "cast_grad" if (call.op.name, stamp.phase) == ("cast", "backward") else call.op.name
-        name = self._unique(stamp.name) if stamp.name else self._numbered(label)
+        label = (
+            "cast_grad" if (call.op.name, metadata.phase) == ("cast", "backward") else call.op.name
+        )
+        name = self._unique(metadata.name) if metadata.name else self._numbered(label)
         self.nodes[name] = Node(
             name=name,
             op=call.op.name,
@@ -219,10 +224,10 @@ class Trace:
             attributes=call.attributes,
             requires_grad=requires_grad,
             module=self.module,
-            source=stamp.source,
-            phase=stamp.phase,
-            region=stamp.region,
-            origin=stamp.origin,
+            source=metadata.source,
+            phase=metadata.phase,
+            region=metadata.region,
+            origin=metadata.origin,
         )
         return self.value(name)
 
@@ -234,28 +239,26 @@ class Trace:
 
     def _numbered(self, label: str) -> str:
         stem = f"{self.module}/{label}" if self.module else label
-        while (
-            name := f"{stem}_{self._counts[stem]}"
-        ) in self.nodes or name in self.bindings.tensors:
+        while (name := f"{stem}_{self._counts[stem]}") in self.nodes or name in self.tensors:
             self._counts[stem] += 1
         return name
 
     def _unique(self, name: str) -> str:
-        while name in self.nodes or name in self.bindings.tensors:
+        while name in self.nodes or name in self.tensors:
             name += "'"
         return name
 
     @contextmanager
-    def inside(self, module: str, stamp: Stamp | None = None) -> Iterator[None]:
-        outer = self.module, self.stamp
-        self.module, self.stamp = module, stamp or self.stamp
+    def inside(self, module: str, metadata: NodeMetadata | None = None) -> Iterator[None]:
+        outer = self.module, self.metadata
+        self.module, self.metadata = module, metadata or self.metadata
         try:
             yield
         finally:
-            self.module, self.stamp = outer
+            self.module, self.metadata = outer
 
     def on_behalf_of(self, node: Node, phase: Phase) -> AbstractContextManager[None]:
-        return self.inside(node.module, Stamp(phase, node.name, node.source, node.region))
+        return self.inside(node.module, NodeMetadata(phase, node.name, node.source, node.region))
 
     def program(self, **roots: Any) -> Program:
         """The nodes so far. `roots` are the other fields of `Program`, as traced tensors."""

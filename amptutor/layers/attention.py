@@ -1,13 +1,13 @@
 """What sequence models add: a table of embeddings, and attention."""
 
-from amptutor.core.checks import check_flag, check_integer, check_number
-from amptutor.core.dtypes import DType
-from amptutor.core.grad_mode import no_grad
+from amptutor.formats.dtypes import DType
 from amptutor.frontend import Tensor, creation
 from amptutor.frontend.dispatch import apply
+from amptutor.frontend.grad_mode import no_grad
 from amptutor.layers import init
 from amptutor.layers.module import Module, empty_parameter
 from amptutor.ops import attention, indexing
+from amptutor.support.checks import check_flag, check_integer, check_number
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:

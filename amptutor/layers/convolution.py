@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from amptutor.core.checks import check_choice, check_integer
-from amptutor.core.dtypes import DType, Shape
+from amptutor.formats.dtypes import DType, Shape
 from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions.assembly import pad
@@ -12,6 +11,7 @@ from amptutor.layers.module import Module, empty_parameter
 from amptutor.ops import convolution
 from amptutor.ops.assembly import PAD_MODES
 from amptutor.ops.windows import Pair
+from amptutor.support.checks import check_choice, check_integer
 
 Size2d = int | Sequence[int]  # one number for both, or (height, width)
 

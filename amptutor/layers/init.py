@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from amptutor.core.checks import check_choice, check_number
-from amptutor.core.grad_mode import no_grad
 from amptutor.frontend import Tensor, creation
 from amptutor.frontend.creation import randomness
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.support.checks import check_choice, check_number
 
 _GAINS = {"linear": 1.0, "conv2d": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2)}
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from amptutor.core.checks import check_integer, check_number
-from amptutor.core.dtypes import DType
+from amptutor.formats.dtypes import DType
 from amptutor.frontend import Tensor
 from amptutor.frontend.creation import random_key
 from amptutor.frontend.dispatch import apply
@@ -11,6 +10,7 @@ from amptutor.frontend.functions.linear_algebra import linear
 from amptutor.layers import init
 from amptutor.layers.module import Module, empty_parameter
 from amptutor.ops import random
+from amptutor.support.checks import check_integer, check_number
 
 
 class Linear(Module):

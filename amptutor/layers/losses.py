@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from amptutor.core.checks import check_choice
 from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
 from amptutor.layers.configured import Configured
 from amptutor.ops import losses
+from amptutor.support.checks import check_choice
 
 
 def cross_entropy(

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from amptutor.core import dtypes, revision
-from amptutor.core.checks import check_flag
-from amptutor.core.dtypes import DType
-from amptutor.core.errors import CheckpointError, GraphError
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
-from amptutor.frontend.state import Parameter, Writes
+from amptutor.frontend.state import Parameter
+from amptutor.frontend.writes import Writes
+from amptutor.support.checks import check_flag
+from amptutor.support.errors import CheckpointError, GraphError
 
 
 class IncompatibleKeys(NamedTuple):
@@ -80,13 +81,10 @@ class Module:
                 value = state.make_state(value._snapshot())
             tracing.refuse_carrying_over(name, old, value)
         object.__setattr__(self, name, value)
-        if old is not value:
-            revision.bump()
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
         self._buffers.pop(name, None)
-        revision.bump()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
@@ -100,19 +98,19 @@ class Module:
         if trace is None:
             return self.forward(*args, **kwargs)
         # One made on the fly, such as nn.ReLU()(x), counts as a part of its caller.
-        trace.bindings.modules[id(self)] = self
-        with trace.inside(trace.bindings.module_paths.get(id(self), trace.module)):
+        trace.modules[id(self)] = self
+        with trace.inside(trace.module_paths.get(id(self), trace.module)):
             return self.forward(*args, **kwargs)
 
     # The tree
 
     def add_module(self, name: str, module: Module) -> None:
         if not isinstance(module, Module):
-            cure = conversion.pytorch_hint(module)
+            fix = conversion.pytorch_hint(module)
             if isinstance(module, type | list | tuple):
-                cure = " Pass instances, one by one: nn.Sequential(nn.ReLU(), *layers)."
+                fix = " Pass instances, one by one: nn.Sequential(nn.ReLU(), *layers)."
             raise TypeError(
-                f"Child {name!r} must be an nn.Module, but got {type(module).__name__}.{cure}"
+                f"Child {name!r} must be an nn.Module, but got {type(module).__name__}.{fix}"
             )
         self._check_name(name)
         setattr(self, name, module)
@@ -286,7 +284,7 @@ class Module:
         )
         if strict and (keys.missing_keys or keys.unexpected_keys):
             nested = [name for name in keys.unexpected_keys if isinstance(saved[name], Mapping)]
-            cure = (
+            fix = (
                 f"It holds other state dicts: pass the model's, as state[{nested[0]!r}]."
                 if nested
                 else "Build the model as it was saved, or give the module's load_state_dict "
@@ -294,7 +292,7 @@ class Module:
             )
             raise CheckpointError(
                 f"The saved state does not fit this {type(self).__name__}. "
-                f"{state.describe_keys(*keys)} {cure}"
+                f"{state.describe_keys(*keys)} {fix}"
             )
         return [state.restoring(own[n], saved[n], n) for n in own if n in saved], keys
 

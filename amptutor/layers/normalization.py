@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
-
-from amptutor.core.checks import check_integer, check_number
-from amptutor.core.dtypes import DType, Shape, int64
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.source import locate
+from amptutor.formats.dtypes import DType, Shape, float32, int64
 from amptutor.frontend import Tensor, creation, state, tracing
 from amptutor.frontend.dispatch import apply
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.frontend.writes import Writes
 from amptutor.layers import init
 from amptutor.layers.module import Module, empty_parameter
 from amptutor.ops import normalization
+from amptutor.support.checks import check_integer, check_number
+from amptutor.support.source import locate
 
 
 def _shape(normalized_shape: int | Sequence[int]) -> Shape:
@@ -53,7 +52,7 @@ def rms_norm(
     `eps` defaults to the machine epsilon of float32, or for float64 inputs to theirs.
     """
     if eps is None:
-        eps = float(np.finfo(np.float64 if str(input.dtype) == "float64" else np.float32).eps)
+        eps = (input.dtype.compute if input.is_floating_point() else float32).format.epsilon
     shape = _shape(normalized_shape)
     return apply(normalization.rms_norm, x=input, weight=weight, normalized_shape=shape, eps=eps)
 
@@ -114,7 +113,7 @@ def _batch_norm(
     )
     if not training:
         return result
-    writes: state.Writes = []
+    writes: Writes = []
     with no_grad(), tracing.bookkeeping(result):
         count = None
         if batches is not None:

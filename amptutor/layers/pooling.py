@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from amptutor.core.checks import check_integer
 from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
 from amptutor.layers.configured import Configured
 from amptutor.layers.convolution import Size2d, as_pair
 from amptutor.ops import pooling
+from amptutor.support.checks import check_integer
 
 OutputSize = int | Sequence[int | None]
 

@@ -20,7 +20,7 @@ Calling it returns a `Feedback` and never raises, so an unsolved exercise cannot
 - opens with `# N. Title` and "You will learn", and closes with `## Exercises` and a "Next" link;
 - sets `SEED = 0` in its first code cell, seeds each experiment with it, and puts models on
   `flow.default_device()`;
-- has the learner **Predict.** before a cell, and **Mend.** what fails; marks a contrived setting
+- has the learner **Predict.** before a cell, and **Fix.** what fails; marks a contrived setting
   as **Staged.**; claims only what the cell beside the prose shows, on any seed;
 - uses the public API with keywords spelled out, and runs in under a minute on two cores;
 - writes to stderr only from a cell that is tagged `warns`.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import amptutor as flow
 from amptutor.amp.sweeps import run_sweeps
-from amptutor.core.op import OpClass
+from amptutor.ir.op import OpClass
 from amptutor.lessons.checking import exercise, given, given_as, require
 from amptutor.lessons.graphs import Forward
 

@@ -4,12 +4,13 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 
-from amptutor.analysis.plan import Plan
+from amptutor.backends.base import Target
 from amptutor.backends.cuda.planning import LaunchSummary, describe_launches, size_in_bytes
-from amptutor.compiler.fusion import lower_and_fuse
-from amptutor.compiler.stage import format_table
-from amptutor.core.memory import plan_memory
-from amptutor.core.primitives import Buffer, read, written
+from amptutor.compiler.pipeline import resume
+from amptutor.inspection.steps import GraphStep
+from amptutor.kernels.primitives import Buffer, read, written
+from amptutor.observe.plan import Plan
+from amptutor.support.tables import format_table
 
 
 class CudaView:
@@ -20,13 +21,15 @@ class CudaView:
     """
 
     def __init__(self, plan: Plan, *, capability: tuple[int, int] = (8, 0)) -> None:
-        compilation = plan._compilation
-        schedule = lower_and_fuse(compilation.program, compilation.setup.fusion, in_place=True)
-        self._schedule, self._capability = schedule, capability
-        self.source, self.launches = describe_launches(schedule, capability)
-        self.state_bytes = sum(map(size_in_bytes, schedule.state))
-        arena = plan_memory(schedule, itemsize=lambda dtype: dtype.itemsize)
-        self.working_bytes = arena.size + sum(map(size_in_bytes, schedule.inputs))
+        assert isinstance(plan._step, GraphStep)
+        step = plan._step.compilation
+        target = Target(updates_in_place=True, stores_halves=True)
+        launch_plan = resume(step.at(step.stage, target=target)).launch_plan
+        self._launch_plan, self._capability = launch_plan, capability
+        self.source, self.launches = describe_launches(launch_plan, capability)
+        self.state_bytes = sum(map(size_in_bytes, launch_plan.state))
+        assert launch_plan.memory is not None
+        self.working_bytes = launch_plan.memory.size + sum(map(size_in_bytes, launch_plan.inputs))
 
     @property
     def tensor_core_launches(self) -> int:
@@ -34,8 +37,8 @@ class CudaView:
 
     def __repr__(self) -> str:
         rows, done = [], 0
-        for kernel in self._schedule.kernels:
-            alone = dataclasses.replace(self._schedule, kernels=(kernel,), commits=())
+        for kernel in self._launch_plan.kernels:
+            alone = dataclasses.replace(self._launch_plan, kernels=(kernel,), commits=())
             if launches := describe_launches(alone, self._capability).launches:
                 first, done = done + 1, done + len(launches)
                 numbers = f"{first}-{done}" if done > first else str(first)

@@ -55,7 +55,7 @@ def check_attention(attention: Callable[..., flow.Tensor]) -> str:
     )
     require(
         any(op.op == "matmul" and op.dtype is flow.float16 for op in report.plan.ops),
-        "That cures it, but the product now runs in float32, off the tensor cores. Can you make "
+        "That fixes it, but the product now runs in float32, off the tensor cores. Can you make "
         "its result smaller instead?",
     )
     return "The scores now reach 12,800, and the product stays in float16."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 import amptutor as flow
-from amptutor.analysis.floats import Float
+from amptutor.formats.floats import Float
 from amptutor.lessons.checking import exercise, given, given_as, require
 
 _ROUNDING_HINTS = {

@@ -18,7 +18,7 @@ def check_region(attend: Callable[..., flow.Tensor]) -> str:
     large = flow.full((3, 64), 40.0)
     value = flow.arange(6).reshape(3, 2).float()
     products = [op for op in graph.explain(large, large, value).ops if op.op == "matmul"]
-    require(len(products) == 2, "Keep both matrix products.")
+    require(len(products) == 2, "Keep both matmuls.")
     require(
         graph(large, large, value).isfinite().all().item(),
         f"The result is still NaN. The scores are inf as they leave `{products[0].name}`, and no "

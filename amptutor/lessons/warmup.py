@@ -15,7 +15,7 @@ def _optimizer(lr: float) -> tuple[flow.Tensor, flow.optim.SGD]:
     return weight, flow.optim.SGD([weight], lr=lr)
 
 
-def _rates(schedule: LRScheduler, count: int) -> list[float]:
+def _lrs(schedule: LRScheduler, count: int) -> list[float]:
     rates = []
     for _ in range(count):
         rates.append(schedule.get_last_lr()[0])
@@ -26,7 +26,7 @@ def _rates(schedule: LRScheduler, count: int) -> list[float]:
 @exercise
 def check_rates(rates: Sequence[float]) -> str:
     """The rates of a graph's first four updates, when its second and third calls are skipped."""
-    by_position = _rates(WarmUpLR(_optimizer(lr=0.8)[1], warmup_factor=0.25, warmup_iters=3), 6)
+    by_position = _lrs(WarmUpLR(_optimizer(lr=0.8)[1], warmup_factor=0.25, warmup_iters=3), 6)
     require(len(rates) == 4, f"Six calls less two skips are four updates; you gave {len(rates)}.")
     require(math.isclose(rates[0], by_position[0]), "The first rate is `lr` × `warmup_factor`.")
     require(
@@ -45,7 +45,7 @@ def check_schedule(make_schedule: Callable[[flow.optim.SGD], LRScheduler]) -> st
     """Ten linear steps from a tenth up to the full rate, then a cosine that ends at step 100."""
     schedule = given(make_schedule(_optimizer(lr=1)[1]))
     require(isinstance(schedule, LRScheduler), "`make_schedule` should return a scheduler.")
-    rates = np.array(_rates(schedule, 111))
+    rates = np.array(_lrs(schedule, 111))
     peak = int(rates.argmax())
     require(peak > 0, "The rate starts at its peak. Return the `WarmUpLR`, not the inner schedule.")
     require(math.isclose(rates[0], 0.1), f"It starts at {rates[0]:.3g} of the rate, not at 0.1.")

@@ -7,7 +7,7 @@ from amptutor.frontend import Tensor
 class SmallCNN(nn.Module):
     """Three 3 x 3 convolutions, each with batch norm and relu; an average; a linear layer.
 
-    Under AMP it passes 98% test accuracy on the digits after 300 batches of 32, with Adam at a rate
+    Under AMP it passes 98% test accuracy on the digits after 300 batches of 32, with Adam at an lr
     of 0.01 and a cosine decay.
     """
 

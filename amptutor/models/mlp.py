@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from amptutor import nn
-from amptutor.core.checks import check_choice
 from amptutor.frontend import Tensor
+from amptutor.support.checks import check_choice
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": nn.functional.relu,

@@ -1,8 +1,8 @@
 """A pre-norm transformer block, and two small models made of it: for images and for tokens."""
 
 from amptutor import nn
-from amptutor.core.checks import check_integer
 from amptutor.frontend import Tensor, creation
+from amptutor.support.checks import check_integer
 
 
 class SelfAttention(nn.Module):
@@ -71,7 +71,7 @@ class SmallTransformer(nn.Module):
     """Classifies square images (N, C, H, W), or flattened ones, read as sequences.
 
     Each row is a token, or with `patch_size` each square patch. Under AMP it passes 94% test
-    accuracy on the digits after 300 batches of 32, with Adam at a rate of 0.005 and a cosine decay.
+    accuracy on the digits after 300 batches of 32, with Adam at an lr of 0.005 and a cosine decay.
     """
 
     def __init__(

@@ -8,27 +8,28 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from amptutor.amp.scaler import Scaler
-from amptutor.compiler.binding import model_backend
-from amptutor.compiler.setup import Counters, Optimization, Setup
-from amptutor.compiler.stage import Stage
-from amptutor.compiler.statistics import TensorStatistics
-from amptutor.core import revision
-from amptutor.core.checks import check_integer
-from amptutor.core.errors import GraphError
-from amptutor.core.source import warn
+from amptutor.compiler.setup import Counters, Setup
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
 from amptutor.layers.module import Module, describe_tree
+from amptutor.nn import debugging
 from amptutor.nn.graph_config import GraphConfig
+from amptutor.nn.graph_source import GraphSource
+from amptutor.observe import display
+from amptutor.observe.events import HookHandle, StepEvent
+from amptutor.observe.measurements import TensorStatistics
+from amptutor.observe.plan import Plan
+from amptutor.observe.stage import Stage
 from amptutor.optim.optimizer import Optimizer
 from amptutor.optim.schedule import LRScheduler
 from amptutor.ranks.world import world
-from amptutor.runtime import debugging, graph_state
+from amptutor.runtime import graph_state
 from amptutor.runtime.compiled_step import CompiledStep
-from amptutor.runtime.events import Hook, HookHandle, StepEvent
+from amptutor.runtime.events import Hook
 from amptutor.runtime.executor import Executor
-
-if TYPE_CHECKING:
-    from amptutor.analysis.plan import Plan
+from amptutor.runtime.members import Members, Optimization
+from amptutor.support.checks import check_integer
+from amptutor.support.errors import GraphError
+from amptutor.support.source import warn
 
 
 class _Parts:
@@ -47,7 +48,7 @@ class _Parts:
 class Graph:
     """Subclass it, assign modules in `__init__`, write `build`, and call the instance.
 
-    `build` runs once for each kind of input, on stand-ins, to record its ops. With an optimizer,
+    `build` runs once for each kind of input, on tracers, to record its ops. With an optimizer,
     each call then runs a whole training step: forward, backward from `loss.backward()`, loss
     scaling, the update and the schedule. Modules, optimizers and scalers keep their own state,
     so eager code and other graphs always see the same weights.
@@ -74,11 +75,6 @@ class Graph:
             raise GraphError(f"nn.Graph uses the name {name!r}. Give your attribute another one.")
         tracing.refuse_carrying_over(name, self.__dict__.get(name), value)
         object.__setattr__(self, name, value)
-        revision.bump()
-
-    def __delattr__(self, name: str) -> None:
-        object.__delattr__(self, name)
-        revision.bump()
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
@@ -114,7 +110,7 @@ class Graph:
             raise TypeError(f"lr_sch must be one of optim.lr_scheduler, but got {type(lr_sch)}.")
         if lr_sch is not None and lr_sch.optimizer is not optim:
             raise ValueError("lr_sch belongs to another optimizer. Make it for this one.")
-        if not set(self._setup().trained).isdisjoint(optim._parameters()):
+        if not set(self._members().setup.trained).isdisjoint(optim._parameters()):
             raise ValueError(
                 "This optimizer has parameters that the graph already updates. Give each "
                 "parameter to one optimizer, or make a new graph for the new optimizer."
@@ -123,7 +119,6 @@ class Graph:
             lr_sch._take_charge()
             optim._drivers.append(weakref.ref(self))
         self._parts.optimizations.append(Optimization(optim, lr_sch is not None))
-        revision.bump()
 
     def set_grad_scaler(self, scaler: Scaler | None = None) -> None:
         """Sets the `amp.GradScaler` or `amp.StaticGradScaler` that the graph schedules."""
@@ -133,7 +128,6 @@ class Graph:
                 f"Expected amp.GradScaler(...) or StaticGradScaler, but got {scaler!r}."
             )
         self._parts.scaler = scaler
-        revision.bump()
 
     @property
     def grad_scaler(self) -> Scaler | None:
@@ -152,25 +146,37 @@ class Graph:
     def device(self) -> str:
         """Where the parameters are, and so where the graph runs."""
         latest = self._parts.executor.latest
-        backend = model_backend(self._setup()) or (latest.backend if latest else None)
+        backend = self._members().backend() or (latest.backend if latest else None)
         return backend.device if backend else "cpu"
 
     def _user_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_graph_parts"}
 
-    def _setup(self) -> Setup:
+    def _own_values(self) -> list[object]:
+        """What the graph itself holds. While each is the same object, none has been assigned."""
         parts = self._parts
-        return Setup(
-            attributes={n: v for n, v in vars(self).items() if isinstance(v, Module | Tensor)},
-            optimizations=tuple(parts.optimizations),
-            scaler=parts.scaler if parts.scaler and parts.scaler.is_enabled() else None,
+        attributes = [value for value in vars(self).values() if value is not parts]
+        return [*attributes, *parts.optimizations, parts.scaler, *parts.config._values()]
+
+    def _members(self) -> Members:
+        parts, config = self._parts, self.config
+        scaler = parts.scaler if parts.scaler and parts.scaler.is_enabled() else None
+        setup = Setup(
             counters=parts.counters,
-            amp_dtype=parts.config.amp_dtype,
-            policy=parts.config.policy,
-            accumulation_steps=parts.config.gradient_accumulation_steps,
-            fusion=parts.config._fusion,
-            place=world.known_place() if parts.config._data_parallel else None,
+            amp_dtype=config.amp_dtype,
+            policy=config.policy,
+            optimizers=tuple(optimization.frozen() for optimization in parts.optimizations),
+            scaling=scaler._scaling() if scaler else None,
+            accumulation_steps=config.gradient_accumulation_steps,
+            place=world.known_place() if config._data_parallel else None,
+            fusion=config._fusion,
         )
+        attributes = {n: v for n, v in vars(self).items() if isinstance(v, Module | Tensor)}
+        return Members(self.build, attributes, tuple(parts.optimizations), scaler, setup)
+
+    @property
+    def _step_source(self) -> GraphSource:
+        return GraphSource(self)
 
     def _follow_seed(self) -> None:
         if not self._parts.has_seed:
@@ -191,18 +197,8 @@ class Graph:
 
     def explain(self, *args: Any, **kwargs: Any) -> Plan:
         """Traces and colors these inputs, without running. With none, describes the latest call."""
-        from amptutor.analysis.plan import Plan
-
-        executor = self._parts.executor
-        if not args and not kwargs and executor.latest is not None:
-            plan = Plan(executor.latest.compilation)
-        elif not args and not kwargs and debugging.needs_arguments(self.build):
-            raise GraphError(
-                "This graph has not been called yet. Pass a batch: graph.explain(x, y)."
-            )
-        else:
-            plan = Plan(executor.explain(self, args, kwargs))
-        plan._show_if_discarded(sys._getframe(1))
+        plan = Plan(self._step_source.observe((args, kwargs)))
+        display.show_if_discarded(plan, sys._getframe(1))
         return plan
 
     def debug(self, v_level: int = 0) -> None:
@@ -217,7 +213,7 @@ class Graph:
             self._parts.executor.forget()
 
     def _register(self, hooks: dict[object, Hook], hook: Hook) -> HookHandle:
-        """A hook hears of just the calls from now until its removal, however late they report."""
+        """The hook is called for steps that start after it is registered and before its removal."""
         if not callable(hook.function):
             raise TypeError(f"A hook must be a function, but got {hook.function!r}.")
         self.flush()
@@ -268,27 +264,27 @@ class Graph:
             self._follow_seed()
             if (latest := self._parts.executor.latest) is not None:
                 graph_state.warn_of_unsaved_state(latest.compilation)
-            return graph_state.save_state(self._setup(), self._parts.scaler)
+            return graph_state.save_state(self._members(), self._parts.scaler)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads everything, or raises `CheckpointError` and changes nothing."""
         parts = self._parts
         with parts.executor.lock:
             self.flush()
-            graph_state.load_state(self._setup(), parts.scaler, state_dict)
+            graph_state.load_state(self._members(), parts.scaler, state_dict)
             parts.has_seed = True
             parts.executor.events.calls_seen = parts.counters.calls.item()
 
     def __repr__(self) -> str:
-        setup, latest = self._setup(), self._parts.executor.latest
+        held, latest = self._members(), self._parts.executor.latest
         members: dict[str, object] = {"config": self.config}
-        members |= {n: v if isinstance(v, Module) else v._type for n, v in setup.attributes.items()}
-        for number, (optimizer, _) in enumerate(setup.optimizations):
+        members |= {n: v if isinstance(v, Module) else v._type for n, v in held.attributes.items()}
+        for number, (optimizer, _) in enumerate(held.optimizations):
             members[f"optimizer {number}"] = optimizer
             if optimizer._schedule is not None:
                 members[f"scheduler {number}"] = optimizer._schedule
         if self.grad_scaler is not None:
             members["scaler"] = self.grad_scaler
-        members |= debugging.describe_dtypes(setup, latest)
+        members |= debugging.describe_dtypes(held, latest)
         mode = "training" if self.training else "inference"
         return describe_tree(type(self).__name__, f"{mode}, on {self.device}", members)

@@ -1,10 +1,9 @@
 """`graph.config`: the switches of one graph. A change takes effect at the next call."""
 
 from amptutor.amp.policy import Policy, as_policy
-from amptutor.compiler.fusion import Switches
-from amptutor.core import revision
-from amptutor.core.checks import check_flag, check_integer
-from amptutor.core.dtypes import DType, check_half, float16
+from amptutor.compiler.fusing import Switches
+from amptutor.formats.dtypes import DType, check_half, float16
+from amptutor.support.checks import check_flag, check_integer
 
 
 class GraphConfig:
@@ -27,17 +26,14 @@ class GraphConfig:
         check_half(dtype)
         as_policy(policy)
         self._amp_dtype, self._policy = dtype if mode else None, policy
-        revision.bump()
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Splits each call's batch in `value` along axis 0, and averages their gradients."""
         self._accumulation_steps = check_integer("The number of steps", value, at_least=1)
-        revision.bump()
 
     def enable_data_parallel(self, mode: bool = True) -> None:
         """Averages the gradients of all ranks in each step. See `distributed.init`."""
         self._data_parallel = check_flag("mode", mode)
-        revision.bump()
 
     def allow_fuse_model_update_ops(self, mode: bool = True) -> None:
         """Whether unscaling and all updates may be one launch. No fusion changes a result."""
@@ -48,12 +44,20 @@ class GraphConfig:
         self._allow("add_to_output", mode)
 
     def allow_fuse_cast_scale(self, mode: bool = True) -> None:
-        """Whether a cast may be fused with a product after it, as in unscaling a gradient."""
+        """Whether a cast may be fused with a multiplication after it, as in unscaling."""
         self._allow("cast_scale", mode)
 
     def _allow(self, fusion: str, mode: bool) -> None:
         self._fusion = self._fusion._replace(**{fusion: check_flag("mode", mode)})
-        revision.bump()
+
+    def _values(self) -> tuple[object, ...]:
+        return (
+            self._amp_dtype,
+            self._policy,
+            self._accumulation_steps,
+            self._data_parallel,
+            self._fusion,
+        )
 
     @property
     def amp_dtype(self) -> DType | None:

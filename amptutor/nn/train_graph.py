@@ -5,7 +5,7 @@ from typing import Any
 
 from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import Scaler
-from amptutor.core.dtypes import DType, float16
+from amptutor.formats.dtypes import DType, float16
 from amptutor.frontend import Tensor
 from amptutor.frontend.conversion import pytorch_hint
 from amptutor.layers.module import Module

@@ -2,13 +2,13 @@
 
 import math
 
-from amptutor.core.checks import check_choice
-from amptutor.core.dtypes import float64
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import only_floating
-from amptutor.core.strides import normalize_axis
+from amptutor.formats.dtypes import float64
+from amptutor.ir.op import Trait, only_floating
+from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.strides import normalize_axis
 from amptutor.ops.arithmetic import unary
 from amptutor.ops.registry import define, register
+from amptutor.support.checks import check_choice
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
@@ -47,6 +47,7 @@ erf = unary("erf", "unlisted", _erf, lambda grad, x: grad * _ERF_SLOPE * (-x * x
 relu = register(
     "relu",
     lambda x: x.maximum(0),
+    traits=Trait.SATURATES,
     op_class="clear",
     gradients={"x": lambda grad, result: where(result <= 0, 0, grad)},
 )
@@ -71,9 +72,19 @@ softplus = unary(
     lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * logistic(x * beta)),
 )
 tanh = unary(
-    "tanh", "gray", lambda x: x.then("tanh"), lambda grad, result: grad * (1 - result * result)
+    "tanh",
+    "gray",
+    lambda x: x.then("tanh"),
+    lambda grad, result: grad * (1 - result * result),
+    traits=Trait.SATURATES,
 )
-sigmoid = unary("sigmoid", "gray", logistic, lambda grad, result: grad * (1 - result) * result)
+sigmoid = unary(
+    "sigmoid",
+    "gray",
+    logistic,
+    lambda grad, result: grad * (1 - result) * result,
+    traits=Trait.SATURATES,
+)
 silu = unary(
     "silu",
     "gray",
@@ -101,6 +112,7 @@ def log_probabilities(x: Lazy, dim: int) -> Lazy:
 
 @define(
     "softmax",
+    traits=Trait.SATURATES,
     op_class="black",
     dtype=only_floating,
     gradients={

@@ -3,25 +3,28 @@
 import math
 from typing import Any
 
-from amptutor.core.dtypes import DType, Scalar, boolean, float64
-from amptutor.core.lazy import Lazy, call, where
-from amptutor.core.op import Call, Lowering, Op, OpClass, floating, promoted
+from amptutor.formats.dtypes import DType, Scalar, boolean, float64
+from amptutor.ir.op import Call, Lowering, Op, OpClass, Trait, floating, promoted
+from amptutor.kernels.lazy import Lazy, call, where
 from amptutor.ops.registry import register
+
+_OPERANDS = ("x", "other")
 
 
 def _binary(
     name: str, op_class: OpClass, lower: Lowering, of_x: Lowering, of_other: Lowering, **fields: Any
 ) -> Op:
     gradients = {"x": of_x, "other": of_other}
-    operands = ("x", "other")
     return register(
-        name, lower, op_class=op_class, gradients=gradients, scalar_operands=operands, **fields
+        name, lower, op_class=op_class, gradients=gradients, scalar_operands=_OPERANDS, **fields
     )
 
 
-def unary(name: str, op_class: OpClass, lower: Lowering, gradient: Lowering) -> Op:
+def unary(name: str, op_class: OpClass, lower: Lowering, gradient: Lowering, **fields: Any) -> Op:
     """An elementwise op of `x` whose result is floating."""
-    return register(name, lower, op_class=op_class, gradients={"x": gradient}, dtype=floating)
+    return register(
+        name, lower, op_class=op_class, gradients={"x": gradient}, dtype=floating, **fields
+    )
 
 
 def _signed(call: Call) -> DType:
@@ -100,9 +103,24 @@ def _bound(value: Lazy | Scalar | None, default: float) -> Lazy | Scalar:
     return default if value is None else value
 
 
-add = _binary("add", "gray", lambda x, other: x + other, lambda grad: grad, lambda grad: grad)
+add = _binary(
+    "add",
+    "gray",
+    lambda x, other: x + other,
+    lambda grad: grad,
+    lambda grad: grad,
+    traits=Trait.SUMS,
+    fills=_OPERANDS,
+)
 sub = _binary(
-    "sub", "gray", lambda x, other: x - other, lambda grad: grad, lambda grad: -grad, dtype=_signed
+    "sub",
+    "gray",
+    lambda x, other: x - other,
+    lambda grad: grad,
+    lambda grad: -grad,
+    dtype=_signed,
+    traits=Trait.SUMS,
+    fills=_OPERANDS,
 )
 mul = _binary(
     "mul",
@@ -110,6 +128,7 @@ mul = _binary(
     lambda x, other: x * other,
     lambda grad, other: grad * other,
     lambda grad, x: grad * x,
+    traits=Trait.SCALES,
 )
 div = _binary(
     "div",
@@ -138,6 +157,7 @@ maximum = _binary(
     lambda x, other: call("maximum", x, other),
     lambda grad, x, other: _tie_share(grad, x, other, x < other),
     lambda grad, x, other: _tie_share(grad, other, x, other < x),
+    fills=_OPERANDS,
 )
 minimum = _binary(
     "minimum",
@@ -145,6 +165,7 @@ minimum = _binary(
     lambda x, other: call("minimum", x, other),
     lambda grad, x, other: _tie_share(grad, x, other, x > other),
     lambda grad, x, other: _tie_share(grad, other, x, other > x),
+    fills=_OPERANDS,
 )
 clamp = register(
     "clamp",
@@ -157,6 +178,7 @@ clamp = register(
         "min": lambda grad, x, min, max: where((x < min) & (min < _bound(max, math.inf)), grad, 0),
         "max": lambda grad, x, min, max: where((x > max) | (max < _bound(min, -math.inf)), grad, 0),
     },
+    fills=("min", "max"),
 )
 
 neg = register("neg", lambda x: -x, gradients={"x": lambda grad: -grad}, dtype=_signed)
@@ -184,7 +206,13 @@ rsqrt = unary(
     lambda x: 1 / x.then("sqrt"),
     lambda grad, result: -0.5 * grad * (result * result * result),
 )
-exp = unary("exp", "black", lambda x: x.then("exp"), lambda grad, result: grad * result)
+exp = unary(
+    "exp",
+    "black",
+    lambda x: x.then("exp"),
+    lambda grad, result: grad * result,
+    traits=Trait.SATURATES | Trait.EXPONENTIAL,
+)
 log = unary("log", "black", lambda x: x.then("log"), lambda grad, x: grad / x)
 log1p = unary("log1p", "black", lambda x: x.then("log1p"), lambda grad, x: grad / (1 + x))
 sin = unary("sin", "unlisted", lambda x: x.then("sin"), lambda grad, x: grad * x.then("cos"))

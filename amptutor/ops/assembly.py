@@ -3,14 +3,14 @@
 import itertools
 from functools import partial
 
-from amptutor.core.checks import check_choice, check_integer
-from amptutor.core.contractions import Piece, paste
-from amptutor.core.dtypes import Scalar, Shape, widest
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Op
-from amptutor.core.strides import normalize_axis
+from amptutor.formats.dtypes import Scalar, Shape, widest
+from amptutor.ir.op import Op, Trait
+from amptutor.kernels.contractions import Piece, paste
+from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.strides import normalize_axis
 from amptutor.ops.indexing import pick, put_back
 from amptutor.ops.registry import define, register
+from amptutor.support.checks import check_choice, check_integer
 
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
 
@@ -33,7 +33,7 @@ def _cat_gradient(grad: Lazy, shapes: tuple[Shape, ...], position: int, dim: int
     return grad.narrow(dim, start, shapes[position][dim])
 
 
-@define("cat", op_class="clear", gradients={"tensors": _cat_gradient})
+@define("cat", op_class="clear", gradients={"tensors": _cat_gradient}, traits=Trait.SUMS)
 def cat(tensors: list[Lazy], dim: int, shapes: tuple[Shape, ...]) -> Lazy:
     """`shapes` are those of the tensors, so that the gradient need not keep the tensors."""
     if not all(shapes):
@@ -48,7 +48,7 @@ def _stack_gradient(grad: Lazy, input_shape: Shape, position: int, dim: int) -> 
     return grad.narrow(dim, position, 1).reshape(input_shape)
 
 
-@define("stack", op_class="clear", gradients={"tensors": _stack_gradient})
+@define("stack", op_class="clear", gradients={"tensors": _stack_gradient}, traits=Trait.SUMS)
 def stack(tensors: list[Lazy], dim: int) -> Lazy:
     if len({tensor.shape for tensor in tensors}) > 1:
         raise ValueError("the shapes must be equal. To join along an existing dimension, use cat.")
@@ -112,7 +112,7 @@ def _pad_gradient(grad: Lazy, input_shape: Shape, pad: Shape, mode: str) -> Lazy
     return grad
 
 
-@define("pad", op_class="clear", gradients={"x": _pad_gradient})
+@define("pad", op_class="clear", gradients={"x": _pad_gradient}, fills=("value",))
 def pad(x: Lazy, pad: Shape, mode: str, value: Scalar | None) -> Lazy:
     if check_choice("mode", mode, PAD_MODES) == "constant":
         return pad_with_constant(x, pad, 0 if value is None else value)

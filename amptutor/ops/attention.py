@@ -8,10 +8,10 @@ it holds all the scores in memory.
 
 import math
 
-from amptutor.core.contractions import matmul
-from amptutor.core.dtypes import Shape, boolean
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Lowering, only_floating
+from amptutor.formats.dtypes import Shape, boolean
+from amptutor.ir.op import Lowering, Trait, only_floating
+from amptutor.kernels.contractions import matmul
+from amptutor.kernels.lazy import Lazy, where
 from amptutor.ops import random
 from amptutor.ops.registry import define
 
@@ -81,6 +81,7 @@ def _gradient(role: str) -> Lowering:
 
 @define(
     "scaled_dot_product_attention",
+    traits=Trait.READS_MASKS,
     op_class="white",
     dtype=only_floating,
     same_dtype=True,

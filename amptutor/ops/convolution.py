@@ -1,14 +1,14 @@
-"""The 2-D convolution: white, since it and both of its gradients are matrix products at heart.
+"""The 2-D convolution: white, since it and both of its gradients are matmuls at heart.
 
 Shapes are PyTorch's, (batch, channels, height, width). In memory the result has its channels
 last, as tensor cores want them, and the ops that follow keep that layout.
 """
 
-from amptutor.core.contractions import convolution
-from amptutor.core.dtypes import Shape
-from amptutor.core.lazy import Lazy
-from amptutor.core.op import only_floating
-from amptutor.core.primitives import ConvolutionGeometry
+from amptutor.formats.dtypes import Shape
+from amptutor.ir.op import only_floating
+from amptutor.kernels.contractions import convolution
+from amptutor.kernels.lazy import Lazy
+from amptutor.kernels.primitives import ConvolutionGeometry
 from amptutor.ops.registry import define
 from amptutor.ops.windows import Pair, check_images, slides
 

@@ -6,10 +6,10 @@ meanwhile reads at the nearest valid one.
 
 import math
 
-from amptutor.core.contractions import paste, scatter_add
-from amptutor.core.dtypes import Shape, int64
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.strides import broadcast_shapes, normalize_axis
+from amptutor.formats.dtypes import Shape, int64
+from amptutor.kernels.contractions import paste, scatter_add
+from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.strides import broadcast_shapes, normalize_axis
 from amptutor.ops.registry import define
 
 

@@ -1,10 +1,10 @@
-"""Matrix products: the white ops, for which tensor cores exist."""
+"""Matmuls: the white ops, for which tensor cores exist."""
 
 import math
 
-from amptutor.core import contractions
-from amptutor.core.lazy import Lazy
-from amptutor.core.op import only_floating
+from amptutor.ir.op import only_floating
+from amptutor.kernels import contractions
+from amptutor.kernels.lazy import Lazy
 from amptutor.ops.registry import define
 
 

@@ -2,10 +2,10 @@
 
 import math
 
-from amptutor.core import lazy
-from amptutor.core.dtypes import Scalar, boolean
-from amptutor.core.lazy import Lazy
-from amptutor.core.op import Lowering, Op
+from amptutor.formats.dtypes import Scalar, boolean
+from amptutor.ir.op import Lowering, Op, Trait
+from amptutor.kernels import lazy
+from amptutor.kernels.lazy import Lazy
 from amptutor.ops.registry import define, register
 
 
@@ -43,6 +43,8 @@ isinf = _predicate("isinf", lambda x: abs(_real(x)).equals(math.inf))
 
 @define(
     "where",
+    traits=Trait.MASKS,
+    fills=("x", "other"),
     op_class="clear",
     never_cast=("condition",),
     scalar_operands=("x", "other"),
@@ -57,6 +59,8 @@ def where(condition: Lazy, x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
 
 @define(
     "masked_fill",
+    traits=Trait.MASKS,
+    fills=("value",),
     never_cast=("mask", "value"),
     gradients={
         "x": lambda grad, mask: lazy.where(mask, 0, grad),

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from amptutor.core.checks import check_choice, check_number
-from amptutor.core.dtypes import DType
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Call, Lowering, Op, floating, promoted
+from amptutor.formats.dtypes import DType
+from amptutor.ir.op import Call, Lowering, Op, Trait, floating, promoted
+from amptutor.kernels.lazy import Lazy, where
 from amptutor.ops.activations import log_probabilities, logistic
 from amptutor.ops.registry import define, register
+from amptutor.support.checks import check_choice, check_number
 
 
 def reduce_losses(losses: Lazy, reduction: str, count: Lazy | int | None = None) -> Lazy:
@@ -132,6 +132,7 @@ def _scores_dtype(call: Call) -> DType:
 
 @define(
     "cross_entropy",
+    traits=Trait.SATURATES | Trait.CLASS_LOSS,
     op_class="black",
     dtype=_scores_dtype,
     never_cast=("target",),
@@ -163,6 +164,7 @@ def _nll_gradient(
 
 @define(
     "nll_loss",
+    traits=Trait.CLASS_LOSS,
     op_class="black",
     dtype=_scores_dtype,
     never_cast=("target",),

@@ -7,11 +7,11 @@ variance again; in a graph those are the very kernels of the forward pass, and r
 
 import math
 
-from amptutor.core.checks import check_integer, check_number
-from amptutor.core.dtypes import DType, Shape
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Call, Op, only_floating
+from amptutor.formats.dtypes import DType, Shape
+from amptutor.ir.op import Call, Op, Trait, only_floating
+from amptutor.kernels.lazy import Lazy, where
 from amptutor.ops.registry import define
+from amptutor.support.checks import check_integer, check_number
 
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
@@ -172,6 +172,7 @@ def _sum_by_channel(grad: Lazy) -> Lazy:
 
 @define(
     "batch_norm",
+    traits=Trait.BATCH_STATISTICS,
     op_class="gray",
     dtype=only_floating,
     never_cast=_PARAMETERS,

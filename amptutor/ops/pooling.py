@@ -6,10 +6,9 @@ An average adds, which makes it gray. A NaN wins every maximum, so no overflow i
 import math
 from typing import NamedTuple
 
-from amptutor.core.checks import check_integer
-from amptutor.core.dtypes import Shape, int32
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.op import Op, only_floating
+from amptutor.formats.dtypes import Shape, int32
+from amptutor.ir.op import Op, only_floating
+from amptutor.kernels.lazy import Lazy, where
 from amptutor.ops.reductions import attains, first_position
 from amptutor.ops.registry import define, register
 from amptutor.ops.windows import (
@@ -21,6 +20,7 @@ from amptutor.ops.windows import (
     check_images,
     slides,
 )
+from amptutor.support.checks import check_integer
 
 
 class Sliding(NamedTuple):

@@ -6,11 +6,11 @@ every back end makes the same ones, and the gradient recomputes the mask instead
 
 import math
 
-from amptutor.core.checks import check_number
-from amptutor.core.dtypes import DType, Shape, float32
-from amptutor.core.lazy import Lazy, call, where
-from amptutor.core.op import Call, only_floating
+from amptutor.formats.dtypes import DType, Shape, float32
+from amptutor.ir.op import Call, only_floating
+from amptutor.kernels.lazy import Lazy, call, where
 from amptutor.ops.registry import define
+from amptutor.support.checks import check_number
 
 # `seed` and `step` are int64 scalars, and `stream` numbers the random ops of one step.
 KEY = ("seed", "step")

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from amptutor.core.contractions import paste
-from amptutor.core.dtypes import DType, Shape, boolean, int64
-from amptutor.core.lazy import Axes, Lazy, call, where
-from amptutor.core.op import Call, Op, floating, only_floating, promoted
-from amptutor.core.strides import normalize_axes, normalize_axis
+from amptutor.formats.dtypes import DType, Shape, boolean, int64
+from amptutor.ir.op import Call, Op, Trait, floating, only_floating, promoted
+from amptutor.kernels.contractions import paste
+from amptutor.kernels.lazy import Axes, Lazy, call, where
+from amptutor.kernels.strides import normalize_axes, normalize_axis
 from amptutor.ops.registry import define, register
 
 
@@ -113,6 +113,7 @@ std = register(
 
 @define(
     "logsumexp",
+    traits=Trait.SATURATES,
     op_class="black",
     dtype=floating,
     gradients={

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from amptutor.core.op import Lowering, Op
+from amptutor.ir.op import Lowering, Op
 
 BUILT_IN: dict[str, Op] = {}
 CUSTOM: dict[str, Op] = {}

@@ -2,19 +2,20 @@
 
 import math
 
-from amptutor.core.contractions import paste
-from amptutor.core.dtypes import Shape
-from amptutor.core.lazy import Axes, Lazy
-from amptutor.core.op import Lowering, Op
-from amptutor.core.strides import normalize_axes, normalize_axis
+from amptutor.formats.dtypes import Shape
+from amptutor.ir.op import Lowering, Op, Trait
+from amptutor.kernels.contractions import paste
+from amptutor.kernels.lazy import Axes, Lazy
+from amptutor.kernels.strides import normalize_axes, normalize_axis
 from amptutor.ops.registry import register
 
 # For each axis: start, length and step.
 Ranges = tuple[tuple[int, int, int], ...]
 
 
-def _view(name: str, lower: Lowering, gradient: Lowering) -> Op:
-    return register(name, lower, op_class="clear", gradients={"x": gradient})
+def _view(name: str, lower: Lowering, gradient: Lowering, *, keeps_all: bool = True) -> Op:
+    traits = Trait.VIEW | Trait.REARRANGES if keeps_all else Trait.VIEW
+    return register(name, lower, op_class="clear", gradients={"x": gradient}, traits=traits)
 
 
 def _reshape_back(grad: Lazy, input_shape: Shape) -> Lazy:
@@ -92,7 +93,12 @@ unsqueeze = _view(
 )
 transpose = _view("transpose", _transpose, lambda grad, dim0, dim1: _transpose(grad, dim0, dim1))
 permute = _view("permute", lambda x, dims: x.permute(*_order(dims, x.ndim)), _permute_back)
-expand = _view("expand", _expand, lambda grad: grad)
+expand = _view("expand", _expand, lambda grad: grad, keeps_all=False)
 # `shape` drops the axes that an integer picked from, and adds those of None.
-slice = _view("slice", lambda x, ranges, shape: _select(x, ranges).reshape(shape), _slice_gradient)
-detach = register("detach", lambda x: x, op_class="clear")
+slice = _view(
+    "slice",
+    lambda x, ranges, shape: _select(x, ranges).reshape(shape),
+    _slice_gradient,
+    keeps_all=False,
+)
+detach = register("detach", lambda x: x, op_class="clear", traits=Trait.ALIAS)

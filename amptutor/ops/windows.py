@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from amptutor.core.contractions import Piece, paste
-from amptutor.core.dtypes import Shape
-from amptutor.core.lazy import Lazy, where
-from amptutor.core.strides import Strides
+from amptutor.formats.dtypes import Shape
+from amptutor.kernels.contractions import Piece, paste
+from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.strides import Strides
 from amptutor.ops.assembly import pad_with_constant
 from amptutor.ops.indexing import pick, put_back
 

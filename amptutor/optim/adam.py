@@ -1,8 +1,9 @@
 """Adam and AdamW."""
 
-from amptutor.core.dtypes import float64
+from amptutor.formats.dtypes import float64
 from amptutor.frontend import Tensor
-from amptutor.optim.optimizer import Optimizer, Parameters, Settings
+from amptutor.optim.optimizer import Optimizer, Parameters
+from amptutor.optim.update_rule import Settings
 
 
 class Adam(Optimizer):
@@ -33,17 +34,18 @@ class Adam(Optimizer):
     def _slots(self, settings: Settings) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * settings["amsgrad"])
 
+    @classmethod
     def _rule(
-        self,
+        cls,
         weight: Tensor,
         gradient: Tensor,
-        rate: Tensor,
+        lr: Tensor,
         slots: dict[str, Tensor],
         settings: Settings,
     ) -> Tensor:
         (beta1, beta2), decay = settings["betas"], settings["weight_decay"]
-        if decay and self._decouples_decay:
-            weight = weight * (1 - rate * decay)
+        if decay and cls._decouples_decay:
+            weight = weight * (1 - lr * decay)
         elif decay:
             gradient = gradient + decay * weight
         slots["step"] = slots["step"] + 1
@@ -54,7 +56,7 @@ class Adam(Optimizer):
         if settings["amsgrad"]:
             power = slots["max_exp_avg_sq"] = slots["max_exp_avg_sq"].maximum(power)
         step = slots["step"].to(float64)
-        step_size = (rate / (1 - beta1**step)).to(weight.dtype)
+        step_size = (lr / (1 - beta1**step)).to(weight.dtype)
         correction = (1 - beta2**step).sqrt().to(weight.dtype)
         direction: Tensor = mean / (power.sqrt() / correction + settings["eps"])
         stepped: Tensor = weight - step_size * direction

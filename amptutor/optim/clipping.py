@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from amptutor.core.checks import check_number
-from amptutor.core.dtypes import float64
-from amptutor.core.grad_mode import no_grad
-from amptutor.core.lazy import Lazy, call
-from amptutor.core.op import Op
+from amptutor.formats.dtypes import float64
 from amptutor.frontend import Tensor, creation, tracing
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions import elementwise
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.ir.op import Op
+from amptutor.kernels.lazy import Lazy, call
+from amptutor.support.checks import check_number
 
 
 def _power_sum(x: Lazy, p: float) -> Lazy:

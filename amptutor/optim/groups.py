@@ -1,4 +1,4 @@
-"""A parameter group: a dict of settings whose rate lives in a tensor."""
+"""A parameter group: a dict of settings whose learning rate lives in a tensor."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from amptutor.core import revision
-from amptutor.core.checks import check_flag, check_number
-from amptutor.core.dtypes import float64
-from amptutor.core.source import warn
+from amptutor.formats.dtypes import float64
 from amptutor.frontend import Tensor, creation, state, tracing
 from amptutor.optim.clipping import check_norm_type
+from amptutor.support.checks import check_flag, check_number
+from amptutor.support.source import warn
 
 if TYPE_CHECKING:
     from amptutor.optim.optimizer import Optimizer
@@ -37,17 +36,17 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def refuse_reading_rate() -> None:
+def refuse_reading_lr() -> None:
     tracing.refuse_inside_build(
-        "A rate was read",
+        "A learning rate was read",
         "It would stay at this first value. Read it between calls, or from a step hook's event.",
     )
 
 
 class ParamGroup(MutableMapping[str, Any]):
-    """Reading "lr" gives the next update's rate. Writing it sets the base that a schedule scales.
+    """Reading "lr" gives the next update's lr. Writing it sets the base that a schedule scales.
 
-    A new rate is only a write to a tensor. Any other new setting makes graphs compile again.
+    A new lr is only a write to a tensor. Any other new setting makes graphs compile again.
     """
 
     def __init__(
@@ -55,7 +54,7 @@ class ParamGroup(MutableMapping[str, Any]):
     ) -> None:
         self._optimizer = optimizer
         self.params = params
-        self.base_rate = state.variable(0.0, float64)
+        self.base_lr = state.variable(0.0, float64)
         self.settings: dict[str, Any] = {}
         self.extras: dict[str, Any] = {}  # the user's own keys, such as "name"
         self.update(given)
@@ -64,20 +63,21 @@ class ParamGroup(MutableMapping[str, Any]):
         if key == "params":
             return list(self.params)
         if key == "lr":
-            refuse_reading_rate()
+            refuse_reading_lr()
             with tracing.outside_regions():
-                return float(self._optimizer._rate(self).item())
+                return float(self._optimizer._lr(self).item())
         return self.settings[key] if key in self.settings else self.extras[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
             raise TypeError("A group's parameters are fixed. Use optimizer.add_param_group.")
         if key == "lr":
-            tracing.refuse_inside_build("A rate was set", "Set it between calls of the graph.")
-            state.write([(self.base_rate, creation.tensor(CHECKS[key](key, value), dtype=float64))])
+            tracing.refuse_inside_build(
+                "A learning rate was set", "Set it between calls of the graph."
+            )
+            state.write([(self.base_lr, creation.tensor(CHECKS[key](key, value), dtype=float64))])
         elif key in self._optimizer.defaults:
             self.settings[key] = CHECKS[key](key, value)
-            revision.bump()
         elif key in CHECKS:
             raise ValueError(f"{type(self._optimizer).__name__} has no setting {key!r}.")
         else:

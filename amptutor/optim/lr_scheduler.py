@@ -1,13 +1,13 @@
-"""The learning-rate schedules. In the formulas, b is the base rate and t the position."""
+"""The learning-rate schedules. In the formulas, b is the base learning rate and t the position."""
 
 import math
 from collections.abc import Iterable
 
-from amptutor.core.checks import check_choice, check_flag, check_integer, check_number
 from amptutor.frontend import Tensor
 from amptutor.frontend.functions.elementwise import where
 from amptutor.optim.optimizer import Optimizer
 from amptutor.optim.schedule import LRScheduler
+from amptutor.support.checks import check_choice, check_flag, check_integer, check_number
 
 __all__ = [
     "ConstantLR",
@@ -33,8 +33,8 @@ def _cosine(progress: Tensor) -> Tensor:
 class WarmUpLR(LRScheduler):
     """Starts at b * warmup_factor and hands over to an inner schedule S after W = warmup_iters.
 
-    "constant" holds that rate until W; "linear" follows a line that meets the inner schedule at W.
-    From W on the rate is S(t), or with `warmup_prefix` S(t - W). Around an optimizer, S is b.
+    "constant" holds that value until W; "linear" follows a line that meets the inner schedule at W.
+    From W on the lr is S(t), or with `warmup_prefix` S(t - W). Around an optimizer, S is b.
     """
 
     def __init__(
@@ -53,11 +53,11 @@ class WarmUpLR(LRScheduler):
         self.scheduler = given if isinstance(given, LRScheduler) else None
         super().__init__(given.optimizer if isinstance(given, LRScheduler) else given)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         length = self.warmup_iters
         # While warming up, the inner schedule waits at the point where it will take over.
         inner_t = t.clamp(min=length) - (length if self.warmup_prefix else 0)
-        inner = self.scheduler._rate(base, inner_t) if self.scheduler else base
+        inner = self.scheduler._lr(base, inner_t) if self.scheduler else base
         warming = start = base * self.warmup_factor
         if self.warmup_method == "linear":
             goal = base if self.warmup_prefix else inner
@@ -76,7 +76,7 @@ class StepLR(LRScheduler):
         self.gamma = check_number("gamma", gamma, above=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         return base * self.gamma ** (t // self.step_size)
 
 
@@ -90,7 +90,7 @@ class MultiStepLR(LRScheduler):
         self.gamma = check_number("gamma", gamma, above=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         for milestone in self.milestones:
             base = where(t >= milestone, base * self.gamma, base)
         return base
@@ -103,7 +103,7 @@ class ExponentialLR(LRScheduler):
         self.gamma = check_number("gamma", gamma, above=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         return base * self.gamma**t
 
 
@@ -115,7 +115,7 @@ class CosineAnnealingLR(LRScheduler):
         self.eta_min = check_number("eta_min", eta_min, at_least=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         return self.eta_min + (base - self.eta_min) * _cosine(t / self.T_max)
 
 
@@ -127,7 +127,7 @@ class CosineDecayLR(LRScheduler):
         self.alpha = check_number("alpha", alpha, at_least=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         progress = (t / self.decay_steps).clamp(max=1)
         return base * (self.alpha + (1 - self.alpha) * _cosine(progress))
 
@@ -152,7 +152,7 @@ class PolynomialLR(LRScheduler):
         self.cycle = check_flag("cycle", cycle)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         if self.cycle:
             t = t.clamp(min=1)
             progress = t / (((t - 1) // self.decay_batch + 1) * self.decay_batch)
@@ -170,7 +170,7 @@ class ConstantLR(LRScheduler):
         self.total_iters = check_integer("total_iters", total_iters, at_least=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         return where(t < self.total_iters, base * self.factor, base)
 
 
@@ -189,7 +189,7 @@ class LinearLR(LRScheduler):
         self.total_iters = check_integer("total_iters", total_iters, at_least=1)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         progress = (t / self.total_iters).clamp(max=1)
         return base * (self.start_factor + (self.end_factor - self.start_factor) * progress)
 
@@ -197,7 +197,7 @@ class LinearLR(LRScheduler):
 class CosineAnnealingWarmRestarts(LRScheduler):
     """Cycle k lasts T_0 * T_mult^k steps, and falls from b * decay_rate^k to eta_min.
 
-    After `restart_limit` cycles, if that is not 0, the rate stays at eta_min.
+    After `restart_limit` cycles, if that is not 0, the lr stays at eta_min.
     """
 
     def __init__(
@@ -216,7 +216,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self.restart_limit = check_integer("restart_limit", restart_limit, at_least=0)
         super().__init__(optimizer)
 
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         first, growth = self.T_0, self.T_mult
         if growth == 1:
             cycle, progress = t // first, (t % first) / first
@@ -226,5 +226,5 @@ class CosineAnnealingWarmRestarts(LRScheduler):
             length = first * float(growth) ** cycle
             progress = (t - (length - first) / (growth - 1)) / length
         peak = base * self.decay_rate**cycle
-        rate = self.eta_min + (peak - self.eta_min) * _cosine(progress)
-        return where(cycle < self.restart_limit, rate, self.eta_min) if self.restart_limit else rate
+        lr = self.eta_min + (peak - self.eta_min) * _cosine(progress)
+        return where(cycle < self.restart_limit, lr, self.eta_min) if self.restart_limit else lr

@@ -5,21 +5,21 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from amptutor.core import revision
-from amptutor.core.dtypes import float64, int64
-from amptutor.core.errors import CheckpointError
-from amptutor.core.grad_mode import no_grad
+from amptutor.formats.dtypes import float64
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
-from amptutor.frontend.state import Restoration, Writes, saved_entry
-from amptutor.optim.clipping import clip, total_norm
+from amptutor.frontend.grad_mode import no_grad
+from amptutor.frontend.state import Restoration, saved_entry
+from amptutor.frontend.writes import Writes
 from amptutor.optim.groups import CHECKS, ParamGroup
+from amptutor.optim.update_rule import Settings, UpdateRule, slot_type
+from amptutor.support.errors import CheckpointError
 
 if TYPE_CHECKING:
     from amptutor.optim.schedule import LRScheduler
 
-Settings = Mapping[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
 
@@ -50,12 +50,13 @@ class Optimizer(ABC):
     def _slots(self, settings: Settings) -> tuple[str, ...]:
         """The state of each parameter. "step" is a count, the rest start as zeros of its shape."""
 
+    @classmethod
     @abstractmethod
     def _rule(
-        self,
+        cls,
         weight: Tensor,
         gradient: Tensor,
-        rate: Tensor,
+        lr: Tensor,
         slots: dict[str, Tensor],
         settings: Settings,
     ) -> Tensor:
@@ -71,9 +72,9 @@ class Optimizer(ABC):
         for parameter in params:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
                 kind = "a computed tensor" if isinstance(parameter, Tensor) else type(parameter)
-                cure = conversion.pytorch_hint(parameter) or " Pass model.parameters()."
+                fix = conversion.pytorch_hint(parameter) or " Pass model.parameters()."
                 raise TypeError(
-                    f"An optimizer takes parameters or leaf tensors, but got {kind}.{cure}"
+                    f"An optimizer takes parameters or leaf tensors, but got {kind}.{fix}"
                 )
         if len({*params, *self._parameters()}) != len(params) + len(self._parameters()):
             raise ValueError("A parameter is listed twice, and would be updated twice. Keep one.")
@@ -82,7 +83,6 @@ class Optimizer(ABC):
         for parameter in params:
             state.make_state(parameter)
         self.param_groups.append(group)
-        revision.bump()
 
     @property
     def state(self) -> dict[Tensor, dict[str, Tensor]]:
@@ -92,44 +92,24 @@ class Optimizer(ABC):
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group.params]
 
-    def _rate(self, group: ParamGroup) -> Tensor:
-        return self._schedule._current_rate(group) if self._schedule else group.base_rate
+    def _lr(self, group: ParamGroup) -> Tensor:
+        return self._schedule._current_lr(group.base_lr) if self._schedule else group.base_lr
 
     def _state_of(self, parameter: Tensor, settings: Settings) -> dict[str, Tensor]:
         """Made on first use, and moved to wherever the parameter has gone."""
         owned = self._state.setdefault(parameter, {})
         slots = self._slots(settings)
         for slot in slots:
-            shape, dtype = (
-                ((), int64) if slot == "step" else (parameter.shape, parameter.dtype.compute)
-            )
+            shape, dtype = slot_type(parameter, slot)
             if slot not in owned:
                 owned[slot] = state.make_state(creation.zeros(shape, dtype=dtype))
             state.relocate(owned[slot], parameter.device, dtype)
         return {slot: owned[slot] for slot in slots}
 
-    def _update(
-        self, group: ParamGroup, rate: Tensor, gradients: Mapping[Tensor, Tensor]
-    ) -> Writes:
-        """One step for the group's parameters that have a gradient."""
-        settings = group.settings
-        params = [parameter for parameter in group.params if parameter in gradients]
-        chosen = [gradients[parameter].to(parameter.dtype.compute) for parameter in params]
-        if params and settings["clip_grad_max_norm"] is not None:
-            norm = total_norm(chosen, settings["clip_grad_norm_type"])
-            chosen = clip(chosen, norm, settings["clip_grad_max_norm"])
-        targets = dict.fromkeys((p.device, p.dtype.compute) for p in params)
-        rates = {target: rate.to(*target) for target in targets}
-        writes = []
-        for parameter, gradient in zip(params, chosen, strict=True):
-            owned = self._state_of(parameter, settings)
-            slots, dtype = dict(owned), gradient.dtype
-            weight = self._rule(
-                parameter.to(dtype), gradient, rates[parameter.device, dtype], slots, settings
-            )
-            writes.append((parameter, weight.to(parameter.dtype)))
-            writes += [(owned[slot], slots[slot]) for slot in owned]
-        return writes
+    def _update_rule(self, group: ParamGroup) -> UpdateRule:
+        settings = dict(group.settings)
+        slots = self._slots(settings)
+        return UpdateRule(tuple(group.params), settings, group.base_lr, slots, self._rule)
 
     def _refuse_in_graph(self, method: str) -> None:
         tracing.refuse_inside_build(
@@ -142,8 +122,11 @@ class Optimizer(ABC):
         self._refuse_in_graph("step")
         gradients = {p: p.grad for p in self._parameters() if p.grad is not None}
         with no_grad(), tracing.outside_regions():
-            updates = [self._update(g, self._rate(g), gradients) for g in self.param_groups]
-            state.write(write for writes in updates for write in writes)
+            writes = []
+            for group in self.param_groups:
+                slots_of = partial(self._state_of, settings=group.settings)
+                writes += self._update_rule(group).writes(self._lr(group), gradients, slots_of)
+            state.write(writes)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._refuse_in_graph("zero_grad")
@@ -156,7 +139,7 @@ class Optimizer(ABC):
         return [(number, parameter, group) for number, (parameter, group) in enumerate(pairs)]
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the state by parameter number, and each group's settings and base rate."""
+        """Copies of the state by parameter number, and each group's settings and base lr."""
         numbered = self._numbered()
         return {
             "type": type(self).__name__,
@@ -170,7 +153,7 @@ class Optimizer(ABC):
             "param_groups": [
                 {
                     "params": [number for number, _, owner in numbered if owner is group],
-                    "lr": group.base_rate.item(),
+                    "lr": group.base_lr.item(),
                     **group.settings,
                 }
                 for group in self.param_groups
@@ -196,9 +179,7 @@ class Optimizer(ABC):
                 {key: CHECKS[key](key, group[key]) for key in self.defaults} for group in groups
             ]
             loaded = dict(zip(self.param_groups, settings, strict=True))
-            writes = [
-                (g.base_rate, creation.tensor(s.pop("lr"), float64)) for g, s in loaded.items()
-            ]
+            writes = [(g.base_lr, creation.tensor(s.pop("lr"), float64)) for g, s in loaded.items()]
             for number, parameter, group in self._numbered():
                 writes += self._loading_slots(parameter, loaded[group], states.get(number), number)
         except (KeyError, TypeError, ValueError, AttributeError) as error:

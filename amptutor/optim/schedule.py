@@ -1,4 +1,4 @@
-"""A schedule is a closed form: the rate as a function of the base rate and a position t.
+"""A schedule is a closed form: the learning rate as a function of its base and a position t.
 
 With no hidden history, the same tensor code serves eager mode and the graph, and a skipped step
 holds the schedule simply by not advancing t.
@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from amptutor.core import revision
-from amptutor.core.dtypes import float64, int64
-from amptutor.core.errors import CheckpointError, GraphError
+from amptutor.formats.dtypes import float64, int64
 from amptutor.frontend import Tensor, state, tracing
-from amptutor.optim.groups import ParamGroup, refuse_reading_rate
+from amptutor.optim.groups import refuse_reading_lr
 from amptutor.optim.optimizer import Optimizer
+from amptutor.support.errors import CheckpointError, GraphError
 
 
 class LRScheduler(ABC):
@@ -32,21 +31,23 @@ class LRScheduler(ABC):
         self._position = state.variable(0, int64)
         self._take_charge()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        revision.bump()
-
     def _take_charge(self) -> None:
         self.optimizer._schedule = self
-        revision.bump()
 
     @abstractmethod
-    def _rate(self, base: Tensor, t: Tensor) -> Tensor:
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         """Both arguments are float64 scalars."""
 
-    def _current_rate(self, group: ParamGroup) -> Tensor:
-        base = group.base_rate
-        return self._rate(base, self._position.to(base.device, float64))
+    def _current_lr(self, base: Tensor) -> Tensor:
+        return self._lr(base, self._position.to(base.device, float64))
+
+    def _frozen(self) -> Self:
+        """A copy with the same position and no optimizer, which later edits do not reach."""
+        frozen = object.__new__(type(self))
+        for name, value in vars(self).items():
+            if name != "optimizer":
+                setattr(frozen, name, value._frozen() if isinstance(value, LRScheduler) else value)
+        return frozen
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -65,10 +66,10 @@ class LRScheduler(ABC):
         return int(self._position.item())
 
     def get_last_lr(self) -> list[float]:
-        """Each group's rate for the next update."""
-        refuse_reading_rate()
+        """Each group's learning rate for the next update."""
+        refuse_reading_lr()
         with tracing.outside_regions():
-            return [self._current_rate(group).item() for group in self.optimizer.param_groups]
+            return [self._current_lr(group.base_lr).item() for group in self.optimizer.param_groups]
 
     def step(self) -> None:
         """Advances t by one."""
@@ -86,7 +87,7 @@ class LRScheduler(ABC):
         state.write([(self._position, self._position + 1)])
 
     def state_dict(self) -> dict[str, Any]:
-        """The position. The base rates belong to the optimizer's state."""
+        """The position. The base learning rates belong to the optimizer's state."""
         return {"type": type(self).__name__, "last_step": self.last_step}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -2,7 +2,8 @@
 
 from amptutor.frontend import Tensor
 from amptutor.frontend.functions.elementwise import where
-from amptutor.optim.optimizer import Optimizer, Parameters, Settings
+from amptutor.optim.optimizer import Optimizer, Parameters
+from amptutor.optim.update_rule import Settings
 
 
 class SGD(Optimizer):
@@ -33,11 +34,12 @@ class SGD(Optimizer):
             return ()
         return ("momentum_buffer", "step") if settings["dampening"] else ("momentum_buffer",)
 
+    @classmethod
     def _rule(
-        self,
+        cls,
         weight: Tensor,
         gradient: Tensor,
-        rate: Tensor,
+        lr: Tensor,
         slots: dict[str, Tensor],
         settings: Settings,
     ) -> Tensor:
@@ -50,5 +52,5 @@ class SGD(Optimizer):
                 slots["step"] = slots["step"] + 1
             velocity = slots["momentum_buffer"] = momentum * slots["momentum_buffer"] + push
             gradient = gradient + momentum * velocity if settings["nesterov"] else velocity
-        stepped: Tensor = weight - rate * gradient
+        stepped: Tensor = weight - lr * gradient
         return stepped

@@ -8,8 +8,8 @@ import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 
-from amptutor.core.errors import DeviceError
 from amptutor.ranks.world import INSTALL_MPI
+from amptutor.support.errors import DeviceError
 
 # Open MPI refuses by default to run as root, as in a container, or on fewer cores than ranks.
 ENVIRONMENT = {

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amptutor.core.dtypes import HostArray
-from amptutor.core.errors import DeviceError, GraphError
+from amptutor.formats.dtypes import HostArray
 from amptutor.ranks.waiting import BUSY_SECONDS, interrupts_held, wait_until
+from amptutor.support.errors import DeviceError, GraphError
 
 # What MPICH's and Open MPI's mpiexec, and Slurm's srun, tell the processes that they start.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.core import dtypes
-from amptutor.core.dtypes import DType, HostArray
-from amptutor.core.errors import CheckpointError
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, HostArray
 from amptutor.frontend import Tensor, conversion, creation, tracing
 from amptutor.ranks.writing import write_once
-from amptutor.runtime.files import replacing
+from amptutor.support.errors import CheckpointError
+from amptutor.support.files import replacing
 
 VERSION = 1
 _VERSION_KEY, _STRUCTURE_KEY = "amptutor.version", "amptutor.structure"

@@ -5,45 +5,15 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from amptutor.backends.base import Report, call_atomically
-from amptutor.compiler import statistics
-from amptutor.compiler.pipeline import Compilation
-from amptutor.core.dtypes import HostArray
-from amptutor.core.primitives import raise_failed_check
-
-
-class StepEvent(NamedTuple):
-    """What one training call did."""
-
-    step: int  # calls before this one
-    updates: int  # applied so far, this one included
-    loss: float  # unscaled; the mean over micro-batches
-    loss_scale: float  # used by this step; 1 without a scaler
-    next_loss_scale: float
-    lr: float  # of the first group
-    lrs: tuple[float, ...]
-    skipped: bool
-    grad_norm: float  # unscaled, before clipping
-
-
-class HookHandle:
-    """Removes its hook on `remove()`, or at the end of a `with` block."""
-
-    def __init__(self, remove: Callable[[], object]) -> None:
-        self._remove: Callable[[], object] | None = remove
-
-    def remove(self) -> None:
-        remove, self._remove = self._remove, None
-        if remove is not None:
-            remove()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
+from amptutor.backends.base import Readback, call_atomically
+from amptutor.compiler import probe
+from amptutor.formats.dtypes import HostArray
+from amptutor.ir.program import Program
+from amptutor.kernels.primitives import raise_failed_check
+from amptutor.observe.events import Repeatable, StepEvent
+from amptutor.runtime.members import Members
 
 
 class Hook(NamedTuple):
@@ -51,43 +21,34 @@ class Hook(NamedTuple):
     every: int = 1
 
 
-class Repeatable(partial[object]):
-    """A hook that is called again if it was interrupted. Any other loses that one event."""
-
-
 class ReportLayout:
     """Where each value lies in the reports of one compiled step."""
 
-    def __init__(self, compilation: Compilation, checks: tuple[str, ...]) -> None:
-        program = compilation.program
+    def __init__(self, program: Program, checks: tuple[str, ...], members: Members) -> None:
         self.checks = checks
-        self.scaler = compilation.setup.scaler
-        self.is_training = bool(compilation.setup.optimizations)
-        places, end = {}, len(checks)
-        for label, name in program.report.items():
-            places[label] = slice(end, end := end + program.by_name[name].type.size)
-        self.scalars_end = max(
-            p.stop for k, p in places.items() if not k.startswith(statistics.LABEL)
-        )
+        self.scaler = members.scaler
+        self.is_training = bool(members.optimizations)
+        places = probe.report_places(program, start=len(checks))
+        self.scalars_end = max(p.stop for k, p in places.items() if not k.startswith(probe.LABEL))
         self.at = {label: place.start for label, place in places.items()}
-        self.rates = [place.start for label, place in places.items() if label.startswith("lr/")]
+        self.lrs = [place.start for label, place in places.items() if label.startswith("lr/")]
         self.observed = [
-            (program.by_name[label.removeprefix(statistics.LABEL)], place)
+            (program.by_name[label.removeprefix(probe.LABEL)], place)
             for label, place in places.items()
-            if label.startswith(statistics.LABEL)
+            if label.startswith(probe.LABEL)
         ]
 
     def event(self, report: HostArray) -> StepEvent:
         values, at = report[: self.scalars_end].tolist(), self.at
-        rates = tuple([values[position] for position in self.rates])
+        lrs = tuple([values[position] for position in self.lrs])
         return StepEvent(
             step=int(values[at["step"]]),
             updates=int(values[at["updates"]]),
             loss=values[at["loss"]],
             loss_scale=values[at["loss_scale"]],
             next_loss_scale=values[at["next_loss_scale"]],
-            lr=rates[0],
-            lrs=rates,
+            lr=lrs[0],
+            lrs=lrs,
             skipped=bool(values[at["skipped"]]),
             grad_norm=values[at["grad_norm"]],
         )
@@ -97,7 +58,7 @@ class EventQueue:
     """Delivers in order, and never waits for the device unless it is told to."""
 
     def __init__(self) -> None:
-        self.reports: deque[tuple[ReportLayout, Report]] = deque()
+        self.reports: deque[tuple[ReportLayout, Readback]] = deque()
         self.step_hooks: dict[object, Hook] = {}
         self.tensor_hooks: dict[object, Hook] = {}
         self.calls_seen = 0
@@ -145,7 +106,7 @@ class EventQueue:
         step = int(values[layout.at["step"]])
         owed: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         if layout.observed:
-            entries = tuple(statistics.read_statistics(n, values[at]) for n, at in layout.observed)
+            entries = tuple(probe.read_statistics(n, values[at]) for n, at in layout.observed)
             due = [hook for hook in self.tensor_hooks.values() if step % hook.every == 0]
             owed += [(hook.function, (step, entries)) for hook in due]
         if layout.is_training:

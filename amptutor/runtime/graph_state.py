@@ -8,22 +8,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from amptutor.amp.scaler import Scaler
-from amptutor.compiler.pipeline import Compilation
-from amptutor.compiler.setup import Setup
-from amptutor.core.errors import CheckpointError
-from amptutor.core.source import warn
+from amptutor.compiler.compilation import Compilation
 from amptutor.frontend import Tensor, creation, state
 from amptutor.frontend.state import Restoration, saved_entry
 from amptutor.layers.module import Module
+from amptutor.runtime.members import Members
+from amptutor.support.errors import CheckpointError
+from amptutor.support.source import warn
 
 COUNTERS = "graph.counters"
 _SAVED_COUNTERS = ("calls", "updates", "seed")
 
 
-def _owners(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
+def _owners(members: Members, scaler: Scaler | None) -> dict[str, Any]:
     owners: dict[str, Any] = {
         name: value
-        for name, value in setup.attributes.items()
+        for name, value in members.attributes.items()
         if (value._state() if isinstance(value, Module) else value._is_state)
     }
     held = {
@@ -31,10 +31,10 @@ def _owners(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
         for value in owners.values()
         for tensor in (value.parameters() if isinstance(value, Module) else [value])
     }
-    for number, parameter in enumerate(setup.trained):
+    for number, parameter in enumerate(members.setup.trained):
         if parameter not in held:
             owners[f"graph.parameter_{number}"] = parameter
-    for number, (optimizer, _) in enumerate(setup.optimizations):
+    for number, (optimizer, _) in enumerate(members.optimizations):
         owners[f"graph.optimizer_{number}"] = optimizer
         if optimizer._schedule is not None:
             owners[f"graph.scheduler_{number}"] = optimizer._schedule
@@ -44,24 +44,24 @@ def _owners(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
 def warn_of_unsaved_state(compilation: Compilation) -> None:
     """A module that `build` finds in a list or a global has no name to be saved under."""
     bindings = compilation.bindings
-    if any(
-        id(bindings.tensors[name]) not in bindings.known for name in compilation.program.updates
-    ):
+    if any(bindings.tensors[name] not in bindings.known for name in compilation.program.updates):
         warn(
             "This state dict is not complete: build updates buffers of a module that is no "
             "attribute of the graph. Assign it in __init__, and use nn.ModuleList for a list."
         )
 
 
-def save_state(setup: Setup, scaler: Scaler | None) -> dict[str, Any]:
+def save_state(members: Members, scaler: Scaler | None) -> dict[str, Any]:
     saved = {
         name: owner._snapshot() if isinstance(owner, Tensor) else owner.state_dict()
-        for name, owner in _owners(setup, scaler).items()
+        for name, owner in _owners(members, scaler).items()
     }
-    return saved | {COUNTERS: {n: getattr(setup.counters, n).item() for n in _SAVED_COUNTERS}}
+    return saved | {
+        COUNTERS: {n: getattr(members.setup.counters, n).item() for n in _SAVED_COUNTERS}
+    }
 
 
-def load_state(setup: Setup, scaler: Scaler | None, saved: Mapping[str, Any]) -> None:
+def load_state(members: Members, scaler: Scaler | None, saved: Mapping[str, Any]) -> None:
     """Checks every part before it changes any."""
     if isinstance(saved, Mapping) and COUNTERS not in saved:
         raise CheckpointError(
@@ -69,7 +69,7 @@ def load_state(setup: Setup, scaler: Scaler | None, saved: Mapping[str, Any]) ->
             "returned. A module's weights go to that module's load_state_dict."
         )
     counts = saved_entry(saved, COUNTERS, "a graph")
-    owners = _owners(setup, scaler)
+    owners = _owners(members, scaler)
     missing = [name for name in owners if name not in saved]
     unexpected = [name for name in saved if name not in owners and name != COUNTERS]
     if missing or unexpected:
@@ -78,9 +78,11 @@ def load_state(setup: Setup, scaler: Scaler | None, saved: Mapping[str, Any]) ->
             "Set up the graph as it was when the state was saved. To take only the weights, pass "
             "a module's entry to that module's load_state_dict."
         )
-    writes = [(setup.counters.inject, creation.tensor(False))]
+    writes = [(members.setup.counters.inject, creation.tensor(False))]
     for name in _SAVED_COUNTERS:
-        writes.append((getattr(setup.counters, name), state.saved_count(counts, name, "a graph")))
+        writes.append(
+            (getattr(members.setup.counters, name), state.saved_count(counts, name, "a graph"))
+        )
     parts = []
     for name, owner in owners.items():
         try:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amptutor.backends.base import Backend, DeviceArray
-from amptutor.compiler.structure import Structure, flatten
-from amptutor.core.dtypes import HostArray, TensorType
-from amptutor.core.source import locate
+from amptutor.formats.dtypes import HostArray, TensorType
 from amptutor.frontend import Tensor, conversion
+from amptutor.support.pytree import TreeSpec, flatten
+from amptutor.support.source import locate
 
 
 class Signature(NamedTuple):
-    structure: Structure
+    spec: TreeSpec
     types: tuple[TensorType, ...]
 
 
@@ -37,12 +37,12 @@ def read_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Signature, list[Tensor | HostArray]]:
     data: list[Tensor | HostArray] = []
-    structure = flatten((args, kwargs), _as_data, data)
+    spec = flatten((args, kwargs), _as_data, data)
     types = [
         v._type if isinstance(v, Tensor) else TensorType(v.shape, conversion.input_dtype(v))
         for v in data
     ]
-    return Signature(structure, tuple(types)), data
+    return Signature(spec, tuple(types)), data
 
 
 def check_signature(signature: Signature) -> None:

@@ -9,26 +9,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from amptutor.compiler.binding import model_tensors
-from amptutor.compiler.pipeline import Compilation
-from amptutor.compiler.structure import static_values
-from amptutor.core.config import config, has_numba
-from amptutor.core.program import Node
-from amptutor.frontend import Tensor, state
-from amptutor.layers.module import Module
+from amptutor.compiler.compilation import Compilation
+from amptutor.frontend import Tensor, writes
+from amptutor.ir.program import Node
 from amptutor.ranks.waiting import interrupts_held
 from amptutor.ranks.world import MeetingError, Ticket, world
 from amptutor.ranks.writing import discard_old_notes
 from amptutor.runtime.inputs import Signature
+from amptutor.runtime.members import Members
+from amptutor.support.config import config, has_numba
+from amptutor.support.pytree import static_values
 
 # By name: each tensor's memory and latest edit when rank 0 last shared it.
 SharedAt = dict[str, tuple[object, int]]
 
 
-def _shared_state(compilation: Compilation) -> dict[str, Tensor]:
-    setup, bindings = compilation.setup, compilation.bindings
-    held = [(name, tensor) for name, tensor, _ in model_tensors(setup)]
-    bound = [(name, tensor) for name, tensor in bindings.tensors.items() if tensor._is_state]
+def _shared_state(members: Members, by_node: dict[str, Tensor]) -> dict[str, Tensor]:
+    setup = members.setup
+    held = [(name, tensor) for name, tensor, _ in members.tensors()]
+    bound = [(name, tensor) for name, tensor in by_node.items() if tensor._is_state]
     bound.append(("graph/seed", setup.counters.seed))  # It is saved even where no op draws.
     tensors: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in held + bound:
@@ -37,19 +36,19 @@ def _shared_state(compilation: Compilation) -> dict[str, Tensor]:
     return dict(tensors.values())
 
 
-def _describe(compilation: Compilation, tensors: dict[str, Tensor]) -> dict[str, str]:
+def _describe(
+    compilation: Compilation, members: Members, tensors: dict[str, Tensor]
+) -> dict[str, str]:
     """What must be equal on all ranks. The shapes of the inputs need not."""
     setup, stages = compilation.setup, compilation.stages
     facts = {
         path: f"{type(module).__name__}({module.extra_repr()})"
-        for name, owner in setup.attributes.items()
-        if isinstance(owner, Module)
-        for path, module in owner.named_modules(name)
+        for path, module in members.modules()
     }
     facts |= {name: str(tensor._type) for name, tensor in tensors.items()}
     facts["the AMP dtype"] = str(setup.amp_dtype)
-    facts["the scaler's rule"] = str(setup.scaler and setup.scaler._rule)
-    for number, (optimizer, advances_schedule) in enumerate(setup.optimizations):
+    facts["the scaler's rule"] = str(setup.scaling and setup.scaling.rule)
+    for number, (optimizer, advances_schedule) in enumerate(members.optimizations):
         settings = [dict(group.settings) for group in optimizer.param_groups]
         schedule = optimizer._schedule and (optimizer._schedule._describe(), advances_schedule)
         facts[f"optimizer {number}"] = f"{type(optimizer).__name__}({settings})"
@@ -86,12 +85,22 @@ def _digest(value: object) -> int:
 class Replica:
     """One compiled step's side of the meetings."""
 
-    def __init__(self, compilation: Compilation, signature: Signature, shared_at: SharedAt) -> None:
-        self._tensors = _shared_state(compilation)
-        self._facts, self._ops = _describe(compilation, self._tensors), _list_ops(compilation)
+    def __init__(
+        self,
+        compilation: Compilation,
+        members: Members,
+        by_node: dict[str, Tensor],
+        signature: Signature,
+        shared_at: SharedAt,
+    ) -> None:
+        self._tensors = _shared_state(members, by_node)
+        self._facts, self._ops = (
+            _describe(compilation, members, self._tensors),
+            _list_ops(compilation),
+        )
         self._ticket = Ticket(
             graph=_digest(sorted(self._facts.items())),
-            inputs=_digest((signature.types, list(static_values(signature.structure)))),
+            inputs=_digest((signature.types, list(static_values(signature.spec)))),
             ops=_digest(self._ops),
         )
         self._shared_at = shared_at  # All of a graph's compiled steps use the same.
@@ -110,7 +119,7 @@ class Replica:
                 raise
 
     def _meet(self, uses_numba: bool) -> bool:
-        is_quiet = self._shared_at and self._edits_seen == state.edits
+        is_quiet = self._shared_at and self._edits_seen == writes.edits
         edited = [] if is_quiet else [name for name in self._tensors if self._is_edited(name)]
         discard_old_notes()
         tickets = world.meet(self._ticket._replace(has_edits=bool(edited), uses_numba=uses_numba))
@@ -118,7 +127,7 @@ class Replica:
         if any(ticket.has_edits for ticket in tickets):
             for name in sorted(set().union(*world.gather(edited))):
                 self._take_from_rank_0(name)
-        self._edits_seen = state.edits
+        self._edits_seen = writes.edits
         return any(ticket.uses_numba for ticket in tickets)
 
     def _refuse_differences(self, tickets: list[Ticket]) -> None:

@@ -16,7 +16,7 @@ from amptutor.viz.series import Curve, Outline, Panel
 from amptutor.viz.theme import LIGHT, SERIES
 
 if TYPE_CHECKING:
-    from amptutor.runtime.recording import Recording
+    from amptutor.observe.recording import Recording
 
 # Shapes tell the kinds of skip apart, and dashes tell apart curves that lie on each other.
 _MARKERS = {"calibrating": "v", "probing": "o", "stuck": "X", "injected": "D"}

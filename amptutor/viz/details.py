@@ -4,10 +4,10 @@ from collections import Counter
 from pathlib import PurePath
 from typing import Any
 
-from amptutor.amp.coloring import colored_inputs
-from amptutor.compiler.pipeline import Compilation
-from amptutor.core.program import Node
-from amptutor.core.source import Source
+from amptutor.ir.decisions import colored_inputs
+from amptutor.ir.program import Node
+from amptutor.observe.steps import ObservedStep
+from amptutor.support.source import Source
 from amptutor.viz.hierarchy import Hierarchy
 from amptutor.viz.scene import Card, conversion, counted, forward_name, printable, shape_text
 
@@ -21,12 +21,12 @@ def place_of(source: Source) -> str:
     return f"line {source.line} of its cell" if in_cell else f"{path.name}, line {source.line}"
 
 
-def path_to_cause(name: str, compilation: Compilation) -> list[str]:
+def path_to_cause(name: str, step: ObservedStep) -> list[str]:
     """The ops through which an op got its color, itself included, in the order of the program.
 
     An op between two white ops owes its color to both, so the path leads to either side.
     """
-    coloring, program = compilation.coloring, compilation.stages["pruned"]
+    coloring, program = step.coloring, step.uncast
     decisions, path = coloring.decisions, [name]
     while path[-1] in decisions and (cause := decisions[path[-1]].cause):
         path.append(cause)
@@ -56,10 +56,10 @@ def _result(node: Node) -> str:
     return f"{node.dtype}, {shape_text(node.shape)}"
 
 
-def describe(card: Card, hierarchy: Hierarchy, compilation: Compilation) -> dict[str, Any]:
+def describe(card: Card, hierarchy: Hierarchy, step: ObservedStep) -> dict[str, Any]:
     """`op` is the forward op that decides this card's precision, if there is one."""
     details: dict[str, Any] = {"title": card.item.label, "facts": [], "reason": "", "op": None}
-    coloring = compilation.coloring
+    coloring = step.coloring
     if card.kind == "folded":
         dtypes = Counter(str(node.dtype) for node in card.nodes)
         details["facts"] = [(dtype, counted(n, "op")) for dtype, n in dtypes.most_common()]
@@ -86,7 +86,7 @@ def describe(card: Card, hierarchy: Hierarchy, compilation: Compilation) -> dict
     if details["op"] not in coloring.decisions:
         return details | {"op": None, "path": []}
     decision = coloring.decisions[details["op"]]
-    source = compilation.stages["pruned"].by_name[details["op"]].source
+    source = step.uncast.by_name[details["op"]].source
     assert source is not None
     treated = f", treated as {decision.treated_as}" * (decision.treated_as != decision.op_class)
     if card.kind == "op":
@@ -94,5 +94,5 @@ def describe(card: Card, hierarchy: Hierarchy, compilation: Compilation) -> dict
         details["reason"] = decision.reason
     return details | {
         "source": {"place": place_of(source), "file": str(source), "code": printable(source.code)},
-        "path": path_to_cause(details["op"], compilation),
+        "path": path_to_cause(details["op"], step),
     }

@@ -7,8 +7,8 @@ import base64
 import html
 from collections.abc import Sequence
 
-from amptutor.analysis.diagnosis.report import COLUMNS, Report, TensorReport
-from amptutor.analysis.diagnosis.wording import number, percent
+from amptutor.diagnosis.report import COLUMNS, Report, TensorReport
+from amptutor.diagnosis.wording import number, percent
 from amptutor.viz.drawing import Drawing, Overlay, Paint
 from amptutor.viz.engine import GraphvizMissing
 from amptutor.viz.scene import printable
@@ -91,7 +91,7 @@ def drawing(report: Report) -> Drawing:
         paints[name] = own._replace(note=f"CULPRIT\n{own.note}", outlined=True)
     title = "the share of the gradient that is zero" if of_gradients else "error against float32"
     overlay = Overlay(paints, title=f"Fill: {title}", legend=_LEGEND, reveal=culprits)
-    return Drawing(report.plan._compilation, overlay=overlay)
+    return Drawing(report.plan._step, overlay=overlay)
 
 
 def _picture(report: Report, *, as_png: bool) -> str:

@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import graphviz
 
-from amptutor.amp.coloring import Coloring
-from amptutor.analysis.plan import Plan
-from amptutor.compiler.pipeline import Compilation
-from amptutor.core.program import Node
+from amptutor.ir.decisions import Coloring
+from amptutor.ir.program import Node
+from amptutor.observe.steps import ObservedStep
 from amptutor.viz import labels
 from amptutor.viz.hierarchy import Group, ancestors
 from amptutor.viz.labels import CAST, FILLS, REGION, STROKES, Overlay, Paint
@@ -49,8 +48,8 @@ def nest(graph: graphviz.Digraph, clusters: dict[Group, graphviz.Digraph]) -> No
         (clusters[frame.parent] if frame.parent else graph).subgraph(clusters[frame])
 
 
-def to_digraph(scene: Scene, compilation: Compilation, overlay: Overlay | None) -> graphviz.Digraph:
-    coloring = compilation.coloring
+def to_digraph(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> graphviz.Digraph:
+    coloring = step.coloring
     graph = new_digraph(scene)
     graph.attr(bgcolor=LIGHT.paper, fontname=_FONT, nodesep="0.22", ranksep="0.22", pad="0.12")
     graph.attr("node", fontname=_FONT, shape="box", style="rounded,filled", margin="0.1,0.035")
@@ -88,7 +87,7 @@ def to_digraph(scene: Scene, compilation: Compilation, overlay: Overlay | None) 
             fillcolor=CAST,
             margin="0.1,0.045",
         )
-    _nest_with_legend(graph, clusters, names, _legend(scene, compilation, overlay))
+    _nest_with_legend(graph, clusters, names, _legend(scene, step, overlay))
     for (tail, head), (value, phase) in edges.items():
         color = STROKES[tone_of(value.dtype) if value and not overlay else "other"]
         add_edge(graph, tail, head, phase, value, color=color)
@@ -178,8 +177,8 @@ def _card_style(card: Card, coloring: Coloring, overlay: Overlay | None) -> dict
     return style | {"label": labels.card_label(card, paint), "tooltip": _tooltip(lines)}
 
 
-def _legend(scene: Scene, compilation: Compilation, overlay: Overlay | None) -> str:
-    coloring, nodes = compilation.coloring, scene.hierarchy.program.nodes
+def _legend(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> str:
+    coloring, nodes = step.coloring, scene.hierarchy.program.nodes
     ops = [node for node in nodes if node.is_user_op]
     casts = [node for node in nodes if scene.hierarchy.is_amp_cast(node)]
     if coloring.dtype is None:
@@ -212,5 +211,5 @@ def _legend(scene: Scene, compilation: Compilation, overlay: Overlay | None) -> 
         fills,
         {name: meaning for name, meaning in classes.items() if name in used},
         marks=marks | {"cast": bool(casts)},
-        warnings=Plan(compilation).warnings,
+        warnings=step.warnings,
     )

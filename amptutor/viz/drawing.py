@@ -10,7 +10,7 @@ Other views can paint their own findings on the same picture, in place of the pr
         legend=[("#f6c9a8", "above 1%")],
         reveal=["model.fc1/linear_0"],
     )
-    text = Drawing(plan._compilation, overlay=overlay).svg()
+    text = Drawing(plan._step, overlay=overlay).svg()
 
 An op with no paint is blank, and a folded module takes the paint of highest rank inside it. With
 `stage="train_step"`, backward ops can be painted too. `svg()` is an `<svg>` element with no ids,
@@ -24,10 +24,9 @@ from typing import Any
 
 import graphviz
 
-from amptutor.compiler.pipeline import Compilation
-from amptutor.core.checks import check_choice, check_integer
-from amptutor.runtime.debugging import coloring_table
-from amptutor.runtime.files import replacing
+from amptutor.observe.steps import ObservedStep
+from amptutor.support.checks import check_choice, check_integer
+from amptutor.support.files import replacing
 from amptutor.viz import engine
 from amptutor.viz.dot import to_digraph
 from amptutor.viz.hierarchy import Hierarchy
@@ -46,34 +45,34 @@ _TALLEST_WITH_PNG = 4000
 
 
 class Drawing:
-    """A picture of one stage of a compilation. A notebook shows it; `save` writes it to a file."""
+    """A picture of one stage of a step. A notebook shows it; `save` writes it to a file."""
 
     def __init__(
         self,
-        compilation: Compilation,
+        step: ObservedStep,
         *,
         stage: str = "colored",
         depth: int | None = None,
         overlay: Overlay | None = None,
     ) -> None:
-        check_choice("stage", stage, tuple(compilation.stages))
+        check_choice("stage", stage, tuple(step.stages))
         if depth is not None:
             depth = check_integer("depth", depth, at_least=0)
-        hierarchy = Hierarchy(compilation.stages[stage])
+        hierarchy = Hierarchy(step.stages[stage])
         opened = opened_to(hierarchy, depth)
         opened |= opened_around(hierarchy, overlay.reveal if overlay else ())
-        self._scene = Scene(hierarchy, compilation.coloring, opened)
+        self._scene = Scene(hierarchy, step.coloring, opened)
         if len(self._scene.cards) > MOST_CARDS:
             raise ValueError(
                 f"At depth={depth} this picture has {len(self._scene.cards):,} boxes, and at most "
                 f"{MOST_CARDS:,} can be laid out. Pass a smaller depth, or leave it out."
             )
-        self._compilation, self._stage, self._overlay = compilation, stage, overlay
+        self._step, self._stage, self._overlay = step, stage, overlay
         self._svg: str | None = None
 
     def to_graphviz(self) -> graphviz.Digraph:
         """A new `graphviz.Digraph` of the picture, which is yours to change."""
-        return to_digraph(self._scene, self._compilation, self._overlay)
+        return to_digraph(self._scene, self._step, self._overlay)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .svg, .png, .pdf or .dot file. The last needs no Graphviz."""
@@ -116,11 +115,11 @@ class Drawing:
         return width, height
 
     def __repr__(self) -> str:
-        ops = counted(len(self._compilation.coloring.decisions), "op")
+        ops = counted(len(self._step.coloring.decisions), "op")
         return f"<Drawing of {ops} at the stage {self._stage!r}; save('graph.svg') writes it>"
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        return self._bundle(repr(self), coloring_table(self._compilation))
+        return self._bundle(repr(self), self._step.coloring_table())
 
     def _bundle(self, plain: str, table: str) -> tuple[dict[str, Any], dict[str, Any]]:
         try:
@@ -133,8 +132,3 @@ class Drawing:
             data["image/png"] = self.png()
         shown = {"width": width, "unconfined": width > _WIDEST_TO_FIT}
         return data, {kind: shown for kind in data if kind.startswith("image/")}
-
-
-def plan_bundle(compilation: Compilation, *, table: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """How a notebook shows a plan: the default picture, with the table as its text."""
-    return Drawing(compilation)._bundle(table, table)

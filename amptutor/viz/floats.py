@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from amptutor.analysis.floats import Float, Rounding
+from amptutor.formats.floats import Float, Rounding
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import decimal, power_of_two
 from amptutor.viz.theme import LIGHT

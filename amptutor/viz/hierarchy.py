@@ -13,8 +13,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from amptutor.core.program import INPUT, OUTPUT, STATE, Node, Phase, Program
-from amptutor.core.regions import Region
+from amptutor.ir.program import INPUT, OUTPUT, STATE, Node, Phase, Program
+from amptutor.ir.regions import Region
 
 # A group with more children than this is cut into runs, so that even a flat graph can be folded.
 _MOST_CHILDREN, _RUN_LENGTH = 250, 32

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from amptutor.analysis.magnitudes import HIGHEST, LOWEST, HalfRange, Magnitudes
-from amptutor.analysis.ranges import ACTIVATIONS, KINDS, WEIGHT_GRADIENTS, Layer, Ranges, Values
-from amptutor.core.dtypes import DType
+from amptutor.formats.dtypes import DType
+from amptutor.observe.measurements import HIGHEST, LOWEST, Magnitudes
+from amptutor.observe.ranges import ACTIVATIONS, KINDS, WEIGHT_GRADIENTS, Layer, Ranges, Values
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import power_of_two, share
 from amptutor.viz.theme import LIGHT
@@ -36,20 +36,20 @@ class Zone:
 
 def zones(dtype: DType) -> tuple[Zone, ...]:
     """The axis, from left to right. What lies beyond its ends is drawn at the ends."""
-    limits = HalfRange.of(dtype)
-    span = limits.overflow - limits.flush
-    left, right = limits.flush - round(0.5 * span), limits.overflow + round(0.35 * span)
+    flush, overflow = dtype.format.flush_exponent, dtype.format.max_exponent + 1
+    span = overflow - flush
+    left, right = flush - round(0.5 * span), overflow + round(0.35 * span)
     return (
-        Zone("flushed to zero", "purple", left, limits.flush, True),
-        Zone("subnormal: fewer digits", "sky", limits.flush, limits.normal, False),
-        Zone("full precision", "blue", limits.normal, limits.overflow, False),
-        Zone("overflowed", "alert", limits.overflow, right, True),
+        Zone("flushed to zero", "purple", left, flush, True),
+        Zone("subnormal: fewer digits", "sky", flush, dtype.format.min_exponent, False),
+        Zone("full precision", "blue", dtype.format.min_exponent, overflow, False),
+        Zone("overflowed", "alert", overflow, right, True),
     )
 
 
 def ticks(dtype: DType) -> list[tuple[int, str]]:
-    limits = HalfRange.of(dtype)
-    return [(e, power_of_two(e)) for e in (limits.flush, 0, limits.overflow)]
+    exponents = dtype.format.flush_exponent, 0, dtype.format.max_exponent + 1
+    return [(exponent, power_of_two(exponent)) for exponent in exponents]
 
 
 def kinds_in(ranges: Ranges) -> list[str]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from amptutor.amp.coloring import Coloring, Decision
-from amptutor.core.dtypes import DType, Shape, float32
-from amptutor.core.program import Node, Phase
+from amptutor.formats.dtypes import DType, Shape, float32
+from amptutor.ir.decisions import Coloring, Decision
+from amptutor.ir.program import Node, Phase
 from amptutor.viz.hierarchy import Group, Hierarchy, Row, Unit, ancestors, walk
 
 Tone = Literal["half", "float32", "other"]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from amptutor.analysis.schedules import ScheduleCurves
-from amptutor.core.dtypes import HostArray
+from amptutor.formats.dtypes import HostArray
+from amptutor.optim.schedule_curves import ScheduleCurves
 from amptutor.viz.figures import new_figure, style_axes
 from amptutor.viz.theme import LIGHT
 
@@ -23,7 +23,7 @@ class Line(NamedTuple):
 def lines(curves: ScheduleCurves) -> list[Line]:
     """From the bottom up: the thin parts lie on the broad whole, so that all stay visible."""
     settings = curves.settings
-    inner = "base rate" if settings.inner == "none" else f"{settings.inner} alone"
+    inner = "base learning rate" if settings.inner == "none" else f"{settings.inner} alone"
     drawn = [
         Line("combined", curves.combined, "blue", 6, opacity=0.5),
         Line("warm-up alone", curves.warmup, "orange", 2, (7, 4)),
@@ -48,7 +48,9 @@ def notes(curves: ScheduleCurves) -> list[str]:
         sentences = ["With warmup_iters=0 there is no warm-up."]
     else:
         move = "stays at" if math.isclose(before, after) else f"goes from {before:.4g} to"
-        sentences = [f"At step {length} the warm-up ends, and the rate {move} {after:.4g}."]
+        sentences = [
+            f"At step {length} the warm-up ends, and the learning rate {move} {after:.4g}."
+        ]
         if settings.inner != "none":
             sentences[0] += f" {settings.inner} " + (
                 "has waited, and starts from its own step 0."

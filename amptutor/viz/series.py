@@ -36,7 +36,7 @@ PANELS = (LOSS, SCALE, NORM, RATE)
 SKIP_MEANINGS = {
     "calibrating": "the scale is still falling from its first value to one that fits",
     "probing": "the scale had grown too large, and backs off",
-    "stuck": "overflow even at the lowest scale, so scaling cannot cure it: "
+    "stuck": "overflow even at the lowest scale, so scaling cannot fix it: "
     "flow.diagnose(graph, *batch) finds the cause",
     "injected": "you put an inf into the gradients",
 }

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from amptutor.amp.coloring import Coloring
+from amptutor.ir.decisions import Coloring
 from amptutor.viz.geometry import frame_title, lay_out
 from amptutor.viz.scene import Card, Link, Scene, conversion, counted, forward_name, tone_of
 
@@ -19,7 +19,7 @@ _SHOWS = (
 )
 
 
-class Step(NamedTuple):
+class Chapter(NamedTuple):
     title: str
     sentence: str
     states: dict[str, str] | None  # By op; None once each has its dtype.
@@ -27,31 +27,31 @@ class Step(NamedTuple):
     tally: str = ""
 
 
-def steps_of(coloring: Coloring) -> list[Step]:
+def steps_of(coloring: Coloring) -> list[Chapter]:
     """The classes, the sweeps, and last the casts."""
-    classes = Step("Classes", "The policy gives each op a class; no op has a precision yet.", {})
+    classes = Chapter("Classes", "The policy gives each op a class; no op has a precision yet.", {})
     if coloring.dtype is None:
         sentence = "AMP is off for this graph, so each op keeps its dtype. Pick a preset to try it."
-        return [classes, Step("No casts", sentence, None)]
+        return [classes, Chapter("No casts", sentence, None)]
     steps = [classes]
     if coloring.algorithm == "per_op":
         sentence = (
             "No sweeps: white ops take half, black ops float32, and the rest their widest input."
         )
         states = {n: "half" if d.is_half else "float32" for n, d in coloring.decisions.items()}
-        steps.append(Step("Op by op", sentence, states))
+        steps.append(Chapter("Op by op", sentence, states))
     sets: dict[str, set[str]] = {name: set() for name in _GROWS}
     for number, sweep in enumerate(coloring.sweeps):
         sets[_GROWS[number]].update(sweep.added)
         states = {op: name for name in reversed(_SHOWS[number]) for op in sets[name]}
         title = f"{number + 1} {sweep.title}"
         tally = f"Adds {counted(len(sweep.added), 'op')}."
-        steps.append(Step(title, sweep.description, states, frozenset(sweep.added), tally))
+        steps.append(Chapter(title, sweep.description, states, frozenset(sweep.added), tally))
     sentence = (
         "The other ops stay float32, and a cast goes on each edge whose ends differ: "
         "one for each value, shared by its consumers."
     )
-    return [*steps, Step("Casts", sentence, None)]
+    return [*steps, Chapter("Casts", sentence, None)]
 
 
 def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
     }
 
 
-def _card(card: Card, steps: list[Step], coloring: Coloring) -> dict[str, Any]:
+def _card(card: Card, steps: list[Chapter], coloring: Coloring) -> dict[str, Any]:
     return {
         "key": card.item.key,
         "kind": "section" if card.item.kind == "section" else card.kind,
@@ -112,7 +112,7 @@ def _card(card: Card, steps: list[Step], coloring: Coloring) -> dict[str, Any]:
     }
 
 
-def _looks(card: Card, steps: list[Step], coloring: Coloring) -> list[dict[str, Any]]:
+def _looks(card: Card, steps: list[Chapter], coloring: Coloring) -> list[dict[str, Any]]:
     """For each step, a state for the fill and the same in words. A folded card has shares too."""
     dtypes = Counter(node.dtype for node in card.nodes)
     if card.kind == "folded":

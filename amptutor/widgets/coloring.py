@@ -11,15 +11,14 @@ import anywidget
 import traitlets
 
 from amptutor.amp.policy import Policy
-from amptutor.analysis.plan import Plan
-from amptutor.core.errors import GraphError
-from amptutor.nn.graph import Graph
+from amptutor.observe.plan import Plan
+from amptutor.observe.sources import source_of
+from amptutor.support.errors import GraphError
 from amptutor.viz.drawing import Drawing
 from amptutor.viz.engine import GraphvizMissing
 from amptutor.viz.story import film
 from amptutor.widgets.base import StaticPicture, script, stylesheet
 from amptutor.widgets.exploration import Exploration
-from amptutor.widgets.what_if import with_train_step
 
 
 class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
@@ -36,13 +35,13 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
     _film_text = traitlets.Unicode().tag(sync=True)
     _panels = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, graph: Graph, /, *inputs: Any, **keyword_inputs: Any) -> None:
-        if not isinstance(graph, Graph):
-            raise TypeError(
-                f"ColoringExplorer takes an nn.Graph first, but got {type(graph).__name__}. "
-                "For a model, make one with nn.TrainGraph(model, loss_fn, optimizer, amp=...)."
-            )
-        exploration = Exploration.start(graph.explain(*inputs, **keyword_inputs)._compilation)
+    def __init__(self, graph: object, /, *inputs: Any, **keyword_inputs: Any) -> None:
+        source = source_of(
+            graph,
+            "ColoringExplorer takes an nn.Graph first, but got {}. "
+            "For a model, make one with nn.TrainGraph(model, loss_fn, optimizer, amp=...).",
+        )
+        exploration = Exploration.start(source.observe((inputs, keyword_inputs)))
         super().__init__()
         self._exploration, self._answers = exploration, 0
         self._film: dict[str, Any] = {"steps": []}
@@ -56,15 +55,12 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
     @property
     def plan(self) -> Plan:
         """The plan with the changes tried so far."""
-        compilation = self._exploration.compilation
-        return Plan(
-            with_train_step(compilation) if compilation.setup.optimizations else compilation
-        )
+        return Plan(self._exploration.step.whole())
 
     @property
     def policy(self) -> Policy:
         """The policy with the changes tried so far, for `enable_amp`. Markers are not in it."""
-        return self._exploration.compilation.setup.policy
+        return self._exploration.changes.policy(self._exploration.base)
 
     @property
     def code(self) -> str:
@@ -77,7 +73,7 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
             try:
                 after: Exploration = getattr(before, action)(**arguments)
                 if after.scene is not before.scene:
-                    self._show(film(after.scene, after.compilation.coloring))
+                    self._show(film(after.scene, after.step.coloring))
             except (GraphError, ValueError) as error:
                 self._answer(problem=str(error))
             else:
@@ -96,7 +92,7 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
 
     def _picture(self) -> bytes | None:
         try:
-            drawing = Drawing(self._exploration.compilation)
+            drawing = Drawing(self._exploration.step)
             self._picture_width = drawing.size[0]
             return drawing.png()
         except GraphvizMissing:

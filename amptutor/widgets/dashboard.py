@@ -15,9 +15,9 @@ import numpy as np
 import traitlets
 from numpy.typing import NDArray
 
-from amptutor.core.checks import check_number
-from amptutor.nn import Graph
-from amptutor.runtime.events import StepEvent
+from amptutor.observe.events import StepEvent
+from amptutor.observe.sources import StepSource, source_of
+from amptutor.support.checks import check_number
 from amptutor.viz import series
 from amptutor.viz.curves import plot_outlines
 from amptutor.viz.figures import display_width, to_png
@@ -46,20 +46,19 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
     ).tag(sync=True)
     _frame = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, *graphs: Graph, names: Sequence[str] | None = None) -> None:
+    def __init__(self, *graphs: object, names: Sequence[str] | None = None) -> None:
         self._stop_following: list[Callable[[], None]] = []
         self.comm = None  # A widget whose arguments are refused is still closed when collected.
-        _check_graphs(graphs)
-        self._graphs = graphs
-        self._histories = [History(name) for name in _names(graphs, names)]
+        self._sources = _sources(graphs)
+        self._histories = [History(name) for name in _names(self._sources, names)]
         self._trainer: Trainer | None = None
         self._outcome = "following"
         self._frames = FrameBudget()
         self._picture_is_stale = False
         super().__init__(_frame=self._make_frame())
         self.on_msg(self._on_message)
-        for graph, history in zip(graphs, self._histories, strict=True):
-            handle = graph.register_step_hook(partial(self._on_step, history))
+        for source, history in zip(self._sources, self._histories, strict=True):
+            handle = source.register_step_hook(partial(self._on_step, history))
             self._stop_following.append(handle.remove)
         self._stop_following.append(after_each_cell(self._complete))
 
@@ -87,7 +86,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         if steps_per_second is not None:
             check_number("steps_per_second", steps_per_second, above=0)
         self._trainer = trainer = Trainer(
-            self._graphs,
+            [source.trainable() for source in self._sources],
             self._histories,
             batches,
             paused=paused and why_clicks_cannot_arrive() is None,  # Or nobody could resume it.
@@ -129,8 +128,8 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
             self._send_frame()
 
     def _flush(self) -> None:
-        for graph in self._graphs:
-            graph.flush()
+        for source in self._sources:
+            source.flush()
 
     def _complete(self) -> None:
         """Show the steps since the last frame, and those that a GPU has yet to report."""
@@ -163,7 +162,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         return [series.outline(history.curve()) for history in self._histories]
 
     def _devices(self) -> str:
-        return " and ".join(dict.fromkeys(str(graph.device) for graph in self._graphs))
+        return " and ".join(dict.fromkeys(source.device for source in self._sources))
 
     def _picture(self) -> bytes | None:
         outlines = self._outlines()
@@ -191,27 +190,24 @@ def _encode(outline: series.Outline, color: str) -> dict[str, Any]:
     }
 
 
-def _check_graphs(graphs: Sequence[object]) -> None:
+def _sources(graphs: Sequence[object]) -> list[StepSource]:
     if not graphs:
         raise TypeError("TrainingDashboard needs a graph to follow: TrainingDashboard(graph).")
-    for graph in graphs:
-        if not isinstance(graph, Graph):
-            raise TypeError(
-                f"TrainingDashboard follows nn.Graph objects, got {type(graph).__name__}. "
-                "Pass each training graph as an argument: TrainingDashboard(first, second)."
-            )
-        if not graph.training:
-            raise ValueError(
-                f"{type(graph).__name__} has no optimizer, so it takes no steps to show. "
-                "Call add_optimizer first."
-            )
+    refusal = (
+        "TrainingDashboard follows nn.Graph objects, got {}. "
+        "Pass each training graph as an argument: TrainingDashboard(first, second)."
+    )
+    sources = [source_of(graph, refusal) for graph in graphs]
+    for source in sources:
+        source.check_trains()
     if len(set(map(id, graphs))) < len(graphs):
         raise ValueError("The same graph was given twice. Make a graph and a model for each curve.")
+    return sources
 
 
-def _names(graphs: Sequence[Graph], names: Sequence[str] | None) -> list[str]:
+def _names(graphs: Sequence[StepSource], names: Sequence[str] | None) -> list[str]:
     if names is None:
-        names = [_precision(graph) for graph in graphs]
+        names = [graph.precision for graph in graphs]
     elif isinstance(names, str) or len(names) != len(graphs):
         raise ValueError(f"names must be a list of {len(graphs)}, one per graph; got {names!r}.")
     repeated = Counter(names)
@@ -219,11 +215,3 @@ def _names(graphs: Sequence[Graph], names: Sequence[str] | None) -> list[str]:
         f"{name} (graph {number})" if repeated[name] > 1 else str(name)
         for number, name in enumerate(names, start=1)
     ]
-
-
-def _precision(graph: Graph) -> str:
-    dtype = graph.config.amp_dtype
-    name = "float32" if dtype is None else dtype.name
-    if graph.grad_scaler is not None and graph.grad_scaler.is_enabled():
-        return f"{name}, scaled"
-    return f"{name}, unscaled" if name == "float16" else name

@@ -10,16 +10,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from amptutor.amp.coloring import colored_inputs
 from amptutor.amp.policy import Policy, class_of
 from amptutor.amp.presets import PRESETS
-from amptutor.analysis.plan import Plan
-from amptutor.compiler.pipeline import Compilation
+from amptutor.ir.decisions import colored_inputs
+from amptutor.observe.steps import ObservedStep
 from amptutor.viz.details import describe
 from amptutor.viz.hierarchy import Group, Hierarchy, Unit, ancestors, walk
 from amptutor.viz.labels import CLASS_MEANINGS, PER_OP_MEANINGS
 from amptutor.viz.scene import Card, Scene, counted, opened_around, opened_to
-from amptutor.widgets.what_if import RESULT, WhatIf, with_train_step
+from amptutor.widgets.what_if import RESULT, WhatIf
 
 _MOST_CARDS = 1200  # A layout of more would keep the learner waiting.
 
@@ -29,16 +28,16 @@ def _family(key: str) -> str:
     return re.sub(r"^gradient:|@\d+", "", key)
 
 
-def _counts(compilation: Compilation) -> tuple[int, int, int]:
-    nodes = compilation.stages["colored"].nodes
+def _counts(step: ObservedStep) -> tuple[int, int, int]:
+    nodes = step.stages["colored"].nodes
     ops = [node for node in nodes if node.is_user_op]
     return len(ops), sum(op.dtype.is_half for op in ops), sum(n.is_inserted_cast for n in nodes)
 
 
 @dataclass(frozen=True)
 class Exploration:
-    base: Compilation  # The graph as it is.
-    plan: Plan  # As it would be.
+    base: ObservedStep  # The graph as it is.
+    step: ObservedStep  # As it would be.
     hierarchy: Hierarchy
     scene: Scene
     opened: frozenset[str]
@@ -48,15 +47,11 @@ class Exploration:
     query: str = ""
 
     @staticmethod
-    def start(base: Compilation) -> Exploration:
+    def start(base: ObservedStep) -> Exploration:
         hierarchy = Hierarchy(base.stages["colored"])
         opened = opened_to(hierarchy, None)
         scene = Scene(hierarchy, base.coloring, opened)
-        return Exploration(base, Plan(base), hierarchy, scene, frozenset(map(_family, opened)))
-
-    @property
-    def compilation(self) -> Compilation:
-        return self.plan._compilation
+        return Exploration(base, base, hierarchy, scene, frozenset(map(_family, opened)))
 
     # Looking.
 
@@ -112,7 +107,7 @@ class Exploration:
         return self._opening(frozenset())
 
     def show(self, whole_step: bool) -> Exploration:
-        return replace(self, whole_step=whole_step)._showing(self.compilation)
+        return replace(self, whole_step=whole_step)._showing(self.step)
 
     # Trying.
 
@@ -123,7 +118,7 @@ class Exploration:
         others = replace(
             self.changes, classes={k: v for k, v in self.changes.classes.items() if k != op}
         )
-        nodes = self.compilation.stages["pruned"].nodes
+        nodes = self.step.uncast.nodes
         definition = next(node.definition for node in nodes if node.op == op and node.definition)
         is_change = class_of(others.policy(self.base), definition) != op_class
         return self._trying(classes={**others.classes, **({op: op_class} if is_change else {})})
@@ -145,16 +140,16 @@ class Exploration:
         what_if = replace(self.changes, **changes)
         return replace(self, changes=what_if)._showing(what_if.apply(self.base))
 
-    def _showing(self, compilation: Compilation) -> Exploration:
-        compilation = with_train_step(compilation) if self.whole_step else compilation
-        hierarchy = Hierarchy(compilation.stages["train_step" if self.whole_step else "colored"])
-        return replace(self, plan=Plan(compilation), hierarchy=hierarchy)._opening(self.opened)
+    def _showing(self, step: ObservedStep) -> Exploration:
+        step = step.whole() if self.whole_step else step
+        hierarchy = Hierarchy(step.stages["train_step" if self.whole_step else "colored"])
+        return replace(self, step=step, hierarchy=hierarchy)._opening(self.opened)
 
     def _opening(self, opened: frozenset[str]) -> Exploration:
         if self.scene.hierarchy is self.hierarchy and opened == self.opened:
             return self
         keys = {key for key in self.hierarchy.groups if _family(key) in opened}
-        scene = Scene(self.hierarchy, self.compilation.coloring, keys)
+        scene = Scene(self.hierarchy, self.step.coloring, keys)
         if len(scene.cards) > _MOST_CARDS:
             raise ValueError(
                 f"That would show {len(scene.cards):,} boxes, and at most {_MOST_CARDS:,} can be "
@@ -175,7 +170,7 @@ class Exploration:
     @cached_property
     def matches(self) -> list[Unit]:
         """The units whose name, op type, class or dtype has each word of the query in it."""
-        words, decisions = self.query.casefold().split(), self.compilation.coloring.decisions
+        words, decisions = self.query.casefold().split(), self.step.coloring.decisions
 
         def text(unit: Unit) -> str:
             classes = [
@@ -199,26 +194,24 @@ class Exploration:
 
     def panels(self) -> dict[str, Any]:
         """All that coloring.js shows beside the graph."""
-        coloring, setup = self.compilation.coloring, self.base.setup
-        (ops, half, casts), (_, half_before, casts_before) = map(
-            _counts, (self.compilation, self.base)
-        )
-        own = next((name for name in PRESETS if Policy.preset(name) == setup.policy), "custom")
+        coloring, base = self.step.coloring, self.base
+        (ops, half, casts), (_, half_before, casts_before) = map(_counts, (self.step, self.base))
+        own = next((name for name in PRESETS if Policy.preset(name) == base.policy), "custom")
         details = self._details(self.card) if self.card else None
         keys = [unit.key for unit in self.matches]
         found = counted(len(keys), "hit") if self.query.strip() else ""
         return {
-            "canTrain": "train_step" in self.base.stages,
+            "canTrain": base.trains,
             "wholeStep": self.whole_step,
             "halfName": str(coloring.dtype or "half"),
             "ops": ops,
             "half": [half, half - half_before],
             "casts": [casts, casts - casts_before],
-            "ownPolicy": own if setup.amp_dtype else "AMP off",
-            "presets": list(PRESETS),
+            "ownPolicy": own if base.coloring.dtype else "AMP off",
+            "presets": list(PRESETS) if base.policy else [],
             "preset": self.changes.preset or "",
             "classes": PER_OP_MEANINGS if coloring.algorithm == "per_op" else CLASS_MEANINGS,
-            "warnings": self.plan.warnings,
+            "warnings": self.step.warnings,
             "code": self.changes.code(self.base),
             "selected": self.card.item.key if self.card else None,
             "details": details,
@@ -235,25 +228,27 @@ class Exploration:
         return list(dict.fromkeys(card.item.key for card in cards if card))
 
     def _details(self, card: Card) -> dict[str, Any]:
-        details = describe(card, self.hierarchy, self.compilation)
+        details = describe(card, self.hierarchy, self.step)
         around, name = self._around_selection, details["op"]
         details["canUnfold"] = card.kind == "folded"
         if around is not None:
             details |= {"around": around.label, "aroundKey": around.key}
+        if self.step.policy is None:
+            return details
         entry = card.item.label if card.item.kind == "module" else name
-        _, added = self.changes.marked(self.base.stages["pruned"])
+        _, added = self.changes.marked(self.base.uncast)
         if name in added:
             return details | {"addedMarker": added[name]}
         if entry is not None:
             details["keep"] = {"entry": entry, "on": entry in self.changes.kept}
         if name is not None:
-            program = self.base.stages["pruned"]
+            program = self.base.uncast
             node = program.by_name[name]
             assert node.definition is not None
             floats = colored_inputs(node, program)
             places = [(RESULT, "its result")] if node.dtype.is_floating_point else []
             for place, (role, value) in enumerate(zip(node.roles, node.inputs, strict=True)):
                 places += [(place, f"its input {role}")] if value in floats else []
-            op_class = class_of(self.compilation.setup.policy, node.definition)
+            op_class = class_of(self.step.policy, node.definition)
             details |= {"opType": node.op, "opClass": op_class, "places": places}
         return details

@@ -7,7 +7,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from amptutor.analysis.floats import Float, parse_number, roundings
+from amptutor.formats.floats import Float, parse_number, roundings
 from amptutor.viz import floats as view
 from amptutor.viz.figures import display_width, to_png
 from amptutor.widgets.base import StaticPicture, script, stylesheet

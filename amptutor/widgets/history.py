@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from amptutor.runtime.events import StepEvent
+from amptutor.observe.events import StepEvent
 from amptutor.viz.series import FIELDS, Curve
 
 _row_of = operator.attrgetter(*FIELDS)

@@ -11,16 +11,15 @@ import anywidget
 import numpy as np
 import traitlets
 
-from amptutor.analysis.magnitudes import LOWEST
-from amptutor.analysis.ranges import ACTIVATIONS, Layer, Values, measure_ranges
-from amptutor.core.checks import check_number
-from amptutor.core.dtypes import DType, bfloat16, check_half, float16
-from amptutor.nn import Graph
+from amptutor.formats.dtypes import HALVES, DType, check_half
+from amptutor.observe.measurements import LOWEST
+from amptutor.observe.ranges import ACTIVATIONS, Layer, Values
+from amptutor.observe.sources import source_of
+from amptutor.support.checks import check_number
 from amptutor.viz import ranges as view
 from amptutor.viz.figures import display_width, to_png
 from amptutor.widgets.base import StaticPicture, script, stylesheet
 
-_FORMATS = (float16, bfloat16)
 _HIGHEST_EXPONENT = 40
 
 
@@ -39,12 +38,17 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
 
     _table = traitlets.Dict().tag(sync=True)
     _exponent = traitlets.Int().tag(sync=True)
-    _format = traitlets.Enum([dtype.name for dtype in _FORMATS]).tag(sync=True)
+    _format = traitlets.Enum([dtype.name for dtype in HALVES]).tag(sync=True)
     _only_losses = traitlets.Bool(False).tag(sync=True)
 
-    def __init__(self, graph: Graph, *inputs: Any, **keyword_inputs: Any) -> None:
+    def __init__(self, graph: object, *inputs: Any, **keyword_inputs: Any) -> None:
         self.comm = None  # A widget whose arguments are refused is still closed when collected.
-        self._ranges = measure_ranges(graph, *inputs, **keyword_inputs)
+        source = source_of(
+            graph,
+            "Expected an nn.Graph, but got {}. Wrap a model in "
+            "nn.TrainGraph(model, loss_fn, optimizer), and pass that with a batch.",
+        )
+        self._ranges = source.ranges((inputs, keyword_inputs))
         own = round(math.log2(self._ranges.loss_scale))
         self._exponents = range(min(own, 0), max(own, _HIGHEST_EXPONENT) + 1)
         super().__init__(_table=self._make_table(), _exponent=own, _format=self._ranges.dtype.name)
@@ -101,7 +105,7 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
                     "ticks": view.ticks(dtype),
                     "verdicts": [view.verdict(ranges, dtype, k) for k in self._exponents],
                 }
-                for dtype in _FORMATS
+                for dtype in HALVES
             },
         }
 
@@ -118,7 +122,7 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
             "isScaled": is_scaled,
             "lost": {
                 dtype.name: [view.lost_shares(values, dtype, k) for k in exponents]
-                for dtype in _FORMATS
+                for dtype in HALVES
             },
         }
 

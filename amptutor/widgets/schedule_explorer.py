@@ -6,7 +6,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from amptutor.analysis.schedules import (
+from amptutor.optim.schedule_curves import (
     INNER_SCHEDULERS,
     ScheduleCurves,
     ScheduleSettings,
@@ -26,7 +26,7 @@ class ScheduleExplorer(StaticPicture, anywidget.AnyWidget):
     - `inner` is a scheduler's name or "none". `inner_steps` is its length, step size or first
       milestone, and `gamma` its factor, where it has them.
     - `skips` is the number of calls at the start that the scaler skips.
-    - `lr` is the base rate, and `steps` the length of the axis.
+    - `lr` is the base learning rate, and `steps` the length of the axis.
     """
 
     _esm = script("dom.js", "axes.js", "chart.js", "controls.js", "schedules.js")

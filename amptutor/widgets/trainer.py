@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from amptutor.nn import Graph
+from amptutor.observe.sources import Trainable
 from amptutor.viz.notebook import notebook_shell
 from amptutor.widgets.history import History
 
@@ -22,7 +22,7 @@ _NO_MORE = object()
 
 
 def why_clicks_cannot_arrive() -> str | None:
-    """None if buttons will work while a cell awaits; otherwise the reason, with the cure."""
+    """None if buttons will work while a cell awaits; otherwise the reason, with the fix."""
     kernel = sys.modules.get("ipykernel")
     if notebook_shell() is None or kernel is None or kernel.version_info >= (7, 4):
         return None
@@ -37,7 +37,7 @@ class Trainer:
 
     def __init__(
         self,
-        graphs: Sequence[Graph],
+        graphs: Sequence[Trainable],
         histories: Sequence[History],
         batches: Iterable[Any],
         *,

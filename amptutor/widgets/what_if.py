@@ -1,6 +1,6 @@
 """Changes that a learner tries in the explorer: their effect, and the code that makes them real.
 
-The traced program is colored again, by the compiler's own passes. The graph is never touched.
+The step's source colors it again. The graph is never touched.
 """
 
 import ast
@@ -10,12 +10,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from amptutor.amp.casts import insert_casts, remove_markers
-from amptutor.amp.coloring import color
 from amptutor.amp.policy import Policy
-from amptutor.compiler.pipeline import Compilation, training_passes
-from amptutor.core.dtypes import DType, float16
-from amptutor.core.program import Node, Program
+from amptutor.formats.dtypes import DType, float16
+from amptutor.ir.program import Node, Program
+from amptutor.observe.steps import ObservedStep
 from amptutor.ops import casts
 from amptutor.viz.details import place_of
 from amptutor.viz.scene import counted, printable
@@ -34,30 +32,21 @@ class WhatIf:
     def __bool__(self) -> bool:
         return bool(self.preset or self.classes or self.kept or self.markers)
 
-    def policy(self, base: Compilation) -> Policy:
-        policy = Policy.preset(self.preset) if self.preset else base.setup.policy
+    def policy(self, base: ObservedStep) -> Policy:
+        policy = Policy.preset(self.preset) if self.preset else base.policy or Policy()
         for op, op_class in self.classes.items():
             policy = policy.with_class(op, op_class)
         entries = [*policy.keep_fp32, *map(glob.escape, self.kept)]
         return policy.replace(keep_fp32=entries) if self.kept else policy
 
-    def dtype(self, base: Compilation) -> DType:
+    def dtype(self, base: ObservedStep) -> DType:
         """Any change turns AMP on, or it could show nothing."""
-        return base.setup.amp_dtype or float16
+        return base.coloring.dtype or float16
 
-    def apply(self, base: Compilation) -> Compilation:
-        """The compilation up to the stage "cast"; `with_train_step` adds the rest."""
+    def apply(self, base: ObservedStep) -> ObservedStep:
         if not self:
             return base
-        setup = replace(base.setup, policy=self.policy(base), amp_dtype=self.dtype(base))
-        pruned, _ = self.marked(base.stages["pruned"])
-        coloring = color(pruned, setup.policy, setup.amp_dtype)
-        colored = insert_casts(pruned, coloring)
-        stages = {"traced": base.stages["traced"], "pruned": pruned, "colored": colored}
-        stages["cast"] = remove_markers(colored)
-        return replace(
-            base, setup=setup, stages=stages, coloring=coloring, warnings=coloring.warnings
-        )
+        return base.recolored(self.policy(base), self.dtype(base), self.marked(base.uncast)[0])
 
     def marked(self, program: Program) -> tuple[Program, dict[str, tuple[str, int]]]:
         """The program with the markers in it, and the place of each by its name."""
@@ -103,7 +92,7 @@ class WhatIf:
                 results[node.name] = mark(node, RESULT, node)
         return program.with_nodes(nodes.values()), places
 
-    def code(self, base: Compilation) -> str:
+    def code(self, base: ObservedStep) -> str:
         """Python that has the same effect. Empty if nothing has changed."""
         parts = [self._marker_code(base, *place) for place in self.markers]
         start = f"flow.amp.Policy.preset({self.preset!r})" if self.preset else "graph.config.policy"
@@ -114,12 +103,12 @@ class WhatIf:
             entries = ", ".join(repr(glob.escape(name)) for name in self.kept)
             lines.append(f"policy = policy.replace(keep_fp32=[*policy.keep_fp32, {entries}])")
         lines.append(f"graph.config.enable_amp(True, dtype=flow.{self.dtype(base)}, policy=policy)")
-        if replace(self, markers={}) or (self and base.setup.amp_dtype is None):
+        if replace(self, markers={}) or (self and base.coloring.dtype is None):
             parts.append("\n".join(lines))
         return "\n\n".join(parts)
 
-    def _marker_code(self, base: Compilation, name: str, place: int) -> str:
-        program = base.stages["pruned"]
+    def _marker_code(self, base: ObservedStep, name: str, place: int) -> str:
+        program = base.uncast
         node, function = program.by_name[name], f"flow.amp.{self.markers[name, place]}_identity"
         assert node.source is not None
         where, line = place_of(node.source), printable(node.source.code)
@@ -131,8 +120,8 @@ class WhatIf:
             return f"# In {where}, replace\n#     {line}\n# with\n{rewritten}"
         what = "the result" if place == RESULT else f"the input {node.roles[place]!r}"
         quoted = f"\n#     {line}" if line else ""
-        twins = [program.by_name[other] for other in on_line]
-        if others := len({n.module for n in twins if n.op == node.op} - {node.module}):
+        neighbors = [program.by_name[other] for other in on_line]
+        if others := len({n.module for n in neighbors if n.op == node.op} - {node.module}):
             quoted += f"\n# (which also runs this op in {counted(others, 'other module')})"
         return (
             f"# In {where}{quoted}\n# pass {what} of {printable(name)} through the marker:\n"
@@ -148,16 +137,3 @@ def _is_whole(expression: str) -> bool:
         )
     except SyntaxError:
         return False
-
-
-def with_train_step(compilation: Compilation) -> Compilation:
-    if "train_step" in compilation.stages:
-        return compilation
-    # These passes bind more tensors, and the graph may be running on the original bindings.
-    setup, bindings = compilation.setup, compilation.bindings
-    bindings = replace(bindings, known=dict(bindings.known), tensors=dict(bindings.tensors))
-    program = compilation.stages["cast"]
-    for _, run_pass in training_passes(setup):
-        program = run_pass(program, setup, bindings)
-    stages = compilation.stages | {"train_step": program}
-    return replace(compilation, stages=stages, bindings=bindings)

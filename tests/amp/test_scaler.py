@@ -56,7 +56,7 @@ def test_ten_overflows_in_a_row_at_the_floor_warn_once(mode, device):
         for gradient in [math.inf] * 11 + [1.0] + [math.inf] * 9:  # Two are above the floor.
             step(gradient)
     assert scaler.get_scale() == 2
-    with pytest.warns(UserWarning, match="cannot cure") as caught:
+    with pytest.warns(UserWarning, match="cannot fix") as caught:
         for _ in range(12):
             step(math.inf)
     assert [warning.filename for warning in caught] == [__file__]

@@ -7,7 +7,7 @@ import torch
 import amptutor as flow
 from amptutor.bench import race
 from amptutor.bench.pytorch import copy_model
-from amptutor.bench.worker import Entry, FirstStep
+from amptutor.bench.worker import Contestant, FirstStep
 from amptutor.bench.workloads import WORKLOADS
 from amptutor.cli import main
 from tests.distributed.jobs import needs_mpi
@@ -24,14 +24,14 @@ def test_pytorch_runs_the_same_model(name):
 
 @pytest.mark.parametrize("loss", [2.4, float("nan")])
 def test_a_different_loss_stops_the_race(loss):
-    entries = [Entry("PyTorch", "float32"), Entry("amptutor", "float16")]
+    entries = [Contestant("PyTorch", "float32"), Contestant("amptutor", "float16")]
     race.check_agreement(entries, [FirstStep(0, 2.3, ""), FirstStep(0, 2.301, "")], device="cpu")
     with pytest.raises(race.BenchmarkError, match="amptutor float16 computes"):
         race.check_agreement(entries, [FirstStep(0, 2.3, ""), FirstStep(0, loss, "")], device="cpu")
 
 
 def test_only_on_a_gpu_may_pytorchs_float32_be_as_coarse_as_tf32():
-    entries = [Entry("PyTorch", "float32"), Entry("amptutor", "float32")]
+    entries = [Contestant("PyTorch", "float32"), Contestant("amptutor", "float32")]
     near, far = ([FirstStep(0, 2.3, ""), FirstStep(0, loss, "")] for loss in (2.32, 2.4))
     race.check_agreement(entries, near, device="cuda")
     for firsts, device in ((near, "cpu"), (far, "cuda")):

@@ -204,7 +204,7 @@ class Lab:
         route.abort()
 
     def _note_error(self, error):
-        # Widgets' scripts are loaded from blobs; JupyterLab's own errors are not ours to mend.
+        # Widgets' scripts are loaded from blobs; JupyterLab's own errors are not ours to fix.
         if "blob:" in (error.stack or ""):
             self.problems.append(error.stack)
 

@@ -7,14 +7,22 @@ import pytest
 
 import amptutor as flow
 from amptutor import nn
-from amptutor.backends import CPU
-from amptutor.compiler.binding import bound_arrays
-from amptutor.compiler.fusion import lower_and_fuse
-from amptutor.core.formulas import unfused
-from amptutor.core.lowering import lower_program
-from amptutor.core.memory import plan_memory
-from amptutor.core.primitives import Batch, Finished, Map, read, written
-from tests.engine import HALVES, FunctionGraph, batch, bits, classifier, minimizing, weights
+from amptutor.backends import CPU, runner_for
+from amptutor.ir.lowering import lower_program
+from amptutor.kernels.formulas import unfused
+from amptutor.kernels.memory import plan_memory
+from amptutor.kernels.primitives import FusedEpilogue, KernelGroup, Map, read, written
+from amptutor.runtime.members import bound_arrays
+from tests.engine import (
+    HALVES,
+    FunctionGraph,
+    batch,
+    bits,
+    classifier,
+    launch_plan_of,
+    minimizing,
+    weights,
+)
 
 # Each takes two tensors of shape (6, 4), and keeps that shape.
 OPS = {
@@ -64,29 +72,31 @@ def random_graph(seed):
     return minimizing(loss, model, optimizer, scaler=scaler, amp=half, policy=policy), x
 
 
-def run(backend, schedule, compilation, *inputs, calls=4):
+def run(backend, launch_plan, graph, compilation, *inputs, calls=4):
     """Every output, report and piece of state. All NaNs count as one."""
-    state = [array.copy() for array in bound_arrays(compilation.program, compilation.bindings)]
-    executable, reports = backend.load(schedule, state), deque()
+    tensors = graph._members().bound_tensors(compilation.bindings)
+    arrays = bound_arrays(compilation.program.nodes, tensors, compilation.bindings)
+    state = [array.copy() for array in arrays]
+    executable, reports = backend.load(launch_plan, state), deque()
     outputs = [out for _ in range(calls) for out in executable.launch(inputs, reports, None)]
     arrays = [*outputs, *(report.read() for _, report in reports), *state]
     return bits([np.where(array != array, np.nan, array) for array in arrays])
 
 
 def assert_fusion_is_exact(backend, graph, *inputs):
-    compilation = graph.explain(*inputs)._compilation
-    plain = lower_program(compilation.program)
-    expected = run(backend, plain, compilation, *inputs)
+    compilation = graph.explain(*inputs)._step.compilation
+    plain = lower_program(compilation.program)[0]
+    expected = run(backend, plain, graph, compilation, *inputs)
     for in_place in (False, True):
-        fused = lower_and_fuse(compilation.program, in_place=in_place)
+        fused = launch_plan_of(compilation, in_place=in_place)
         assert len(fused.kernels) < len(plain.kernels) / 2
-        assert run(backend, fused, compilation, *inputs) == expected
+        assert run(backend, fused, graph, compilation, *inputs) == expected
         assert_batches_are_independent(fused)
 
 
-def assert_batches_are_independent(schedule):
-    for kernel in schedule.kernels:
-        members = kernel.members if isinstance(kernel, Batch) else ()
+def assert_batches_are_independent(launch_plan):
+    for kernel in launch_plan.kernels:
+        members = kernel.members if isinstance(kernel, KernelGroup) else ()
         for member in members:
             others = {b for m in members if m is not member for b in (*read(m), *written(m))}
             assert others.isdisjoint(written(member))
@@ -112,7 +122,7 @@ def test_those_graphs_both_skip_and_update():
 @pytest.mark.parametrize("seed", [1, 5])
 def test_so_do_numba_kernels(seed):
     flow.config.cpu_kernels = "numba"
-    assert_fusion_is_exact(CPU.for_workload(0), *random_graph(seed))
+    assert_fusion_is_exact(runner_for(CPU, 0), *random_graph(seed))
 
 
 @pytest.mark.parametrize("model", ["SmallCNN", "MaxoutNet", "SmallTransformer"])
@@ -133,7 +143,7 @@ def test_an_overflow_inside_a_fused_chain_still_happens():
 
 
 def schedule_of(graph):
-    return graph._parts.executor.latest.schedule
+    return graph._parts.executor.latest.launch_plan
 
 
 def kernels_of(graph):
@@ -147,7 +157,7 @@ def test_a_contraction_takes_in_bias_residual_relu_and_cast():
     )
     x, _ = batch()
     result = graph(x)
-    (finished,) = (k for k in schedule_of(graph).kernels if isinstance(k, Finished))
+    (finished,) = (k for k in schedule_of(graph).kernels if isinstance(k, FusedEpilogue))
     assert finished.relu and finished.addend and finished.contraction.bias
     assert finished.contraction.target is schedule_of(graph).outputs[0]
     half = flow.tensor(x).half()
@@ -178,10 +188,10 @@ def test_each_switch_turns_its_fusion_off_and_on(switch):
 
 
 def test_all_updates_are_one_launch_in_place():
-    compilation = classifier(scaler=flow.amp.GradScaler()).explain(*batch())._compilation
-    schedule = lower_and_fuse(compilation.program, in_place=True)
-    arrays = {buffer for buffer in schedule.state if buffer.size > 1}
-    launches = [k for k in schedule.kernels if not arrays.isdisjoint(written(k))]
+    compilation = classifier(scaler=flow.amp.GradScaler()).explain(*batch())._step.compilation
+    launch_plan = launch_plan_of(compilation, in_place=True)
+    arrays = {buffer for buffer in launch_plan.state if buffer.size > 1}
+    launches = [k for k in launch_plan.kernels if not arrays.isdisjoint(written(k))]
     assert len(launches) == 1
     # The velocity of the gradient that can take an injected inf is computed early, and copied.
     assert len(arrays - set(written(launches[0]))) <= 1
@@ -192,8 +202,10 @@ def test_unscaled_gradients_and_new_velocities_never_pass_through_memory():
     sgd = flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     scaler, loss_fn = flow.amp.GradScaler(), nn.functional.cross_entropy
     graph = nn.TrainGraph(model, loss_fn, sgd, amp=flow.float16, scaler=scaler)
-    program = graph.explain(np.ones((2, 256)), np.ones(2, int))._compilation.program
-    temporaries = plan_memory(lower_and_fuse(program, in_place=True), lambda d: d.itemsize).offsets
+    compilation = graph.explain(np.ones((2, 256)), np.ones(2, int))._step.compilation
+    temporaries = plan_memory(
+        launch_plan_of(compilation, in_place=True), lambda d: d.itemsize
+    ).offsets
     # The weight's half copy, and its half gradient.
     assert [buffer.dtype for buffer in temporaries if buffer.size == 256**2] == [flow.float16] * 2
 
@@ -223,8 +235,8 @@ def test_dead_buffers_are_reused():
             x = x @ x
         return x
 
-    schedule = lower_and_fuse(FunctionGraph(build).explain(np.eye(64))._compilation.program)
-    assert plan_memory(schedule, lambda dtype: dtype.itemsize).size < 3 * 64 * 64 * 4
+    launch_plan = launch_plan_of(FunctionGraph(build).explain(np.eye(64))._step.compilation)
+    assert plan_memory(launch_plan, lambda dtype: dtype.itemsize).size < 3 * 64 * 64 * 4
 
 
 def test_hooks_and_views_still_show_each_op():

@@ -9,7 +9,7 @@
 **From a test**::
 
     device = cuda_on_cpu.install(arch="sm_80")  # Before CuPy is imported; one arch a process.
-    device = cuda_on_cpu.installed_device()  # None if this process is not on the stand-in.
+    device = cuda_on_cpu.installed_device()  # None if this process is not on the emulated GPU.
     with device.counting() as counts:  # See Counts, in device.py.
         step()
     assert (counts.graph_launches, counts.allocations, counts.synchronizations) == (1, 0, 0)
@@ -18,7 +18,7 @@
     child = cuda_on_cpu.run("-c", code, arch="sm_75", sanitize=True)  # A CompletedProcess.
 
 Queued work runs only when the host waits for it, so a missing wait reads stale data. A kernel's
-fault is a `KernelError` at that wait. Child processes, pytest-xdist's too, are not on the stand-in.
+fault is a `KernelError` at that wait. Child processes, pytest-xdist's too, have no GPU.
 Under `--sanitize` CuPy's pools are off, so every array is a driver allocation of its exact size,
 and running out of memory raises `CUDARuntimeError` instead of `OutOfMemoryError`.
 
@@ -51,10 +51,10 @@ Builds are cached in `$CUDA_ON_CPU_CACHE`, by default ~/.cache/cuda_on_cpu. `ins
 
 from .compiler import BuildError
 from .device import Counts, Device, Settings
+from .emulated_gpu import install, installed_device
 from .emulator import KernelError, Module
 from .nvrtc import ARCHITECTURES, Compiled, compile_with_nvrtc
 from .processes import is_sanitized, run
-from .stand_in import install, installed_device
 
 __all__ = [
     "ARCHITECTURES",

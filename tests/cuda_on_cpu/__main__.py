@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from . import processes
+from .emulated_gpu import install
 from .emulator import capability_of
-from .stand_in import install
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

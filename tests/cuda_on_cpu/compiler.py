@@ -58,7 +58,7 @@ def run_compiler(*arguments: object, source: str = "") -> str:
 
 
 def package_directories(name: str) -> list[Path]:
-    """Where a package is installed. Importing CuPy to ask would come before the stand-in."""
+    """Where a package is installed. Importing CuPy to ask would come before the emulated GPU."""
     spec = importlib.util.find_spec(name)
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 

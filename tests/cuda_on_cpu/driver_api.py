@@ -41,7 +41,7 @@ class DriverApi:
         try:
             source, options = json.loads(attachment.rstrip(b"\0") if marker else b"")
         except ValueError:
-            detail = "the emulator loads only whole cubins that CuPy compiled on the stand-in"
+            detail = "the emulator loads only whole cubins that CuPy compiled on the emulated GPU"
             raise driver_error(Status.INVALID_IMAGE, detail=detail) from None
         arch = cache.option_values(options, short="-arch=", long="--gpu-architecture")[-1]
         if arch != self._device.arch:

@@ -84,7 +84,7 @@ class Compiled:
 def compile_with_nvrtc(source: str, *, arch: str, options: Sequence[str] = ()) -> Compiled:
     """Compile as `cupy.RawModule` would for the device `arch`, or raise CuPy's CompileException.
 
-    This imports CuPy, so a process that wants the stand-in must install it first.
+    This imports CuPy, so a process that wants the emulated GPU must install it first.
     """
     from cupy._core import core
     from cupy.cuda import compiler

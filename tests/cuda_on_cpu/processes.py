@@ -1,4 +1,4 @@
-"""Starts processes on the stand-in and under the sanitizers, which must load before Python."""
+"""Starts processes on the emulated GPU and under the sanitizers, which must load before Python."""
 
 import ctypes
 import functools

@@ -49,10 +49,10 @@ def run_python(folder, *arguments, ranks):
     return Job(status, output, results)
 
 
-def attempt(folder, function, *, ranks=2, stand_in=(), **settings):
-    """Calls `function(**settings)` on each rank. `stand_in` are options of the CUDA stand-in."""
+def attempt(folder, function, *, ranks=2, emulated_gpu=(), **settings):
+    """Calls `function(**settings)` on each rank. `emulated_gpu` has the emulator's options."""
     (folder / "settings.pickle").write_bytes(pickle.dumps(settings))
-    emulator = ["-m", "tests.cuda_on_cpu", *stand_in] if stand_in else []
+    emulator = ["-m", "tests.cuda_on_cpu", *emulated_gpu] if emulated_gpu else []
     arguments = [*emulator, "-c", _RANK, function.__module__, function.__name__]
     return run_python(folder, *arguments, ranks=ranks)
 

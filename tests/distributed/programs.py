@@ -1,4 +1,4 @@
-"""What the ranks run, in the tests of the CPU and of the CUDA stand-in."""
+"""What the ranks run, in the tests of the CPU and of the CUDA emulated GPU."""
 
 import numpy as np
 import pytest

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import amptutor as flow
-from amptutor.core import config
 from amptutor.ranks.world import world
+from amptutor.support import config
 from tests.distributed.programs import parallel
 from tests.engine import FunctionGraph, batch, bits, classifier, compilations, full_graph
 

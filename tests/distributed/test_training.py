@@ -49,10 +49,10 @@ def test_the_state_stays_the_same_whatever_one_rank_does_between_steps(tmp_path)
 
 
 def straddle_the_choice_of_kernels():
-    from amptutor.backends.numpy import backend
+    from amptutor import backends
 
     graph, x_and_y = parallel(classifier()), batch(seed=rank(), rows=8 + 400 * rank())
-    backend.NUMBA_PAYS_FROM = 10_000
+    backends.NUMBA_PAYS_FROM = 10_000
     for _ in range(3):
         graph(*x_and_y)
     return graph._parts.executor.latest.kernels, bits(graph.state_dict())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import amptutor as flow
-from tests.layers.twins import assert_same_pass, copy_weights
+from tests.layers.counterparts import assert_same_pass, copy_weights
 
 RNG = np.random.default_rng(0)
 MATRIX, OTHER = RNG.standard_normal((2, 6, 40), dtype=np.float32)

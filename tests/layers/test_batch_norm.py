@@ -6,7 +6,7 @@ import torch
 
 import amptutor as flow
 from amptutor import nn
-from tests.layers.twins import assert_same_state, copy_weights
+from tests.layers.counterparts import assert_same_state, copy_weights
 
 BATCHES = np.random.default_rng(0).normal(2, 3, (3, 4, 2, 5, 5)).astype(np.float32)
 LABELS = np.array([0, 1, 2, 0])

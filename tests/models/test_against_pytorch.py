@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import amptutor as flow
-from tests.layers.twins import assert_same_pass, assert_same_state, copy_weights
+from tests.layers.counterparts import assert_same_pass, assert_same_state, copy_weights
 from tests.models import pytorch_models
 
 SMALL = [

@@ -1,4 +1,4 @@
-"""Eager habits that a trace would silently get wrong are refused, and their cures work."""
+"""Eager habits that a trace would silently get wrong are refused, and their fixes work."""
 
 import copy
 
@@ -116,7 +116,7 @@ def test_reading_a_rate_in_build():
     sgd = flow.optim.SGD(weights(w=2.0).parameters(), lr=0.5)
     schedule = flow.optim.lr_scheduler.ExponentialLR(sgd, gamma=0.5)
     for read in (schedule.get_last_lr, lambda: sgd.param_groups[0]["lr"]):
-        with pytest.raises(GraphError, match="A rate was read"):
+        with pytest.raises(GraphError, match="A learning rate was read"):
             FunctionGraph(read)()
     assert "lr=0.5" in FunctionGraph(lambda: repr(sgd))()
 

@@ -4,8 +4,8 @@ import numpy as np
 
 import amptutor as flow
 from amptutor import nn
-from amptutor.core.lowering import lower_program
-from amptutor.core.primitives import Convolution, Map, Matmul, Reduce
+from amptutor.ir.lowering import lower_program
+from amptutor.kernels.primitives import Convolution, Map, Matmul, Reduce
 
 
 def kernels_of_a_step(*layers, shape):
@@ -15,7 +15,7 @@ def kernels_of_a_step(*layers, shape):
         model, loss_fn=lambda x, y: (x * y).sum(), optimizer=sgd, amp=flow.float16
     )
     plan = graph.explain(np.ones(shape), flow.tensor(1.0))
-    return lower_program(plan._compilation.program).kernels  # before any fusion
+    return lower_program(plan._step.compilation.program)[0].kernels  # before any fusion
 
 
 def operands(kernel):

@@ -69,9 +69,9 @@ def test_a_shared_cast_is_one_box_that_says_what_it_converts(plan):
 @pytest.mark.parametrize("stage", ["colored", "train_step"])
 @pytest.mark.parametrize("unfolded", [True, False])
 def test_no_op_and_no_cast_is_lost(resnet, stage, unfolded):
-    program = resnet._compilation.stages[stage]
+    program = resnet._step.stages[stage]
     hierarchy = Hierarchy(program)
-    scene = Scene(hierarchy, resnet._compilation.coloring, hierarchy.groups if unfolded else ())
+    scene = Scene(hierarchy, resnet._step.coloring, hierarchy.groups if unfolded else ())
     ops = Counter(node.name for card in scene.cards for node in card.nodes if node.is_user_op)
     assert ops == Counter(op.name for op in resnet.ops)
     casts = {cast.name for link in scene.links for cast in link.casts}
@@ -162,7 +162,7 @@ def test_an_overlay_paints_ops_and_the_modules_that_hide_them(resnet):
         "model.layer1.0.conv2/conv2d_0": Paint("#eeeeee", rank=1),
     }
     overlay = Overlay(paints, title="Errors", legend=[("#ffaaaa", "large")], reveal=[worst])
-    picture = Drawing(resnet._compilation, overlay=overlay)
+    picture = Drawing(resnet._step, overlay=overlay)
     fills = {name: box["fillcolor"] for name, box in boxes(picture).items()}
     assert [fills[worst], fills["model.layer1.0"]] == ["#ffaaaa", "#ffeeaa"]
     assert fills["model.layer2.0"] == "#ffffff"

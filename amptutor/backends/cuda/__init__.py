@@ -19,7 +19,7 @@ _opening = threading.Lock()
 
 
 def open_backend(index: int) -> Backend:
-    """Raises a `DeviceError` that names cause and cure if the GPU cannot be used."""
+    """Raises a `DeviceError` that names cause and fix if the GPU cannot be used."""
     with _opening:
         if index not in _opened:
             name, capability = find_gpu(index)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.backends.base import Backend, Executable, call_atomically
+from amptutor.backends.base import Backend, Executable, Target, call_atomically
 from amptutor.backends.cuda import exchange
 from amptutor.backends.cuda.discovery import own_index
 from amptutor.backends.cuda.executable import CudaExecutable
@@ -17,29 +17,31 @@ from amptutor.backends.cuda.launches import Launch
 from amptutor.backends.cuda.pinned import Ring, write_converted
 from amptutor.backends.cuda.planning import plan_kernel, size_in_bytes
 from amptutor.backends.cuda.products import UsesTensorCores, has_tensor_cores
-from amptutor.core.dtypes import DType, HostArray, Shape, float16, float32
-from amptutor.core.errors import DeviceError
-from amptutor.core.primitives import (
+from amptutor.formats.dtypes import DType, HostArray, Shape, float16, float32
+from amptutor.kernels.primitives import (
     Buffer,
+    Instruction,
+    LaunchPlan,
     Map,
     Matmul,
     Operand,
-    Schedule,
-    Step,
     Store,
     raise_failed_check,
 )
 from amptutor.ranks.world import world
+from amptutor.support.errors import DeviceError
 
 _LARGEST_STAGED_UPLOAD = 1 << 16
 
 
 class CudaBackend(Backend):
-    updates_in_place = True  # A launched graph runs to its end.
+    target = Target(updates_in_place=True, stores_halves=True)  # A launched graph runs to its end.
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._plans: weakref.WeakKeyDictionary[Schedule, list[Launch]] = weakref.WeakKeyDictionary()
+        self._plans: weakref.WeakKeyDictionary[LaunchPlan, list[Launch]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._tensor_cores_work: dict[DType, bool] = {}
         self._start()
 
@@ -48,10 +50,10 @@ class CudaBackend(Backend):
         """Runs one kernel, so that a missing compiler shows now and not in the first step."""
         self._uploads = Ring(self.gpu, _LARGEST_STAGED_UPLOAD)
         given, result = Buffer(1, float16), Buffer(1, float32)
-        load = Step("load", float32, operand=Operand(given, ()))
+        load = Instruction("load", float32, operand=Operand(given, ()))
         cast = Map((), (load,), (Store(0, Operand(result, ())),))
         (output,) = self.run(
-            Schedule((given,), (), (cast,), (result,)), [self.upload(np.array(1.5), float16)]
+            LaunchPlan((given,), (), (cast,), (result,)), [self.upload(np.array(1.5), float16)]
         )
         if (value := self.download(output, float32)[0]) != 1.5:
             raise DeviceError(
@@ -107,37 +109,37 @@ class CudaBackend(Backend):
         )
 
     @on_gpu
-    def run(self, schedule: Schedule, inputs: Sequence[CudaArray]) -> list[CudaArray]:
-        if (launches := self._plans.get(schedule)) is None:
-            launches = self._plans[schedule] = self._plan(schedule, self.uses_tensor_cores)
-        return self._run(schedule, launches, inputs)
+    def run(self, launch_plan: LaunchPlan, inputs: Sequence[CudaArray]) -> list[CudaArray]:
+        if (launches := self._plans.get(launch_plan)) is None:
+            launches = self._plans[launch_plan] = self._plan(launch_plan, self.uses_tensor_cores)
+        return self._run(launch_plan, launches, inputs)
 
-    def _plan(self, schedule: Schedule, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
-        groups = (plan_kernel(kernel, uses_tensor_cores) for kernel in schedule.kernels)
+    def _plan(self, launch_plan: LaunchPlan, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
+        groups = (plan_kernel(kernel, uses_tensor_cores) for kernel in launch_plan.kernels)
         launches = [launch for group in groups for launch in group]
         self.gpu.compile(launch.function for launch in launches)
         return launches
 
     def _run(
-        self, schedule: Schedule, launches: Sequence[Launch], inputs: Sequence[CudaArray]
+        self, launch_plan: LaunchPlan, launches: Sequence[Launch], inputs: Sequence[CudaArray]
     ) -> list[CudaArray]:
         gpu = self.gpu
-        arrays = dict(zip(schedule.inputs, inputs, strict=True))
+        arrays = dict(zip(launch_plan.inputs, inputs, strict=True))
         used = (pointer.buffer for launch in launches for pointer in launch.pointers)
-        for buffer in (*schedule.results, *used):
+        for buffer in (*launch_plan.results, *used):
             if buffer not in arrays:
                 arrays[buffer] = gpu.allocate(size_in_bytes(buffer))
         addresses = {b: gpu.address_of(array, size_in_bytes(b)) for b, array in arrays.items()}
         for launch in launches:
             gpu.launcher(launch, addresses)()
-        if schedule.checks and schedule.report is not None:
-            report = self.download(arrays[schedule.report], schedule.report.dtype)
-            raise_failed_check(schedule.checks, report)
-        return [arrays[buffer] for buffer in schedule.outputs]
+        if launch_plan.checks and launch_plan.report is not None:
+            report = self.download(arrays[launch_plan.report], launch_plan.report.dtype)
+            raise_failed_check(launch_plan.checks, report)
+        return [arrays[buffer] for buffer in launch_plan.outputs]
 
     @on_gpu
-    def load(self, schedule: Schedule, state: Sequence[CudaArray]) -> Executable:
-        return CudaExecutable(self.gpu, schedule, state, self.uses_tensor_cores)
+    def load(self, launch_plan: LaunchPlan, state: Sequence[CudaArray]) -> Executable:
+        return CudaExecutable(self.gpu, launch_plan, state, self.uses_tensor_cores)
 
     @on_gpu
     def uses_tensor_cores(self, dtype: DType) -> bool:
@@ -149,8 +151,8 @@ class CudaBackend(Backend):
             self._tensor_cores_work[dtype] = np.array_equal(found, expected)
             if not self._tensor_cores_work[dtype]:
                 warnings.warn(
-                    f"The tensor cores of the {self.gpu.name} got a {dtype} test product wrong, "
-                    "so products will use the slower FMA path. Please report this, with the "
+                    f"The tensor cores of the {self.gpu.name} got a {dtype} test matmul wrong, "
+                    "so matmuls will use the slower FMA path. Please report this, with the "
                     "output of `amptutor doctor`.",
                     RuntimeWarning,
                     stacklevel=2,
@@ -164,10 +166,10 @@ class CudaBackend(Backend):
         left, right = (Operand(Buffer(math.prod(s), dtype), (0, s[1], 1)) for s in shapes)
         target = Buffer(rows * columns, float32)
         kernel = Matmul(1, rows, columns, depth, left, right, None, target)
-        schedule = Schedule((left.buffer, right.buffer), (), (kernel,), (target,))
+        launch_plan = LaunchPlan((left.buffer, right.buffer), (), (kernel,), (target,))
         generator = np.random.default_rng(0)
         inputs = [self.upload(generator.integers(-8, 9, shape), dtype) for shape in shapes]
-        (product,) = self._run(schedule, self._plan(schedule, lambda _: tensor_cores), inputs)
+        (product,) = self._run(launch_plan, self._plan(launch_plan, lambda _: tensor_cores), inputs)
         return self.download(product, float32)
 
     @on_gpu

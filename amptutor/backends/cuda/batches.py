@@ -15,13 +15,13 @@ from amptutor.backends.cuda.launches import (
     THREADS,
     Address,
     Function,
+    KernelInterface,
     Launch,
-    Signature,
     ceil_divide,
     parameter_bytes,
 )
-from amptutor.core.dtypes import HostArray, int64
-from amptutor.core.primitives import Buffer
+from amptutor.formats.dtypes import HostArray, int64
+from amptutor.kernels.primitives import Buffer
 
 _ROW = 5  # the fields of `Member` in kernels/batch.cu
 # Arguments from a table occupy registers, which a kernel's own parameters do not.
@@ -85,7 +85,7 @@ def _combine(members: Sequence[Launch]) -> Launch:
     assert all(member.block == THREADS or member.grid[0] == 1 for member in members)
     kinds = _kinds(members)
     table = Buffer(sum(_ROW + sum(_words(member.function)) for member in members), int64)
-    signature = Signature()
+    signature = KernelInterface()
     signature.add("const long long* __restrict__", "table", Address(table))
     signature.add("unsigned", "members", len(members))
     body = [

@@ -16,10 +16,10 @@ import cupy
 
 from amptutor.backends.cuda.discovery import cuda_major, driver_version
 from amptutor.backends.cuda.gpu import Gpu
-from amptutor.core.dtypes import float32
-from amptutor.core.errors import DeviceError
-from amptutor.core.primitives import Buffer
+from amptutor.formats.dtypes import float32
+from amptutor.kernels.primitives import Buffer
 from amptutor.ranks.world import world
+from amptutor.support.errors import DeviceError
 
 
 def import_nccl() -> Any:

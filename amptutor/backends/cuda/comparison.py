@@ -12,13 +12,23 @@ import numpy as np
 
 from amptutor.backends import CPU
 from amptutor.backends.base import Backend
-from amptutor.core import contractions, dtypes
-from amptutor.core.dtypes import DType, HostArray, Shape, bfloat16, float16, float32, float64
-from amptutor.core.kernel_list import KernelList
-from amptutor.core.lazy import Lazy, call, where
-from amptutor.core.primitives import Buffer, ConvolutionGeometry, Schedule
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import (
+    HALVES,
+    DType,
+    HostArray,
+    Shape,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+)
+from amptutor.kernels import contractions
+from amptutor.kernels.kernel_list import KernelList
+from amptutor.kernels.lazy import Lazy, call, where
+from amptutor.kernels.primitives import Buffer, ConvolutionGeometry, LaunchPlan
 
-FLOATS = (float16, bfloat16, float32, float64)
+FLOATS = (*HALVES, float32, float64)
 _ROUNDED_CORRECTLY = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 _APPROXIMATE = ("exp", "expm1", "log", "log1p", "tanh", "erfc", "sin", "cos")
@@ -30,17 +40,17 @@ class Case(NamedTuple):
     inputs: Sequence[HostArray]
     tolerance: float = 0.0  # relative
 
-    def schedule(self) -> Schedule:
+    def launch_plan(self) -> LaunchPlan:
         kernels = KernelList()
         buffers = tuple(Buffer(x.size, dtypes.from_numpy(x.dtype)) for x in self.inputs)
         values = [Lazy.load(kernels, x.shape, b) for x, b in zip(self.inputs, buffers, strict=True)]
         outputs = tuple(result.dense() for result in self.function(*values))
-        return Schedule(buffers, (), kernels.needed_for(outputs), outputs)
+        return LaunchPlan(buffers, (), kernels.needed_for(outputs), outputs)
 
     def run(self, backend: Backend) -> list[HostArray]:
-        schedule = self.schedule()
+        launch_plan = self.launch_plan()
         inputs = [backend.upload(x, dtypes.from_numpy(x.dtype)) for x in self.inputs]
-        outputs = zip(backend.run(schedule, inputs), schedule.outputs, strict=True)
+        outputs = zip(backend.run(launch_plan, inputs), launch_plan.outputs, strict=True)
         return [backend.download(array, buffer.dtype) for array, buffer in outputs]
 
     def difference(self, backend: Backend) -> str | None:

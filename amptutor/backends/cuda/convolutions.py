@@ -1,4 +1,4 @@
-"""The three convolutions as matrix products, with a group for each matrix of the batch.
+"""The three convolutions as matmuls, with a group for each matrix of the batch.
 
 computes   rows            columns          depth
 result     result pixels   filters          taps x channels
@@ -21,7 +21,7 @@ from amptutor.backends.cuda.products import (
     plan_product,
     require_indexable,
 )
-from amptutor.core.primitives import Buffer, Convolution, ConvolutionGeometry, Finished
+from amptutor.kernels.primitives import Buffer, Convolution, ConvolutionGeometry, FusedEpilogue
 
 
 class _Window(NamedTuple):
@@ -60,7 +60,7 @@ def _patches(
 
 
 def plan_convolution(
-    kernel: Convolution, uses_tensor_cores: UsesTensorCores, finished: Finished | None
+    kernel: Convolution, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
 ) -> list[Launch]:
     geometry = kernel.geometry
     require_indexable(

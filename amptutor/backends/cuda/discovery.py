@@ -1,4 +1,4 @@
-"""Finds out whether a GPU can be used and, if not, what the cause and the cure are.
+"""Finds out whether a GPU can be used and, if not, what the cause and the fix are.
 
 The driver is asked first, and directly: importing CuPy takes a second, and on a machine with
 no driver CuPy blames the driver's version.
@@ -11,7 +11,7 @@ import re
 import sys
 from typing import Any
 
-from amptutor.core.errors import DeviceError
+from amptutor.support.errors import DeviceError
 
 Capability = tuple[int, int]
 

@@ -12,10 +12,10 @@ import cupy
 from amptutor.backends.base import call_atomically
 from amptutor.backends.cuda.gpu import CUDA_ERRORS, CudaArray, Gpu, explain
 from amptutor.backends.cuda.maps import plan_gather
-from amptutor.core import dtypes
-from amptutor.core.dtypes import DType, Shape
-from amptutor.core.errors import DeviceError
-from amptutor.core.primitives import Buffer
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, Shape
+from amptutor.kernels.primitives import Buffer
+from amptutor.support.errors import DeviceError
 
 DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 

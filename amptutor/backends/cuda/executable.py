@@ -1,4 +1,4 @@
-"""A schedule as one CUDA graph; or as two, around an all-reduce.
+"""A launch plan as one CUDA graph; or as two, around an all-reduce.
 
 A graph replays its kernels with the addresses that they were captured with. So every buffer has
 a fixed place in one arena, and a call copies its inputs in and its outputs out.
@@ -15,7 +15,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from amptutor.backends.base import Executable, Report, call_atomically
+from amptutor.backends.base import Executable, Readback, call_atomically
 from amptutor.backends.cuda.batches import batch_table, table_of
 from amptutor.backends.cuda.collectives import collectives_of, import_nccl
 from amptutor.backends.cuda.gpu import CudaArray, Gpu, on_gpu
@@ -23,10 +23,10 @@ from amptutor.backends.cuda.launches import Launch
 from amptutor.backends.cuda.pinned import Ring, RingReport, aligned, write_converted
 from amptutor.backends.cuda.planning import commit_table, plan_commit, plan_kernel, size_in_bytes
 from amptutor.backends.cuda.products import UsesTensorCores
-from amptutor.core.dtypes import HostArray
-from amptutor.core.errors import DeviceError
-from amptutor.core.memory import plan_memory
-from amptutor.core.primitives import Buffer, Schedule
+from amptutor.formats.dtypes import HostArray
+from amptutor.kernels.memory import plan_memory
+from amptutor.kernels.primitives import Buffer, LaunchPlan
+from amptutor.support.errors import DeviceError
 
 
 def _append(offsets: dict[Buffer, int], buffers: Sequence[Buffer], start: int) -> int:
@@ -65,24 +65,25 @@ class CudaExecutable(Executable):
     def __init__(
         self,
         gpu: Gpu,
-        schedule: Schedule,
+        launch_plan: LaunchPlan,
         state: Sequence[CudaArray],
         uses_tensor_cores: UsesTensorCores,
     ) -> None:
-        self.gpu, self._schedule = gpu, schedule
+        self.gpu, self._launch_plan = gpu, launch_plan
         self._state = tuple(state)  # A graph does not keep its memory alive.
         addresses = {
             buffer: gpu.address_of(array, size_in_bytes(buffer))
-            for buffer, array in zip(schedule.state, state, strict=True)
+            for buffer, array in zip(launch_plan.state, state, strict=True)
         }
         state_bytes = sum(array.nbytes for array in state)
-        offsets, end = plan_memory(schedule, lambda dtype: dtype.itemsize)
+        memory = launch_plan.memory or plan_memory(launch_plan, lambda dtype: dtype.itemsize)
+        offsets, end = dict(memory.offsets), memory.size
         _require_memory(gpu, end + state_bytes)  # Before planning, which has limits of its own.
-        commit, table = plan_commit(schedule)
-        groups = [plan_kernel(kernel, uses_tensor_cores) for kernel in schedule.kernels]
+        commit, table = plan_commit(launch_plan)
+        groups = [plan_kernel(kernel, uses_tensor_cores) for kernel in launch_plan.kernels]
         launches = [*itertools.chain(*groups), *commit]
         batches = {table_of(launch): launch for launch in launches if launch.members}
-        end = scratch = _append(offsets, [*schedule.inputs, table, *batches], end)
+        end = scratch = _append(offsets, [*launch_plan.inputs, table, *batches], end)
         for group in groups:
             parts = (part for launch in group for part in launch.members or [launch])
             used = dict.fromkeys(pointer.buffer for part in parts for pointer in part.pointers)
@@ -95,40 +96,40 @@ class CudaExecutable(Executable):
         self._addresses = addresses
         gpu.compile(launch.function for launch in launches)
         tables = {buffer: batch_table(launch, addresses) for buffer, launch in batches.items()}
-        tables[table] = commit_table(schedule, addresses)
+        tables[table] = commit_table(launch_plan, addresses)
         copies = [gpu.copier(addresses[b], t.ctypes.data, t.nbytes) for b, t in tables.items()]
         call_atomically([*copies, gpu.stream.synchronize])
-        self._all_reduce = schedule.all_reduce
+        self._all_reduce = launch_plan.all_reduce
         if self._all_reduce is not None:
             import_nccl()
-        stretches = schedule.stretches([*groups, commit])
+        stretches = launch_plan.stretches([*groups, commit])
         graphs = (_capture(gpu, stretch, addresses) for stretch in stretches)
         self._replays = [partial(graph.launch, gpu.stream) for graph in graphs]
 
-        sizes = (aligned(size_in_bytes(buffer)) for buffer in schedule.inputs)
+        sizes = (aligned(size_in_bytes(buffer)) for buffer in launch_plan.inputs)
         self._staging_offsets = list(itertools.accumulate(sizes, initial=0))
         self._staging: Ring | None = None  # Inputs that are on the device need none.
-        self._reports = Ring(gpu, size_in_bytes(schedule.report)) if schedule.report else None
+        self._reports = Ring(gpu, size_in_bytes(launch_plan.report)) if launch_plan.report else None
 
     @on_gpu
     def launch(
         self,
         inputs: Sequence[CudaArray | HostArray],
-        reports: deque[tuple[Any, Report]],
+        reports: deque[tuple[Any, Readback]],
         tag: Any,
     ) -> list[CudaArray]:
-        gpu, schedule, addresses = self.gpu, self._schedule, self._addresses
+        gpu, launch_plan, addresses = self.gpu, self._launch_plan, self._addresses
         between = self._all_reduce_calls()
         calls = [*self._input_copies(inputs), self._replays[0], *between, *self._replays[1:]]
-        if schedule.report is not None and self._reports is not None:
+        if launch_plan.report is not None and self._reports is not None:
             slot = self._reports.acquire()
             calls += [
-                gpu.copier(slot.address, addresses[schedule.report], slot.data.nbytes),
+                gpu.copier(slot.address, addresses[launch_plan.report], slot.data.nbytes),
                 slot.release,
                 partial(reports.append, (tag, RingReport(gpu, slot))),
             ]
-        outputs = [gpu.allocate(size_in_bytes(buffer)) for buffer in schedule.outputs]
-        for buffer, output in zip(schedule.outputs, outputs, strict=True):
+        outputs = [gpu.allocate(size_in_bytes(buffer)) for buffer in launch_plan.outputs]
+        for buffer, output in zip(launch_plan.outputs, outputs, strict=True):
             calls.append(gpu.copier(output.address, addresses[buffer], output.nbytes))
         # Up to here the device has been told nothing, so an error leaves the state as it was.
         call_atomically(calls)
@@ -143,7 +144,7 @@ class CudaExecutable(Executable):
 
     def _input_copies(self, inputs: Sequence[CudaArray | HostArray]) -> list[Any]:
         copies, slot = [], None
-        for i, (buffer, given) in enumerate(zip(self._schedule.inputs, inputs, strict=True)):
+        for i, (buffer, given) in enumerate(zip(self._launch_plan.inputs, inputs, strict=True)):
             nbytes = size_in_bytes(buffer)
             if isinstance(given, CudaArray):
                 source = self.gpu.address_of(given, nbytes)

@@ -9,10 +9,17 @@ import math
 from collections.abc import Iterable, Sequence
 
 from amptutor.backends.cuda import launches
-from amptutor.backends.cuda.launches import C_TYPES, THREADS, Address, Bounds, Signature, divisor
-from amptutor.core.dtypes import DType, Shape
-from amptutor.core.primitives import Formula, Operand, Step
-from amptutor.core.scalars import FUNCTIONS
+from amptutor.backends.cuda.launches import (
+    C_TYPES,
+    THREADS,
+    Address,
+    Bounds,
+    KernelInterface,
+    divisor,
+)
+from amptutor.formats.dtypes import DType, Shape
+from amptutor.kernels.primitives import Formula, Instruction, Operand
+from amptutor.kernels.scalars import FUNCTIONS
 
 # A loop with fewer elements takes no longer than its launch, and far less than its compilation.
 # So it takes no packs, and is given spare axes of length 1: one kernel then serves any layout.
@@ -68,7 +75,7 @@ class Loop:
     """The source of a loop over `shape`, whose coordinates are c0, c1 and so on."""
 
     def __init__(self, shape: Shape, axis: int, width: int, operands: Iterable[Operand]) -> None:
-        self.signature = Signature()
+        self.signature = KernelInterface()
         self.axis, self.width = axis, width
         self.shape = (*shape[:axis], shape[axis] // width, *shape[axis + 1 :])
         extents = (sum(map(math.prod, zip(shape, o.strides, strict=False))) for o in operands)
@@ -135,7 +142,7 @@ class Loop:
             value = self._expression(i, step, formula, is_aliased=is_aliased)
             self.lanes.append(f"const {C_TYPES[step.dtype]} v{i} = {value};")
 
-    def _expression(self, i: int, step: Step, formula: Formula, *, is_aliased: bool) -> str:
+    def _expression(self, i: int, step: Instruction, formula: Formula, *, is_aliased: bool) -> str:
         c_type, arguments = C_TYPES[step.dtype], [f"v{argument}" for argument in step.arguments]
         match step.function, step.operand:
             case "constant", _:

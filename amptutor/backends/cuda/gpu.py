@@ -15,8 +15,8 @@ from cupy.cuda import runtime
 
 from amptutor.backends.cuda.discovery import Capability, driver_version, install_command
 from amptutor.backends.cuda.launches import COMPILER_OPTIONS, Function, Launch, module_source
-from amptutor.core.errors import DeviceError
-from amptutor.core.primitives import Buffer
+from amptutor.kernels.primitives import Buffer
+from amptutor.support.errors import DeviceError
 
 _OUT_OF_MEMORY = 2  # in both the driver's and the runtime's statuses
 CUDA_ERRORS = (

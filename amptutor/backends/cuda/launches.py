@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amptutor.core import dtypes
-from amptutor.core.primitives import Buffer
+from amptutor.formats import dtypes
+from amptutor.kernels.primitives import Buffer
 
 C_TYPES = {
     dtypes.boolean: "bool",
@@ -151,7 +151,7 @@ def _pointer(position: int, declared: re.Match[str], address: Any) -> Pointer:
     return Pointer(position, buffer, offset * itemsize, min(16, width * itemsize))
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     c_type: str
     name: str
 
@@ -161,7 +161,7 @@ class Function(NamedTuple):
 
     name: str
     text: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[KernelParameter, ...]
     files: tuple[str, ...]  # what it needs from kernels/, besides common.cu
     max_threads: int
 
@@ -219,7 +219,7 @@ class TooManyParametersError(ValueError):
 @functools.lru_cache(maxsize=4096)
 def define(
     kind: str,
-    parameters: tuple[Parameter, ...],
+    parameters: tuple[KernelParameter, ...],
     body: str,
     files: tuple[str, ...],
     bounds: Bounds,
@@ -240,15 +240,15 @@ def define(
     return Function(name, f"{opening} {name}{rest}", parameters, files, bounds[0])
 
 
-class Signature:
+class KernelInterface:
     """Collects a kernel's parameters, each with its argument, while the body is written."""
 
     def __init__(self) -> None:
-        self._parameters: list[Parameter] = []
+        self._parameters: list[KernelParameter] = []
         self._arguments: list[Any] = []
 
     def add(self, c_type: str, name: str, argument: Any) -> str:
-        self._parameters.append(Parameter(c_type, name))
+        self._parameters.append(KernelParameter(c_type, name))
         self._arguments.append(argument)
         return name
 

@@ -11,24 +11,24 @@ from amptutor.backends.cuda.launches import (
     C_TYPES,
     MAX_PARAMETER_BYTES,
     Address,
+    KernelInterface,
     Launch,
-    Signature,
     TooManyParametersError,
     block_for,
     ceil_divide,
 )
-from amptutor.core.dtypes import Shape
-from amptutor.core.formulas import move_operands
-from amptutor.core.primitives import Buffer, Map, Operand, Step, Store
-from amptutor.core.strides import dense_strides
+from amptutor.formats.dtypes import Shape
+from amptutor.kernels.formulas import move_operands
+from amptutor.kernels.primitives import Buffer, Instruction, Map, Operand, Store
+from amptutor.kernels.strides import dense_strides
 
 # From this length on, a vector is worth a second launch for the elements beyond its last pack.
 _LONG_VECTOR = 1 << 16
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 
 
-def load(operand: Operand) -> Step:
-    return Step("load", operand.buffer.dtype.compute, (), operand)
+def load(operand: Operand) -> Instruction:
+    return Instruction("load", operand.buffer.dtype.compute, (), operand)
 
 
 def _moved(kernel: Map, shape: Shape, move: Callable[[Operand], Operand]) -> Map:
@@ -122,7 +122,7 @@ def plan_gather(
     c_type = stored = C_TYPES[target.dtype]
     if element.kind in "iu":
         c_type = f"{'un' * (element.kind == 'u')}signed {_INTEGERS[element.itemsize]}"
-    signature = Signature()
+    signature = KernelInterface()
     signature.add("const void*", "source", Address(source))
     signature.add(f"{stored}*", "target", Address(target))
     signature.add("unsigned long long", "count", target.size)

@@ -14,8 +14,8 @@ import numpy as np
 
 from amptutor.backends.cuda.gpu import CUDA_ERRORS, Gpu, explain
 from amptutor.backends.cuda.launches import ceil_divide
-from amptutor.core.dtypes import DType, HostArray
-from amptutor.core.memory import ALIGNMENT
+from amptutor.formats.dtypes import DType, HostArray
+from amptutor.kernels.memory import ALIGNMENT
 
 MOST_SLOTS = 64
 _RING_BYTES = 64 << 20
@@ -33,7 +33,7 @@ def write_converted(target: HostArray, source: HostArray, dtype: DType) -> None:
         np.copyto(target.view(dtype.numpy).reshape(source.shape), source, casting="unsafe")
 
 
-class Slot:
+class PinnedSlot:
     def __init__(self, gpu: Gpu, data: HostArray) -> None:
         self.data = data
         self.address: int = data.ctypes.data
@@ -54,11 +54,11 @@ class Ring:
         # Not from CuPy's pinned pool, which would hand it out again with copies under way.
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(count * stride), 0)
         rows = np.frombuffer(memory, np.uint8, count * stride).reshape(count, stride)
-        self._slots = [Slot(gpu, row[:slot_bytes]) for row in rows]
+        self._slots = [PinnedSlot(gpu, row[:slot_bytes]) for row in rows]
         self._turn = 0
         weakref.finalize(self, _free_when_idle, gpu.stream, memory).atexit = False
 
-    def acquire(self) -> Slot:
+    def acquire(self) -> PinnedSlot:
         slot = self._slots[self._turn]
         slot.wait()
         if slot.report is not None and (report := slot.report()) is not None:
@@ -75,7 +75,7 @@ def _free_when_idle(stream: Any, memory: object) -> None:
 class RingReport:
     """A report that is on its way into a slot. Any thread may read it."""
 
-    def __init__(self, gpu: Gpu, slot: Slot) -> None:
+    def __init__(self, gpu: Gpu, slot: PinnedSlot) -> None:
         self._gpu, self._slot = gpu, slot
         self._values: HostArray | None = None
         slot.report = weakref.ref(self)

@@ -1,4 +1,4 @@
-"""From a schedule to its launches. Nothing here needs CuPy or a GPU."""
+"""From a launch plan to its launches. Nothing here needs CuPy or a GPU."""
 
 import functools
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from amptutor.backends.cuda.convolutions import plan_convolution
 from amptutor.backends.cuda.launches import (
     THREADS,
     Address,
+    KernelInterface,
     Launch,
-    Signature,
     ceil_divide,
     module_source,
 )
@@ -20,20 +20,20 @@ from amptutor.backends.cuda.maps import plan_map
 from amptutor.backends.cuda.products import UsesTensorCores, has_tensor_cores, plan_matmul
 from amptutor.backends.cuda.reductions import plan_reduce
 from amptutor.backends.cuda.scatter import plan_scatter_add
-from amptutor.core.dtypes import HostArray, int64
-from amptutor.core.formulas import unfused
-from amptutor.core.primitives import (
+from amptutor.formats.dtypes import HostArray, int64
+from amptutor.kernels.formulas import unfused
+from amptutor.kernels.primitives import (
     AllReduce,
-    Batch,
     Buffer,
     Convolution,
-    Finished,
+    FusedEpilogue,
     Kernel,
+    KernelGroup,
+    LaunchPlan,
     Map,
     Matmul,
     Reduce,
     ScatterAdd,
-    Schedule,
 )
 
 _PIECE_BYTES = 1 << 15
@@ -46,13 +46,13 @@ def size_in_bytes(buffer: Buffer) -> int:
 def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
     """A buffer of these launches that the kernel does not name is needed only among them."""
     match kernel:
-        case Finished(Matmul() as matmul, dtype) if dtype is matmul.left.buffer.dtype:
+        case FusedEpilogue(Matmul() as matmul, dtype) if dtype is matmul.left.buffer.dtype:
             return plan_matmul(matmul, uses_tensor_cores, kernel)
-        case Finished(Convolution() as convolution):
+        case FusedEpilogue(Convolution() as convolution):
             return plan_convolution(convolution, uses_tensor_cores, kernel)
-        case Batch(members):
+        case KernelGroup(members):
             return plan_batch(plan_kernel(member, uses_tensor_cores) for member in members)
-        case Finished():
+        case FusedEpilogue():
             parts = unfused(kernel)
             return [launch for part in parts for launch in plan_kernel(part, uses_tensor_cores)]
         case Map():
@@ -69,24 +69,26 @@ def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Laun
             return []  # NCCL's work
 
 
-def plan_commit(schedule: Schedule) -> tuple[list[Launch], Buffer]:
+def plan_commit(launch_plan: LaunchPlan) -> tuple[list[Launch], Buffer]:
     """The launch that makes all commits, if there are any, and the buffer for `commit_table`."""
-    pieces = sum(ceil_divide(size_in_bytes(state), _PIECE_BYTES) for state, _ in schedule.commits)
+    pieces = sum(
+        ceil_divide(size_in_bytes(state), _PIECE_BYTES) for state, _ in launch_plan.commits
+    )
     table = Buffer(3 * pieces, int64)
     if not pieces:
         return [], table
-    signature = Signature()
+    signature = KernelInterface()
     signature.add("const long long*", "pieces", Address(table))
-    signature.add("const bool*", "fault", schedule.fault and Address(schedule.fault))
+    signature.add("const bool*", "fault", launch_plan.fault and Address(launch_plan.fault))
     body = ["commit(pieces, fault);"]
     launch = signature.launch("commit", body, grid=(pieces, 1), block=THREADS, files=("commit",))
     return [launch], table
 
 
-def commit_table(schedule: Schedule, addresses: Mapping[Buffer, int]) -> HostArray:
+def commit_table(launch_plan: LaunchPlan, addresses: Mapping[Buffer, int]) -> HostArray:
     rows = [
         (addresses[state] + start, addresses[source] + start, min(_PIECE_BYTES, size - start))
-        for state, source in schedule.commits
+        for state, source in launch_plan.commits
         for size in [size_in_bytes(state)]
         for start in range(0, size, _PIECE_BYTES)
     ]
@@ -106,9 +108,9 @@ class LaunchDescription(NamedTuple):
 
 
 def describe_launches(
-    schedule: Schedule, capability: tuple[int, int] = (8, 0)
+    schedule: LaunchPlan, capability: tuple[int, int] = (8, 0)
 ) -> LaunchDescription:
-    """The CUDA source and the launches of `schedule` on a GPU of this compute capability."""
+    """The CUDA source and the launches of a launch plan on a GPU of this compute capability."""
     uses_tensor_cores = functools.partial(has_tensor_cores, capability)
     launches = [
         launch for kernel in schedule.kernels for launch in plan_kernel(kernel, uses_tensor_cores)

@@ -1,4 +1,4 @@
-"""Launches of the template in kernels/gemm.cu, and the matrix product as the simplest of them."""
+"""Launches of the template in kernels/gemm.cu, and the matmul as the simplest of them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,24 +9,24 @@ import numpy as np
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     Address,
+    KernelInterface,
     Launch,
-    Signature,
     ceil_divide,
     divisor,
 )
 from amptutor.backends.cuda.maps import load, plan_map
 from amptutor.backends.cuda.reductions import add_parts
-from amptutor.core.dtypes import DType, bfloat16, float16, float64
-from amptutor.core.errors import DeviceError
-from amptutor.core.formulas import epilogue_map
-from amptutor.core.primitives import (
+from amptutor.formats.dtypes import DType, bfloat16, float16, float64
+from amptutor.kernels.formulas import epilogue_map
+from amptutor.kernels.primitives import (
     Buffer,
-    Finished,
+    FusedEpilogue,
     Map,
     Matmul,
     Operand,
     Store,
 )
+from amptutor.support.errors import DeviceError
 
 UsesTensorCores = Callable[[DType], bool]
 
@@ -101,7 +101,7 @@ class Product(NamedTuple):
 
 
 def plan_matmul(
-    kernel: Matmul, uses_tensor_cores: UsesTensorCores, finished: Finished | None
+    kernel: Matmul, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
 ) -> list[Launch]:
     batch, rows, columns, depth, left, right, bias, target = kernel
 
@@ -155,7 +155,7 @@ def _tile_size(product: Product) -> int:
 
 
 def plan_product(
-    kind: str, product: Product, uses_tensor_cores: UsesTensorCores, finished: Finished | None
+    kind: str, product: Product, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
 ) -> list[Launch]:
     require_indexable(product.rows, product.columns, product.depth)
     dtype, target = product.left.data.buffer.dtype, product.target
@@ -170,7 +170,7 @@ def plan_product(
             afterward, finished = afterward + plan_map(epilogue_map(finished)), None
     addend = finished and finished.addend and Address(finished.addend, target.offset)
 
-    signature = Signature()
+    signature = KernelInterface()
     for name, side in (("left", product.left), ("right", product.right)):
         signature.add(f"const Pack<{c_type}, {side.width}>* __restrict__", name, side.data)
         signature.add(side.layout, f"{name}_layout", side.fields)

@@ -18,9 +18,9 @@ from amptutor.backends.cuda.launches import (
     next_power_of_two,
 )
 from amptutor.backends.cuda.maps import load, plan_map
-from amptutor.core.formulas import COMBINERS, identity, move_operands
-from amptutor.core.primitives import Buffer, Map, Operand, Reduce, Store
-from amptutor.core.strides import dense_strides
+from amptutor.kernels.formulas import COMBINERS, identity, move_operands
+from amptutor.kernels.primitives import Buffer, Map, Operand, Reduce, Store
+from amptutor.kernels.strides import dense_strides
 
 _WANTED_BLOCKS = 512  # about four for each multiprocessor of an H100
 _TURNS = 4  # Each member of a team should have this many packs to load,

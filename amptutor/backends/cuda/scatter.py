@@ -3,14 +3,14 @@
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     Address,
+    KernelInterface,
     Launch,
-    Signature,
     block_for,
     ceil_divide,
     next_power_of_two,
 )
 from amptutor.backends.cuda.reductions import add_parts
-from amptutor.core.primitives import Buffer, ScatterAdd
+from amptutor.kernels.primitives import Buffer, ScatterAdd
 
 _WANTED_THREADS = 1 << 17
 # Many values for few slots, as in a histogram, would keep a few threads busy for long. They are
@@ -29,7 +29,7 @@ def plan_scatter_add(kernel: ScatterAdd) -> list[Launch]:
     owners = next_power_of_two(min(length, wanted_owners))
     written = target if segments == 1 else Buffer(segments * target.size, target.dtype)
 
-    signature = Signature()
+    signature = KernelInterface()
     for name, (buffer, strides, offset) in (("index", index), ("source", source)):
         signature.add(f"const {C_TYPES[buffer.dtype]}*", name, Address(buffer, offset))
         fields = dict(zip(("outer", "count", "inner"), strides, strict=True))

@@ -6,12 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amptutor.backends.numba.jobs import Address, Wave, side_by_side
+from amptutor.backends.numba.jobs import HostAddress, Wave, side_by_side
 from amptutor.backends.numba.loops import plan_map
-from amptutor.backends.numba.products import Matrices, Product, line, plan_product
-from amptutor.core.dtypes import HostArray
-from amptutor.core.kernel_list import copy_map, simplified_map
-from amptutor.core.primitives import Buffer, Convolution, Finished, Operand, Step, Store
+from amptutor.backends.numba.products import IndexedMatrices, TiledMatmul, line, plan_product
+from amptutor.formats.dtypes import HostArray
+from amptutor.kernels.kernel_list import copy_map, simplified_map
+from amptutor.kernels.primitives import (
+    Buffer,
+    Convolution,
+    FusedEpilogue,
+    Instruction,
+    Operand,
+    Store,
+)
 
 
 def _grid(*axes: HostArray) -> HostArray:
@@ -45,7 +52,9 @@ def _padded(buffer: Buffer, shape: Sequence[int], reach: Sequence[tuple[int, int
     def at(row: int, column: int) -> Operand:
         return Operand(padded, strides, row * strides[1] + column * channels)
 
-    zero = (Step("constant", buffer.dtype.compute, bits=bytes(buffer.dtype.compute.itemsize)),)
+    zero = (
+        Instruction("constant", buffer.dtype.compute, bits=bytes(buffer.dtype.compute.itemsize)),
+    )
     borders = [
         (0, 0, top, full_width),
         (top + height, 0, bottom, full_width),
@@ -62,19 +71,19 @@ def _padded(buffer: Buffer, shape: Sequence[int], reach: Sequence[tuple[int, int
 
 def _patches(
     images: _Images, batch: int, places: Sequence[HostArray], taps: Sequence[HostArray], group: int
-) -> Matrices:
+) -> IndexedMatrices:
     """A row for each place of the window, and a column for each tap and channel of a group."""
     image, down, across, _ = images.strides
     rows = _grid(line(batch, image), places[0] * down, places[1] * across)
     columns = _grid(taps[0] * down, taps[1] * across, line(group, 1))
-    return Matrices(Address(images.buffer, images.origin), group, rows, columns)
+    return IndexedMatrices(HostAddress(images.buffer, images.origin), group, rows, columns)
 
 
-def _transposed(matrices: Matrices) -> Matrices:
+def _transposed(matrices: IndexedMatrices) -> IndexedMatrices:
     return matrices._replace(first=matrices.second, second=matrices.first)
 
 
-def plan_convolution(convolution: Convolution, kernel: Finished) -> list[Wave]:
+def plan_convolution(convolution: Convolution, kernel: FusedEpilogue) -> list[Wave]:
     computes, geometry, image, weight, result, bias = convolution
     if computes == "image":
         return _plan_image_gradient(convolution, kernel)
@@ -87,13 +96,17 @@ def plan_convolution(convolution: Convolution, kernel: Finished) -> list[Wave]:
     patches = _patches(images, batch, places, taps, in_channels // groups)
     pixels = line(result.size // out_channels, out_channels)
     if computes == "result":
-        weights = Matrices(Address(weight), filters * patch, line(patch, 1), line(filters, patch))
-        product = Product(
-            groups, patches, weights, pixels, filters, Address(bias) if bias else None, filters
+        weights = IndexedMatrices(
+            HostAddress(weight), filters * patch, line(patch, 1), line(filters, patch)
+        )
+        product = TiledMatmul(
+            groups, patches, weights, pixels, filters, HostAddress(bias) if bias else None, filters
         )
     else:
-        gradients = _transposed(Matrices(Address(result), filters, pixels, line(filters, 1)))
-        product = Product(groups, gradients, patches, line(filters, patch), filters * patch)
+        gradients = _transposed(
+            IndexedMatrices(HostAddress(result), filters, pixels, line(filters, 1))
+        )
+        product = TiledMatmul(groups, gradients, patches, line(filters, patch), filters * patch)
     return images.padding + plan_product(product, kernel)
 
 
@@ -118,7 +131,7 @@ def _phases(convolution: Convolution, axis: int) -> list[_Phase]:
     return phases
 
 
-def _plan_image_gradient(convolution: Convolution, kernel: Finished) -> list[Wave]:
+def _plan_image_gradient(convolution: Convolution, kernel: FusedEpilogue) -> list[Wave]:
     """With a stride, most taps miss a given pixel. A product for each phase leaves those out."""
     _, geometry, image, weight, result, _ = convolution
     batch, in_channels, out_channels, groups = geometry[:4]
@@ -138,11 +151,11 @@ def _plan_image_gradient(convolution: Convolution, kernel: Finished) -> list[Wav
         places = [line(len(phase.pixels), 1) for phase in (down, across)]
         taps = (down.taps * geometry.kernel[1] * channels, across.taps * channels)
         pixels = (down.pixels * geometry.in_size[1] * in_channels, across.pixels * in_channels)
-        product = Product(
+        product = TiledMatmul(
             groups,
             _patches(gradients, batch, places, (down.shifts, across.shifts), filters),
-            Matrices(
-                Address(weight),
+            IndexedMatrices(
+                HostAddress(weight),
                 filters * patch,
                 _grid(*taps, line(filters, patch)),
                 line(channels, 1),

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 
 from amptutor.backends.numba.jobs import TASK_FIELDS
-from amptutor.backends.numba.native import Source, address_of
+from amptutor.backends.numba.native import KernelSource, address_of
 
 # A task's row: its kernel, its arguments, then its fields.
 TASK_ROW = 2 + TASK_FIELDS
@@ -57,7 +57,7 @@ def kernel(step, counters, thread):
 def driver() -> Callable[[int, int, int], None]:
     """`driver()(step, counters, thread)`. It runs without the GIL, and cannot be interrupted."""
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-    return signature(address_of(Source(_SOURCE, 1)))
+    return signature(address_of(KernelSource(_SOURCE, 1)))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A schedule as tables of tasks, which one native call walks; or two, around an all-reduce."""
+"""A launch plan as tables of tasks, which one native call walks; or two, around an all-reduce."""
 
 import itertools
 import os
@@ -9,35 +9,41 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.backends.base import Executable, Report, call_atomically
+from amptutor.backends.base import Executable, Readback, Runner, Target, call_atomically
+from amptutor.backends.host_memory import HostReadback, Storage, aligned_bytes, copier
 from amptutor.backends.numba.convolutions import plan_convolution
 from amptutor.backends.numba.driver import TASK_ROW, driver, helpers_of, relax_address
-from amptutor.backends.numba.jobs import TASK_WORK, Address, Argument, Wave, itemsize, side_by_side
+from amptutor.backends.numba.jobs import (
+    TASK_WORK,
+    Argument,
+    HostAddress,
+    Wave,
+    itemsize,
+    side_by_side,
+)
 from amptutor.backends.numba.loops import plan_map, plan_reduce, plan_scatter_add
 from amptutor.backends.numba.native import address_of
 from amptutor.backends.numba.products import SCRATCH_BYTES, plain, plan_matmul
-from amptutor.backends.numpy.backend import NumpyBackend
-from amptutor.backends.numpy.storage import FinishedReport, Storage, aligned_bytes, copier
-from amptutor.core.config import config
-from amptutor.core.dtypes import HostArray, boolean
-from amptutor.core.memory import ALIGNMENT
-from amptutor.core.primitives import (
+from amptutor.formats.dtypes import HostArray, boolean
+from amptutor.kernels.memory import ALIGNMENT
+from amptutor.kernels.primitives import (
     AllReduce,
-    Batch,
     Buffer,
     Convolution,
-    Finished,
+    FusedEpilogue,
+    Instruction,
     Kernel,
+    KernelGroup,
+    LaunchPlan,
     Map,
     Matmul,
     Operand,
     Reduce,
     ScatterAdd,
-    Schedule,
-    Step,
     Store,
 )
 from amptutor.ranks.world import world
+from amptutor.support.config import config
 
 
 def plan_kernel(kernel: Kernel) -> list[Wave]:
@@ -51,34 +57,40 @@ def plan_kernel(kernel: Kernel) -> list[Wave]:
             return [[plan_scatter_add(kernel)]]
         case AllReduce():
             return []  # MPI's work
-        case Batch():
+        case KernelGroup():
             return side_by_side(map(plan_kernel, kernel.members))
         case Matmul() | Convolution():
             return plan_kernel(plain(kernel))
-        case Finished(Matmul() as matmul):
+        case FusedEpilogue(Matmul() as matmul):
             return plan_matmul(matmul, kernel)
-        case Finished(contraction):
+        case FusedEpilogue(contraction):
             assert isinstance(contraction, Convolution)
             return plan_convolution(contraction, kernel)
 
 
-def _commit_maps(schedule: Schedule) -> Iterator[Map]:
-    for state, source in schedule.commits:
+def _commit_maps(launch_plan: LaunchPlan) -> Iterator[Map]:
+    for state, source in launch_plan.commits:
         home, dtype = Operand(state, (1,)), state.dtype.compute
-        formula = [Step("load", dtype, (), Operand(source, (1,)))]
-        if schedule.fault is not None:
-            formula.append(Step("load", boolean, (), Operand(schedule.fault, (0,))))
-            formula += [Step("load", dtype, (), home), Step("where", dtype, (1, 2, 0))]
+        formula = [Instruction("load", dtype, (), Operand(source, (1,)))]
+        if launch_plan.fault is not None:
+            formula.append(Instruction("load", boolean, (), Operand(launch_plan.fault, (0,))))
+            formula += [
+                Instruction("load", dtype, (), home),
+                Instruction("where", dtype, (1, 2, 0)),
+            ]
         if state.size:
             yield Map((state.size,), tuple(formula), (Store(len(formula) - 1, home),))
 
 
 class NumbaExecutable(Executable):
-    def __init__(self, schedule: Schedule, state: Sequence[HostArray]) -> None:
-        self._storage = storage = Storage(schedule, state)
+    def __init__(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> None:
+        self._storage = storage = Storage(launch_plan, state)
         self._tables: list[HostArray] = []  # Kernels know them by address alone.
         addresses = {buffer: array.ctypes.data for buffer, array in storage.arrays.items()}
-        plans = [plan_kernel(k) for k in (*schedule.kernels, Batch(tuple(_commit_maps(schedule))))]
+        plans = [
+            plan_kernel(k)
+            for k in (*launch_plan.kernels, KernelGroup(tuple(_commit_maps(launch_plan))))
+        ]
         self._place_temporaries(plans, addresses)
 
         waves: list[tuple[int, int, int]] = []
@@ -96,13 +108,13 @@ class NumbaExecutable(Executable):
                 (first, count, count > 1 and sum(job.work for job in wave) >= 2 * TASK_WORK)
             )
         self._between = []
-        if (all_reduce := schedule.all_reduce) is not None:
+        if (all_reduce := launch_plan.all_reduce) is not None:
             self._between = world.summing(*(storage.arrays[buffer] for buffer in all_reduce))
         task_table = self._table(tasks)
         rows = iter(waves)
         self._layouts = [
             (self._table([next(rows) for _ in stretch]), len(stretch), task_table)
-            for stretch in schedule.stretches(plans)
+            for stretch in launch_plan.stretches(plans)
         ]
         self._counter_count = 1 + len(waves) + len(tasks)
         # Waking a helper takes some tens of microseconds.
@@ -117,7 +129,7 @@ class NumbaExecutable(Executable):
         for plan in plans:
             end = 0
             for argument in (a for wave in plan for job in wave for a in job.arguments):
-                if isinstance(argument, Address) and not (
+                if isinstance(argument, HostAddress) and not (
                     argument.buffer in addresses or argument.buffer in offsets
                 ):
                     offsets[argument.buffer] = end
@@ -136,7 +148,7 @@ class NumbaExecutable(Executable):
         return self._tables[-1].ctypes.data
 
     def _word(self, argument: Argument, addresses: dict[Buffer, int]) -> int:
-        if isinstance(argument, Address):
+        if isinstance(argument, HostAddress):
             return addresses[argument.buffer] + argument.offset * itemsize(argument.buffer)
         if isinstance(argument, bytes):
             return int(np.frombuffer(argument.ljust(8, b"\0"), np.int64)[0])
@@ -162,7 +174,7 @@ class NumbaExecutable(Executable):
         return [*(partial(helpers.jobs.put, job) for job in jobs), partial(run, 0)]
 
     def launch(
-        self, inputs: Sequence[HostArray], reports: deque[tuple[Any, Report]], tag: Any
+        self, inputs: Sequence[HostArray], reports: deque[tuple[Any, Readback]], tag: Any
     ) -> list[HostArray]:
         storage = self._storage
         storage.take_inputs(inputs)
@@ -172,14 +184,14 @@ class NumbaExecutable(Executable):
             values = np.empty_like(storage.report)
             calls += [
                 copier(values, storage.report),
-                partial(reports.append, (tag, FinishedReport(values))),
+                partial(reports.append, (tag, HostReadback(values))),
             ]
         call_atomically(calls)
         return [output.copy() for output in storage.outputs]
 
 
-class NumbaBackend(NumpyBackend):
-    updates_in_place = True
+class NumbaRunner(Runner):
+    target = Target(updates_in_place=True)
 
-    def load(self, schedule: Schedule, state: Sequence[HostArray]) -> Executable:
-        return NumbaExecutable(schedule, state)
+    def load(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> Executable:
+        return NumbaExecutable(launch_plan, state)

@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from amptutor.backends.numba.native import Source
-from amptutor.core.dtypes import HostArray
-from amptutor.core.primitives import Buffer
+from amptutor.backends.numba.native import KernelSource
+from amptutor.formats.dtypes import HostArray
+from amptutor.kernels.primitives import Buffer
 
 TASK_FIELDS = 9
 # Less work than this, in elements of a simple map, is done before a second thread could start.
@@ -19,17 +19,17 @@ TASK_WORK = 16_384
 MOST_TASKS = 32
 
 
-class Address(NamedTuple):
+class HostAddress(NamedTuple):
     buffer: Buffer
     offset: int = 0  # in elements
 
 
 # An integer; the address of an element, or of a table; or the bytes of a constant.
-Argument = int | Address | HostArray | bytes
+Argument = int | HostAddress | HostArray | bytes
 
 
 class Job(NamedTuple):
-    source: Source
+    source: KernelSource
     arguments: tuple[Argument, ...]
     tasks: Sequence[tuple[int, ...]]
     work: int
@@ -61,7 +61,7 @@ def indent(lines: Iterable[str], levels: int = 1) -> list[str]:
     return [textwrap.indent(line, "    " * levels) for line in lines]
 
 
-class Signature:
+class ArgumentTable:
     """Collects a kernel's arguments, and the lines that unpack them, while it is written."""
 
     def __init__(self, *task_fields: str) -> None:
@@ -76,9 +76,9 @@ class Signature:
         self.lines.append(f"{name} = integer({self.slot(argument)})")
         return name
 
-    def source(self, body: Iterable[str], width: int, narrow_width: int = 1) -> Source:
+    def source(self, body: Iterable[str], width: int, narrow_width: int = 1) -> KernelSource:
         lines = ["def kernel(arguments, task, scratch):", *indent([*self.lines, *body])]
-        return Source("\n".join(lines) + "\n", width, narrow_width)
+        return KernelSource("\n".join(lines) + "\n", width, narrow_width)
 
 
 def side_by_side(plans: Iterable[list[Wave]]) -> list[Wave]:

@@ -16,8 +16,8 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
-from amptutor.core.dtypes import DType, boolean, int32, int64
-from amptutor.core.scalars import FUNCTIONS
+from amptutor.formats.dtypes import DType, boolean, int32, int64
+from amptutor.kernels.scalars import FUNCTIONS
 
 _INT32, _INT64 = ELEMENTS[int32], ELEMENTS[int64]
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from amptutor.backends.numba.jobs import (
-    Address,
+    ArgumentTable,
+    HostAddress,
     Job,
-    Signature,
     Wave,
     ceil_divide,
     cut,
@@ -17,10 +17,18 @@ from amptutor.backends.numba.jobs import (
     itemsize,
     tasks_for,
 )
-from amptutor.core.dtypes import DType, Shape
-from amptutor.core.formulas import COMBINERS, identity, is_exact, move_operands
-from amptutor.core.primitives import Buffer, Formula, Map, Operand, Reduce, ScatterAdd, Step
-from amptutor.core.strides import dense_strides
+from amptutor.formats.dtypes import DType, Shape
+from amptutor.kernels.formulas import COMBINERS, identity, is_exact, move_operands
+from amptutor.kernels.primitives import (
+    Buffer,
+    Formula,
+    Instruction,
+    Map,
+    Operand,
+    Reduce,
+    ScatterAdd,
+)
+from amptutor.kernels.strides import dense_strides
 
 _SHORTEST_PART = 64  # rows of a reduction along columns
 
@@ -32,7 +40,7 @@ def _width(length: int) -> int:
 class _Loop:
     """The source of a formula at coordinates c0, c1 and so on, with lanes along `axis`."""
 
-    def __init__(self, signature: Signature, shape: Shape, axis: int, width: int) -> None:
+    def __init__(self, signature: ArgumentTable, shape: Shape, axis: int, width: int) -> None:
         self.signature, self.shape, self.axis, self.width = signature, shape, axis, width
         self.is_whole = shape[axis] % width == 0
         self.live = "None" if self.is_whole else "live"
@@ -64,7 +72,9 @@ class _Loop:
             return self._places[operand]
         name, add = f"p{len(self._places)}", self.signature.add
         size = 1 if counts else itemsize(operand.buffer)
-        terms = [add(name, operand.offset if counts else Address(operand.buffer, operand.offset))]
+        terms = [
+            add(name, operand.offset if counts else HostAddress(operand.buffer, operand.offset))
+        ]
         step = "0"
         for axis, stride in enumerate(operand.strides):
             if stride:
@@ -95,7 +105,7 @@ class _Loop:
         fits = f"less_(absolute_({value}), {self._constant(-lowest, real)})"
         return f"where_({fits}, to_{whole}({value}), {self._constant(lowest, whole)})"
 
-    def _spell(self, step: Step, formula: Formula) -> str:
+    def _spell(self, step: Instruction, formula: Formula) -> str:
         arguments = ", ".join(f"v{i}" for i in step.arguments)
         if step.function == "constant":
             return f"splat_{step.dtype}({self.signature.slot(step.bits)})"
@@ -137,7 +147,7 @@ def plan_map(kernel: Map) -> Job:
         shape, formula = (1,), move_operands(formula, lambda o: o._replace(strides=(0,)))
         stores = tuple(s._replace(target=s.target._replace(strides=(0,))) for s in stores)
     axis = len(shape) - 1
-    signature = Signature("first_row", "end_row", "first", "end")
+    signature = ArgumentTable("first_row", "end_row", "first", "end")
     loop = _Loop(signature, shape, axis, _width(shape[axis]))
     loop.evaluate(formula)
     for step, target in stores:
@@ -189,7 +199,9 @@ def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
     partial = Operand(Buffer(len(parts) * outputs, formula[-1].dtype), dense_strides(shape[:kept]))
     written = partial if len(parts) > 1 else target
 
-    signature = Signature("first_item", "end_item", "first_row", "end_row", "first", "end", "shift")
+    signature = ArgumentTable(
+        "first_item", "end_item", "first_row", "end_row", "first", "end", "shift"
+    )
     loop = _Loop(signature, shape, axis, width)
     loop.evaluate(formula)
     dtype, combine, value = formula[-1].dtype, COMBINERS[function], f"v{len(formula) - 1}"
@@ -221,7 +233,7 @@ def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
     first = [Job(signature.source(body, width), tuple(signature.arguments), tasks, work)]
     if len(parts) == 1:
         return [first]
-    load = Step("load", dtype, (), Operand(partial.buffer, (*partial.strides, outputs)))
+    load = Instruction("load", dtype, (), Operand(partial.buffer, (*partial.strides, outputs)))
     second = Reduce(function, (*shape[:kept], len(parts)), kept, (load,), target)
     return [first, *plan_reduce(second, may_split=False)]
 
@@ -229,13 +241,13 @@ def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
 def plan_scatter_add(kernel: ScatterAdd) -> Job:
     (outer, count, inner), length, index, source, target = kernel
     dtype, size = target.dtype, itemsize(target)
-    signature = Signature("first", "end")
+    signature = ArgumentTable("first", "end")
     for name, number in {"count": count, "inner": inner, "length": length}.items():
         signature.add(name, number)
-    signature.add("target", Address(target))
+    signature.add("target", HostAddress(target))
     places = []
     for name, operand in (("index", index), ("source", source)):
-        terms = [signature.add(name, Address(operand.buffer, operand.offset))]
+        terms = [signature.add(name, HostAddress(operand.buffer, operand.offset))]
         for c, stride in zip("oni", operand.strides, strict=True):
             terms.append(f"{c} * {signature.add(f'{name}_{c}', stride * itemsize(operand.buffer))}")
         places.append(" + ".join(terms))

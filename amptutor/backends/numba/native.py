@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from amptutor.core.config import cache_folder
-from amptutor.core.errors import DeviceError
+from amptutor.support.config import cache_folder
+from amptutor.support.errors import DeviceError
 
 _DIGEST_BYTES = 32
 # In place of Numba's C wrapper, which needs Numba's runtime for exceptions. We raise none.
@@ -35,7 +35,7 @@ define void @{symbol}(i64 %arguments, i64 %task, i64 %scratch) nounwind {{
 _lock = threading.RLock()
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """Defines `kernel(arguments, task, scratch)`. All three are addresses."""
 
     text: str
@@ -76,13 +76,13 @@ def _environment() -> bytes:
     package = resources.files("amptutor")
     files = ("backends/numba/lanes.py", "backends/numba/vector_math.py", "backends/numba/native.py")
     digest = hashlib.sha256()
-    for file in (*files, "core/scalars.py"):
+    for file in (*files, "kernels/scalars.py"):
         digest.update((package / file).read_bytes())
     machine = (llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name())
     return digest.digest() + repr((*machine, _features())).encode()
 
 
-def _compile(source: Source, symbol: str) -> bytes:
+def _compile(source: KernelSource, symbol: str) -> bytes:
     import numba
 
     from amptutor.backends.numba.lanes import thread_vocabulary, vocabulary
@@ -133,10 +133,10 @@ def _write(path: Path, code: bytes) -> None:
             os.replace(temporary, path)
 
 
-_addresses: dict[Source, int] = {}
+_addresses: dict[KernelSource, int] = {}
 
 
-def address_of(source: Source) -> int:
+def address_of(source: KernelSource) -> int:
     with _lock:
         if source not in _addresses:
             key = hashlib.sha256(_environment() + repr(source).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""One kernel for matrix products and all three convolutions.
+"""One kernel for matmuls and all three convolutions.
 
 An operand is a buffer and two tables of offsets, and its element (i, j) lies at their sum. So the
 patches of an image are a matrix like any other, and are never unfolded. BLAS cannot do that, nor
@@ -13,13 +13,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amptutor.backends.numba.jobs import Address, Job, Signature, Wave, ceil_divide, cut, tasks_for
+from amptutor.backends.numba.jobs import (
+    ArgumentTable,
+    HostAddress,
+    Job,
+    Wave,
+    ceil_divide,
+    cut,
+    tasks_for,
+)
 from amptutor.backends.numba.loops import plan_map, plan_reduce
 from amptutor.backends.numba.native import has_wide_registers
-from amptutor.core.dtypes import DType, HostArray, bfloat16, float16, float32
-from amptutor.core.formulas import epilogue_map
-from amptutor.core.kernel_list import copy_map
-from amptutor.core.primitives import Buffer, Convolution, Finished, Matmul, Operand, Reduce, Step
+from amptutor.formats.dtypes import DType, HostArray, bfloat16, float16, float32
+from amptutor.kernels.formulas import epilogue_map
+from amptutor.kernels.kernel_list import copy_map
+from amptutor.kernels.primitives import (
+    Buffer,
+    Convolution,
+    FusedEpilogue,
+    Instruction,
+    Matmul,
+    Operand,
+    Reduce,
+)
 
 _PANEL_BYTES = 32 * 1024
 _MOST_ROWS = 768  # of one task, whose sums wait in the second-level cache between panels
@@ -93,22 +109,22 @@ if rounding == 1:
                     value = round_bfloat16_(value)"""
 
 
-class Matrices(NamedTuple):
+class IndexedMatrices(NamedTuple):
     """Element (i, j) of matrix m is at `m * step + first[i] + second[j]`, counted from `start`."""
 
-    start: Address
+    start: HostAddress
     step: int
     first: HostArray
     second: HostArray
 
 
-class Product(NamedTuple):
+class TiledMatmul(NamedTuple):
     batch: int
-    left: Matrices  # rows by depth
-    right: Matrices  # depth by columns
+    left: IndexedMatrices  # rows by depth
+    right: IndexedMatrices  # depth by columns
     target_rows: HostArray  # Its columns are neighbors.
     target_step: int
-    bias: Address | None = None
+    bias: HostAddress | None = None
     bias_step: int = 0
 
 
@@ -126,7 +142,7 @@ def _tile(dtype: DType, columns: int) -> tuple[int, int, int]:
 
 
 def _tasks(
-    product: Product, tile: tuple[int, int, int], work: int, may_split: bool
+    product: TiledMatmul, tile: tuple[int, int, int], work: int, may_split: bool
 ) -> list[tuple[int, ...]]:
     """Each task packs its own panels, so rows are cut last, and depth only if it is long."""
     rows, depth, columns = len(product.left.first), *map(len, product.right[2:])
@@ -143,7 +159,7 @@ def _tasks(
     ]
 
 
-def plan_product(product: Product, kernel: Finished) -> list[Wave]:
+def plan_product(product: TiledMatmul, kernel: FusedEpilogue) -> list[Wave]:
     left, right, target = product.left, product.right, kernel.contraction.target
     dtype = target.dtype.compute
     size, (rows, depth, columns) = dtype.itemsize, (len(left.first), *map(len, right[2:]))
@@ -153,12 +169,12 @@ def plan_product(product: Product, kernel: Finished) -> list[Wave]:
     tasks = _tasks(product, tile, work, may_split)
     parts = tasks[-1][-1] + 1
     written = target if parts == 1 else Buffer(parts * target.size, dtype)
-    finish = kernel if parts == 1 else Finished(kernel.contraction, dtype, None, relu=False)
+    finish = kernel if parts == 1 else FusedEpilogue(kernel.contraction, dtype, None, relu=False)
 
     ranges = (
         f"{end}_{axis}" for axis in ("matrix", "row", "column", "depth") for end in ("first", "end")
     )
-    signature = Signature(*ranges, "shift")
+    signature = ArgumentTable(*ranges, "shift")
     for name, argument in {
         "left_start": left.start,
         "left_step": left.step * size,
@@ -169,13 +185,13 @@ def plan_product(product: Product, kernel: Finished) -> list[Wave]:
         "right_depths": right.first * size,
         "right_columns": right.second * size,
         "is_dense_in_depth": int(np.all(np.diff(right.first) == 1)),
-        "target": Address(written),
+        "target": HostAddress(written),
         "target_step": product.target_step * size,
         "target_rows": product.target_rows * size,
         "bias": product.bias or 0,
         "bias_step": product.bias_step * size,
         "rounding": _ROUNDINGS.get(finish.dtype, 0),
-        "addend": Address(finish.addend) if finish.addend else 0,
+        "addend": HostAddress(finish.addend) if finish.addend else 0,
         "relu": int(finish.relu),
     }.items():
         signature.add(name, argument)  # type: ignore[arg-type]
@@ -203,7 +219,7 @@ def plan_product(product: Product, kernel: Finished) -> list[Wave]:
     )
     if parts == 1:
         return [[job]]
-    load = Step("load", dtype, (), Operand(written, (1, target.size)))
+    load = Instruction("load", dtype, (), Operand(written, (1, target.size)))
     total = Reduce("sum", (target.size, parts), 1, (load,), Operand(target, (1,)))
     is_plain = kernel == plain(kernel.contraction)
     return [
@@ -213,28 +229,28 @@ def plan_product(product: Product, kernel: Finished) -> list[Wave]:
     ]
 
 
-def plain(contraction: Matmul | Convolution) -> Finished:
-    return Finished(contraction, contraction.target.dtype, None, relu=False)
+def plain(contraction: Matmul | Convolution) -> FusedEpilogue:
+    return FusedEpilogue(contraction, contraction.target.dtype, None, relu=False)
 
 
-def plan_matmul(matmul: Matmul, kernel: Finished) -> list[Wave]:
+def plan_matmul(matmul: Matmul, kernel: FusedEpilogue) -> list[Wave]:
     batch, rows, columns, depth, left, right, bias, _ = matmul
 
-    def matrices(operand: Operand, first: int, second: int) -> Matrices:
+    def matrices(operand: Operand, first: int, second: int) -> IndexedMatrices:
         step, down, across = operand.strides
-        start = Address(operand.buffer, operand.offset)
-        return Matrices(start, step, line(first, down), line(second, across))
+        start = HostAddress(operand.buffer, operand.offset)
+        return IndexedMatrices(start, step, line(first, down), line(second, across))
 
     before: list[Wave] = []
     if bias is not None and columns > 1 and bias.strides != (1,):
         strided, bias = bias, Operand(Buffer(columns, bias.buffer.dtype), (1,))
         before = [[plan_map(copy_map((columns,), strided, bias))]]
-    product = Product(
+    product = TiledMatmul(
         batch,
         matrices(left, rows, depth),
         matrices(right, depth, columns),
         target_rows=line(rows, columns),
         target_step=rows * columns,
-        bias=bias and Address(bias.buffer, bias.offset),
+        bias=bias and HostAddress(bias.buffer, bias.offset),
     )
     return before + plan_product(product, kernel)

@@ -12,8 +12,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from amptutor.core.dtypes import DType, boolean, float32, float64, int32, int64
-from amptutor.core.scalars import ERFC_FIT, SPLIT_MIX
+from amptutor.formats.dtypes import DType, boolean, float32, float64, int32, int64
+from amptutor.kernels.scalars import ERFC_FIT, SPLIT_MIX
 
 ELEMENTS = {
     boolean: ir.IntType(1),

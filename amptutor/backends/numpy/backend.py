@@ -7,30 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.backends.base import Backend, Executable, Report, call_atomically
+from amptutor.backends.base import Backend, Executable, Readback, call_atomically
+from amptutor.backends.host_memory import HostReadback, Storage, allocate, copier
 from amptutor.backends.numpy.kernels import bind
-from amptutor.backends.numpy.storage import FinishedReport, Storage, allocate, copier
-from amptutor.core import dtypes
-from amptutor.core.config import config, has_numba
-from amptutor.core.dtypes import DType, HostArray, Shape
-from amptutor.core.formulas import unfused
-from amptutor.core.primitives import Schedule, raise_failed_check, written
-from amptutor.core.rounding import convert
-
-# From this many elements in a training step on, Numba repays its compile time within a short run.
-NUMBA_PAYS_FROM = 2_500_000
+from amptutor.formats import dtypes
+from amptutor.formats.dtypes import DType, HostArray, Shape
+from amptutor.formats.rounding import convert
+from amptutor.kernels.formulas import unfused
+from amptutor.kernels.primitives import LaunchPlan, raise_failed_check, written
 
 
 class NumpyExecutable(Executable):
-    def __init__(self, schedule: Schedule, state: Sequence[HostArray]) -> None:
-        self._checks = schedule.checks
-        self._storage = Storage(schedule, state)
+    def __init__(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> None:
+        self._checks = launch_plan.checks
+        self._storage = Storage(launch_plan, state)
         arrays = self._storage.arrays
-        self._launches = [bind(p, arrays) for kernel in schedule.kernels for p in unfused(kernel)]
-        self._commits = [copier(arrays[state], arrays[new]) for state, new in schedule.commits]
+        self._launches = [
+            bind(p, arrays) for kernel in launch_plan.kernels for p in unfused(kernel)
+        ]
+        self._commits = [copier(arrays[state], arrays[new]) for state, new in launch_plan.commits]
 
     def launch(
-        self, inputs: Sequence[HostArray], reports: deque[tuple[Any, Report]], tag: Any
+        self, inputs: Sequence[HostArray], reports: deque[tuple[Any, Readback]], tag: Any
     ) -> list[HostArray]:
         storage = self._storage
         storage.take_inputs(inputs)
@@ -43,7 +41,7 @@ class NumpyExecutable(Executable):
         if storage.report is not None:
             values = storage.report.copy()
             raise_failed_check(self._checks, values)
-            commits = [*commits, partial(reports.append, (tag, FinishedReport(values)))]
+            commits = [*commits, partial(reports.append, (tag, HostReadback(values)))]
         call_atomically(commits)
         return outputs
 
@@ -53,15 +51,6 @@ class NumpyBackend(Backend):
 
     def describe(self) -> str:
         return "CPU"
-
-    def for_workload(self, training_work: int, *, is_long_run: bool = False) -> Backend:
-        """Never by a clock or a cache: a seed, and a checkpoint, must give the same bits."""
-        choice, pays = config.cpu_kernels, is_long_run or training_work >= NUMBA_PAYS_FROM
-        if choice == "numba" or (choice == "auto" and pays and has_numba()):
-            from amptutor.backends.numba.executable import NumbaBackend
-
-            return NumbaBackend()
-        return self
 
     def upload(self, array: HostArray, dtype: DType) -> HostArray:
         return convert(array, dtype).reshape(-1)
@@ -76,19 +65,19 @@ class NumpyBackend(Backend):
     def assign(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> None:
         call_atomically(copier(target, source) for target, source in pairs)
 
-    def run(self, schedule: Schedule, inputs: Sequence[HostArray]) -> list[HostArray]:
-        arrays = dict(zip(schedule.inputs, inputs, strict=True))
-        arrays.update((buffer, allocate(buffer)) for buffer in schedule.outputs)
+    def run(self, launch_plan: LaunchPlan, inputs: Sequence[HostArray]) -> list[HostArray]:
+        arrays = dict(zip(launch_plan.inputs, inputs, strict=True))
+        arrays.update((buffer, allocate(buffer)) for buffer in launch_plan.outputs)
         with np.errstate(all="ignore"):
-            for kernel in (part for whole in schedule.kernels for part in unfused(whole)):
+            for kernel in (part for whole in launch_plan.kernels for part in unfused(whole)):
                 arrays.update({b: allocate(b) for b in written(kernel) if b not in arrays})
                 bind(kernel, arrays)()
-        if schedule.report is not None:
-            raise_failed_check(schedule.checks, arrays[schedule.report])
-        return [arrays[buffer] for buffer in schedule.outputs]
+        if launch_plan.report is not None:
+            raise_failed_check(launch_plan.checks, arrays[launch_plan.report])
+        return [arrays[buffer] for buffer in launch_plan.outputs]
 
-    def load(self, schedule: Schedule, state: Sequence[HostArray]) -> Executable:
-        return NumpyExecutable(schedule, state)
+    def load(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> Executable:
+        return NumpyExecutable(launch_plan, state)
 
     def export(self, array: HostArray, shape: Shape, dtype: DType, **options: Any) -> Any:
         if dtype is dtypes.bfloat16:

@@ -1,10 +1,10 @@
-"""A convolution and its two gradients as matrix products over unfolded image patches."""
+"""A convolution and its two gradients as matmuls over unfolded image patches."""
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from amptutor.core.dtypes import HostArray
-from amptutor.core.primitives import ConvolutionGeometry
+from amptutor.formats.dtypes import HostArray
+from amptutor.kernels.primitives import ConvolutionGeometry
 
 
 def _windows(padded: HostArray, geometry: ConvolutionGeometry) -> HostArray:

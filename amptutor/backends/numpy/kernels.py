@@ -7,8 +7,9 @@ import numpy as np
 from amptutor.backends.base import call_atomically
 from amptutor.backends.numpy.convolution import convolve
 from amptutor.backends.numpy.loops import BLOCK, Arrays, Launch, bind_map, bind_reduce, view
-from amptutor.core.dtypes import DType, HostArray
-from amptutor.core.primitives import (
+from amptutor.formats.dtypes import DType, HostArray
+from amptutor.formats.rounding import ROUNDERS
+from amptutor.kernels.primitives import (
     AllReduce,
     Convolution,
     Map,
@@ -17,7 +18,6 @@ from amptutor.core.primitives import (
     Reduce,
     ScatterAdd,
 )
-from amptutor.core.rounding import ROUNDERS
 from amptutor.ranks.world import world
 
 

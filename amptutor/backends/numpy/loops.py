@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.core.dtypes import HostArray, Shape
-from amptutor.core.formulas import is_exact, move_operands
-from amptutor.core.primitives import Buffer, Formula, Map, Operand, Reduce, Step
-from amptutor.core.rounding import ROUNDERS
-from amptutor.core.scalars import FUNCTIONS
+from amptutor.formats.dtypes import HostArray, Shape
+from amptutor.formats.rounding import ROUNDERS
+from amptutor.kernels.formulas import is_exact, move_operands
+from amptutor.kernels.primitives import Buffer, Formula, Instruction, Map, Operand, Reduce
+from amptutor.kernels.scalars import FUNCTIONS
 
 Arrays = Mapping[Buffer, HostArray]
 Launch = Callable[[], None]
@@ -110,7 +110,7 @@ def _leaf(function: str, operand: Operand, shape: Shape, arrays: Arrays) -> Any:
     return sum(terms, np.int64(operand.offset))
 
 
-def _function(step: Step, arrays: Arrays) -> Callable[..., Any]:
+def _function(step: Instruction, arrays: Arrays) -> Callable[..., Any]:
     if step.function == "convert":
         dtype = step.dtype.numpy
         return dtype.type if step.dtype.is_floating_point else lambda x: x.astype(dtype)

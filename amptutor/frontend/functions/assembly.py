@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from amptutor.core.checks import check_integer
-from amptutor.core.source import locate
-from amptutor.core.strides import normalize_axis
 from amptutor.frontend import dispatch
 from amptutor.frontend.functions import views
+from amptutor.kernels.strides import normalize_axis
 from amptutor.ops import assembly
+from amptutor.support.checks import check_integer
+from amptutor.support.source import locate
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amptutor.core.checks import check_integer
-from amptutor.core.source import locate
-from amptutor.core.strides import normalize_axes
 from amptutor.frontend import dispatch
+from amptutor.kernels.strides import normalize_axes
 from amptutor.ops import indexing, views
+from amptutor.support.checks import check_integer
+from amptutor.support.source import locate
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor

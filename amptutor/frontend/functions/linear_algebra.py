@@ -1,4 +1,4 @@
-"""Matrix products. They accumulate in float32, whatever their inputs' dtype."""
+"""Matmuls. They accumulate in float32, whatever their inputs' dtype."""
 
 from __future__ import annotations
 

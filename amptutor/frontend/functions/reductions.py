@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from amptutor.core.dtypes import DType, check_dtype
-from amptutor.core.op import Op
+from amptutor.formats.dtypes import DType, check_dtype
 from amptutor.frontend import dispatch
+from amptutor.ir.op import Op
 from amptutor.ops import activations, arithmetic, reductions
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from amptutor.core.checks import check_integer
-from amptutor.core.dtypes import Shape
+from amptutor.formats.dtypes import Shape
 from amptutor.frontend import dispatch
 from amptutor.ops import views
+from amptutor.support.checks import check_integer
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor

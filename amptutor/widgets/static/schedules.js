@@ -84,7 +84,7 @@ class ScheduleView {
   point(step) {
     const at = (this.step = step === null ? null : Math.max(0, Math.min(Math.round(step), this.lastStep)));
     this.chart.point(at, this.curves.map((curve) => [curve, at]));
-    this.chart.note.textContent = at === null ? "Point at a step to read its rates" : `Step ${at}`;
+    this.chart.note.textContent = at === null ? "Point at a step to read its learning rates" : `Step ${at}`;
     this.legend.replaceChildren(
       ...this.curves.map(({ name, rows, lineStyle }) => {
         const icon = svg("svg", { width: 28, height: 10 }, svg("path", { d: "M0,5H26", style: lineStyle }));

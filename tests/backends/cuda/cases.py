@@ -10,10 +10,19 @@ import numpy as np
 
 from amptutor.backends.cuda import comparison
 from amptutor.backends.cuda.comparison import FLOATS, Case, integers, reals
-from amptutor.core import contractions
-from amptutor.core.dtypes import DType, bfloat16, boolean, float16, float32, float64, int32, int64
-from amptutor.core.lazy import call
-from amptutor.core.primitives import ConvolutionGeometry
+from amptutor.formats.dtypes import (
+    DType,
+    bfloat16,
+    boolean,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+)
+from amptutor.kernels import contractions
+from amptutor.kernels.lazy import call
+from amptutor.kernels.primitives import ConvolutionGeometry
 
 
 def views(x, y):

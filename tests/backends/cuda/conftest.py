@@ -1,6 +1,6 @@
-"""The tests in on_device/ need a device: a GPU, with `--device cuda`, or the stand-in.
+"""The tests in on_device/ need a device: a GPU, with `--device cuda`, or the emulated GPU.
 
-Without one they are not collected here, and test_on_stand_in.py runs them in child processes.
+Without one they are not collected here, and test_on_emulated_gpu.py runs them in child processes.
 """
 
 import pytest
@@ -13,7 +13,7 @@ def pytest_ignore_collect(collection_path, config):
     has_device = cuda_on_cpu.installed_device() or config.getoption("--device", "cpu") != "cpu"
     if collection_path.parent.name != "on_device":
         return None
-    if collection_path.name == "test_stand_in_only.py":
+    if collection_path.name == "test_emulated_gpu_only.py":
         return cuda_on_cpu.installed_device() is None or None
     return not has_device or None
 
@@ -24,5 +24,5 @@ def backend():
 
 
 @pytest.fixture
-def stand_in():
+def emulated_gpu():
     return cuda_on_cpu.installed_device()

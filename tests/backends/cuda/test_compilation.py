@@ -15,12 +15,12 @@ from amptutor.backends.cuda.launches import COMPILER_OPTIONS, module_source
 from amptutor.backends.cuda.maps import plan_gather
 from amptutor.backends.cuda.planning import plan_commit, plan_kernel
 from amptutor.backends.cuda.products import has_tensor_cores
-from amptutor.compiler.fusion import lower_and_fuse
-from amptutor.core.dtypes import bfloat16, boolean, float16, float32, int32, int64
-from amptutor.core.primitives import Buffer
+from amptutor.formats.dtypes import bfloat16, boolean, float16, float32, int32, int64
+from amptutor.kernels.primitives import Buffer
 from tests import cuda_on_cpu
 from tests.backends.cuda import cases
-from tests.backends.cuda.schedules import accumulating_schedule
+from tests.backends.cuda.launch_plans import accumulating_launch_plan
+from tests.engine import launch_plan_of
 
 CAPABILITIES = [(7, 5), (8, 0), (9, 0)]
 
@@ -31,7 +31,7 @@ def compile_for(capability, *, source):
 
 
 def instructions(case, *, capability):
-    description = describe_launches(case.schedule(), capability=capability)
+    description = describe_launches(case.launch_plan(), capability=capability)
     return compile_for(capability, source=description.source).sass[description.launches[0].name]
 
 
@@ -39,10 +39,10 @@ def assert_no_spills(selection, *, capability):
     launches = [
         launch
         for case in selection
-        for kernel in case.schedule().kernels
+        for kernel in case.launch_plan().kernels
         for launch in plan_kernel(kernel, lambda dtype: has_tensor_cores(capability, dtype))
     ]
-    launches += plan_commit(accumulating_schedule())[0]
+    launches += plan_commit(accumulating_launch_plan())[0]
     launches.append(plan_gather((2, 3), (4, -8), int32.numpy, Buffer(6, boolean), Buffer(6, int64)))
     functions = {launch.function for launch in launches}
     spills = compile_for(capability, source=module_source(functions)).spills
@@ -77,11 +77,9 @@ def test_a_step_of_resnet_50_compiles_without_spills():
         amp=float16,
     )
     batch = (np.zeros(shape=(32, 3, 224, 224)), np.zeros(shape=32, dtype=np.int64))
-    schedule = lower_and_fuse(
-        graph._parts.executor.explain(graph, batch, {}).program, in_place=True
-    )
+    launch_plan = launch_plan_of(graph._parts.executor.explain(graph, batch, {}), in_place=True)
     for capability in CAPABILITIES:
-        source = describe_launches(schedule, capability=capability).source
+        source = describe_launches(launch_plan, capability=capability).source
         assert set(compile_for(capability, source=source).spills.values()) == {0}
 
 
@@ -137,8 +135,8 @@ def test_launches_can_be_described_without_cupy():
 import sys
 sys.modules["cupy"] = None
 from amptutor.backends.cuda import describe_launches
-from tests.backends.cuda.schedules import accumulating_schedule
-description = describe_launches(accumulating_schedule(size=4096), capability=(7, 5))
+from tests.backends.cuda.launch_plans import accumulating_launch_plan
+description = describe_launches(accumulating_launch_plan(size=4096), capability=(7, 5))
 assert all(launch.source in description.source for launch in description.launches)
 last = description.launches[-1]
 print(last.name.partition("_")[0], last.grid, last.block)

@@ -1,4 +1,4 @@
-"""Machines that lack a driver or CuPy. on_device/test_stand_in_only.py has the other failures."""
+"""Machines that lack a driver or CuPy. on_device/test_emulated_gpu_only.py has the rest."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from amptutor.backends.cuda import discovery
-from amptutor.core.errors import DeviceError
+from amptutor.support.errors import DeviceError
 
 
 class FakeDriver:

@@ -5,7 +5,7 @@ import pytest
 
 import amptutor as flow
 from amptutor.backends.cuda import describe_launches
-from amptutor.compiler.fusion import lower_and_fuse
+from tests.engine import launch_plan_of
 
 
 def launches_of(model, shape):
@@ -17,7 +17,7 @@ def launches_of(model, shape):
         amp=flow.float16,
     )
     plan = graph.explain(np.zeros(shape, np.float32), np.zeros(shape[0], np.int64))
-    return describe_launches(lower_and_fuse(plan._compilation.program, in_place=True)).launches
+    return describe_launches(launch_plan_of(plan._step.compilation, in_place=True)).launches
 
 
 def test_the_small_mlp_takes_at_most_25():

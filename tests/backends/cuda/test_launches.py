@@ -5,9 +5,9 @@ import pytest
 
 from amptutor.backends.cuda import describe_launches, launches
 from amptutor.backends.cuda.launches import Address, Parameter, define, divisor
-from amptutor.core.dtypes import float16, float32
-from amptutor.core.errors import DeviceError
-from amptutor.core.primitives import Buffer, Matmul, Operand, Schedule
+from amptutor.formats.dtypes import float16, float32
+from amptutor.kernels.primitives import Buffer, LaunchPlan, Matmul, Operand
+from amptutor.support.errors import DeviceError
 
 DATA = Buffer(size=64, dtype=float16)
 PARAMETERS = {
@@ -89,6 +89,6 @@ def test_a_matrix_too_long_to_index_is_refused():
     left, right, target = (Buffer(size=n, dtype=float16) for n in (1 << 31, 1, 1 << 31))
     operands = (Operand(left, strides=(0, 1, 0)), Operand(right, strides=(0, 0, 0)))
     kernel = Matmul(1, 1 << 31, 1, 1, *operands, bias=None, target=target)
-    schedule = Schedule(inputs=(left, right), state=(), kernels=(kernel,), outputs=(target,))
+    launch_plan = LaunchPlan(inputs=(left, right), state=(), kernels=(kernel,), outputs=(target,))
     with pytest.raises(DeviceError, match="2,147,483,648. Use a smaller batch"):
-        describe_launches(schedule)
+        describe_launches(launch_plan)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import amptutor as flow
-from amptutor.backends import CPU
-from amptutor.backends.numba.executable import NumbaBackend
+from amptutor.backends import CPU, runner_for
+from amptutor.backends.numba.executable import NumbaRunner
 from amptutor.runtime import compiled_step
 from tests.engine import batch, bits, compilations, full_graph
 
@@ -60,7 +60,9 @@ def work_of(sizes, rows):
         scaler=flow.amp.GradScaler(),
         amp=flow.float16,
     )
-    return graph.explain(np.zeros((rows, sizes[0])), np.zeros(rows, int))._compilation.training_work
+    return graph.explain(
+        np.zeros((rows, sizes[0])), np.zeros(rows, int)
+    )._step.compilation.training_work
 
 
 def test_auto_leaves_the_lessons_to_numpy():
@@ -70,11 +72,11 @@ def test_auto_leaves_the_lessons_to_numpy():
         ([64, *[32] * 6, 10], 512),
         ([64, 128, 128, 10], 256),
     ):
-        assert CPU.for_workload(work_of(sizes, rows)) is CPU
+        assert runner_for(CPU, work_of(sizes, rows)) is CPU
     large = work_of([784, 256, 256, 10], 128)
-    assert isinstance(CPU.for_workload(large), NumbaBackend)
+    assert isinstance(runner_for(CPU, large), NumbaRunner)
     flow.config.cpu_kernels = "numpy"
-    assert CPU.for_workload(large) is CPU
+    assert runner_for(CPU, large) is CPU
 
 
 def test_auto_moves_a_long_run_to_numba_at_a_call_that_a_checkpoint_keeps(monkeypatch):
@@ -102,7 +104,7 @@ def test_auto_moves_a_long_run_to_numba_at_a_call_that_a_checkpoint_keeps(monkey
 def test_without_numba_numpy_serves(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     flow.config.cpu_kernels = "auto"
-    assert CPU.for_workload(10**9) is CPU
+    assert runner_for(CPU, 10**9) is CPU
     with pytest.raises(ValueError, match="pip install numba"):
         flow.config.cpu_kernels = "numba"
 

@@ -8,10 +8,10 @@ import pytest
 import amptutor as flow
 from amptutor import nn
 from amptutor.backends import CPU
-from amptutor.backends.numba.executable import NumbaBackend
+from amptutor.backends.numba.executable import NumbaRunner
 from amptutor.backends.numba.vector_math import SPELLINGS
-from amptutor.core.primitives import Buffer, Map, Operand, Schedule, Step, Store
-from amptutor.core.scalars import FUNCTIONS
+from amptutor.kernels.primitives import Buffer, Instruction, LaunchPlan, Map, Operand, Store
+from amptutor.kernels.scalars import FUNCTIONS
 from tests.engine import FunctionGraph, bits, minimizing
 
 slow = pytest.mark.slow
@@ -28,12 +28,14 @@ def normal(*shape, dtype=np.float32):
 def apply_all(backend, dtype, functions, a, b):
     """One kernel that stores each function of the two arrays."""
     inputs = [Buffer(len(a), dtype) for _ in range(2)]
-    formula = [Step("load", dtype, (), Operand(buffer, (1,))) for buffer in inputs]
-    formula += [Step(name, FUNCTIONS[name].returns or dtype, (0, 1)[:n]) for name, n in functions]
+    formula = [Instruction("load", dtype, (), Operand(buffer, (1,))) for buffer in inputs]
+    formula += [
+        Instruction(name, FUNCTIONS[name].returns or dtype, (0, 1)[:n]) for name, n in functions
+    ]
     outputs = [Buffer(len(a), step.dtype) for step in formula[2:]]
     stores = [Store(i + 2, Operand(buffer, (1,))) for i, buffer in enumerate(outputs)]
     kernel = Map((len(a),), tuple(formula), tuple(stores))
-    executable = backend.load(Schedule(tuple(inputs), (), (kernel,), tuple(outputs)), [])
+    executable = backend.load(LaunchPlan(tuple(inputs), (), (kernel,), tuple(outputs)), [])
     return dict(zip(dict(functions), executable.launch([a, b], deque(), None), strict=True))
 
 
@@ -52,7 +54,7 @@ def test_functions_of_floats(dtype):
     singles = SINGLES.split() + ["round_float16", "round_bfloat16"] * (dtype is flow.float32)
     functions = [(name, 2) for name in PAIRS.split()] + [(name, 1) for name in singles]
     ours, reference = (
-        apply_all(backend, dtype, functions, a, b) for backend in (NumbaBackend(), CPU)
+        apply_all(backend, dtype, functions, a, b) for backend in (NumbaRunner(), CPU)
     )
     for name, expected in reference.items():
         if name in EXACT.split():
@@ -68,7 +70,7 @@ def test_functions_of_integers():
     a, b = np.repeat(edges, 8)[1:], np.tile(edges, 8)[1:]
     pairs = "add subtract multiply floor_divide maximum minimum less equal hash"
     functions = [(name, 2) for name in pairs.split()] + [("negative", 1), ("absolute", 1)]
-    ours, reference = (apply_all(be, flow.int64, functions, a, b) for be in (NumbaBackend(), CPU))
+    ours, reference = (apply_all(be, flow.int64, functions, a, b) for be in (NumbaRunner(), CPU))
     assert bits(ours) == bits(reference)
 
 

@@ -1,4 +1,4 @@
-// Barriers, votes, shuffles, and the stand-ins for a module's inline-PTX wrappers.
+// Barriers, votes, shuffles, and the emulated GPUs for a module's inline-PTX wrappers.
 #pragma once
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(line, false); }

@@ -4,9 +4,9 @@ import cupy
 import numpy as np
 import pytest
 
-from amptutor.core.dtypes import DType, float32, int64
-from amptutor.core.errors import DeviceError
-from tests.backends.cuda.schedules import Accumulator
+from amptutor.formats.dtypes import DType, float32, int64
+from amptutor.support.errors import DeviceError
+from tests.backends.cuda.launch_plans import Accumulator
 
 
 class Exported:
@@ -92,8 +92,8 @@ def test_what_we_cannot_hold_is_refused(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
-def test_pytorch_on_a_side_stream(backend, stand_in, name):
-    if stand_in is not None:
+def test_pytorch_on_a_side_stream(backend, emulated_gpu, name):
+    if emulated_gpu is not None:
         pytest.skip("needs a real GPU")
     import torch
 

@@ -1,4 +1,4 @@
-"""A schedule as a CUDA graph: state, outputs, reports, threads and interrupts."""
+"""A launch plan as a CUDA graph: state, outputs, reports, threads and interrupts."""
 
 import dataclasses
 import gc
@@ -16,11 +16,11 @@ import amptutor
 from amptutor.backends import CPU
 from amptutor.backends.cuda.comparison import Case
 from amptutor.backends.cuda.pinned import MOST_SLOTS
-from amptutor.core.dtypes import DType, bfloat16, float16, float32
-from amptutor.core.errors import DeviceError
-from amptutor.core.primitives import Buffer, Schedule
+from amptutor.formats.dtypes import DType, bfloat16, float16, float32
+from amptutor.kernels.primitives import Buffer, LaunchPlan
+from amptutor.support.errors import DeviceError
 from tests.backends.cuda import cases
-from tests.backends.cuda.schedules import Accumulator, accumulating_schedule
+from tests.backends.cuda.launch_plans import Accumulator, accumulating_launch_plan
 
 ONES = np.ones(shape=8, dtype=np.float32)
 
@@ -51,30 +51,34 @@ def test_assign_changes_nothing_if_one_pair_is_wrong(backend):
 
 
 def test_an_array_of_another_device_is_refused(backend):
-    schedule = Case(name="double", function=lambda x: [x * 2], inputs=[ONES]).schedule()
+    launch_plan = Case(name="double", function=lambda x: [x * 2], inputs=[ONES]).launch_plan()
     with pytest.raises(DeviceError, match=r"on cuda:0, but one is on cpu\. Move it with \.to"):
-        backend.run(schedule, inputs=[ONES])
+        backend.run(launch_plan, inputs=[ONES])
 
 
 def test_a_failed_check_raises_at_once_in_an_eager_op(backend):
-    schedule = accumulating_schedule()
-    eager = dataclasses.replace(schedule, inputs=schedule.inputs + schedule.state, state=())
+    launch_plan = accumulating_launch_plan()
+    eager = dataclasses.replace(
+        launch_plan, inputs=launch_plan.inputs + launch_plan.state, state=()
+    )
     with pytest.raises(ValueError, match="add: got -3"):
         backend.run(eager, inputs=[backend.upload(ONES * i, dtype=float32) for i in (-3, 0)])
 
 
 @pytest.mark.parametrize("case", cases.QUICK, ids=lambda case: case.name)
 def test_a_replay_equals_eager_launches(backend, case):
-    schedule = case.schedule()
-    outputs = backend.load(schedule, state=[]).launch(case.inputs, reports=deque(), tag=None)
-    for output, expected, buffer in zip(outputs, case.run(backend), schedule.outputs, strict=True):
+    launch_plan = case.launch_plan()
+    outputs = backend.load(launch_plan, state=[]).launch(case.inputs, reports=deque(), tag=None)
+    for output, expected, buffer in zip(
+        outputs, case.run(backend), launch_plan.outputs, strict=True
+    ):
         assert backend.download(output, dtype=buffer.dtype).tobytes() == expected.tobytes()
 
 
 def test_a_schedule_with_no_kernel_runs(backend):
     empty = Buffer(size=0, dtype=float32)
-    schedule = Schedule(inputs=(Buffer(0, float32),), state=(), kernels=(), outputs=(empty,))
-    (output,) = backend.load(schedule, state=[]).launch([ONES[:0]], reports=deque(), tag=None)
+    launch_plan = LaunchPlan(inputs=(Buffer(0, float32),), state=(), kernels=(), outputs=(empty,))
+    (output,) = backend.load(launch_plan, state=[]).launch([ONES[:0]], reports=deque(), tag=None)
     assert backend.download(output, dtype=float32).size == 0
 
 
@@ -136,21 +140,21 @@ def test_an_executable_keeps_its_state_alive(backend):
 
 def test_a_plan_larger_than_the_device_is_refused(backend):
     with pytest.raises(DeviceError, match=r"One call needs .* GiB .* Use a smaller batch"):
-        backend.load(huge_schedule(), state=[])
+        backend.load(huge_launch_plan(), state=[])
 
 
 def test_running_out_of_memory_is_explained_and_survived(backend):
     with pytest.raises(DeviceError, match=r"out of memory .* Use a smaller batch"):
-        backend.run(huge_schedule(), inputs=[])
+        backend.run(huge_launch_plan(), inputs=[])
     assert backend.download(backend.upload(ONES, dtype=float32), dtype=float32)[0] == 1
 
 
-def huge_schedule():
+def huge_launch_plan():
     def function(x):
         return [x.constant(1, shape=(1 << 38,))]
 
-    schedule = Case(name="a terabyte", function=function, inputs=[ONES]).schedule()
-    return dataclasses.replace(schedule, inputs=())
+    launch_plan = Case(name="a terabyte", function=function, inputs=[ONES]).launch_plan()
+    return dataclasses.replace(launch_plan, inputs=())
 
 
 def test_threads_capture_and_run_side_by_side(backend):

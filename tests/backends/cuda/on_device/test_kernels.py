@@ -6,10 +6,10 @@ import pytest
 from amptutor.backends import CPU
 from amptutor.backends.cuda import describe_launches, launches
 from amptutor.backends.cuda.comparison import Case, integers, reals, reductions
-from amptutor.core import contractions
-from amptutor.core.dtypes import bfloat16, float16, float32
-from amptutor.core.formulas import unfused
-from amptutor.core.primitives import Buffer, Convolution, Finished, Matmul, Schedule
+from amptutor.formats.dtypes import bfloat16, float16, float32
+from amptutor.kernels import contractions
+from amptutor.kernels.formulas import unfused
+from amptutor.kernels.primitives import Buffer, Convolution, FusedEpilogue, LaunchPlan, Matmul
 from tests.backends.cuda import cases
 
 ALL_CASES = [
@@ -48,19 +48,21 @@ def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, 
     case = FINISHED[name]
     # Sums beyond 2,048 are inexact in float16, so a rounding that is left out shows.
     arrays = [x * x.dtype.type(23) for x in case.inputs]
-    plain = case.schedule()
+    plain = case.launch_plan()
     for kernel in (k for k in plain.kernels if isinstance(k, Matmul | Convolution)):
         dtype, size = kernel.target.dtype, kernel.target.size
         target = Buffer(size=size, dtype=dtype.compute if widens else dtype)
         role = kernel.computes if isinstance(kernel, Convolution) else "target"
         addend = Buffer(size=size, dtype=dtype)
-        fused = Finished(kernel._replace(**{role: target}), dtype, addend if adds else None, relu)
-        schedule = Schedule((*plain.inputs, addend), state=(), kernels=(), outputs=(target,))
-        given = list(zip([*arrays, *reals(dtype, (size,))], schedule.inputs, strict=True))
+        fused = FusedEpilogue(
+            kernel._replace(**{role: target}), dtype, addend if adds else None, relu
+        )
+        launch_plan = LaunchPlan((*plain.inputs, addend), state=(), kernels=(), outputs=(target,))
+        given = list(zip([*arrays, *reals(dtype, (size,))], launch_plan.inputs, strict=True))
         results = []
         for each, kernels in ((backend, [fused]), (CPU, unfused(fused))):
             inputs = [each.upload(x, dtype=buffer.dtype) for x, buffer in given]
-            (output,) = each.run(schedule.with_kernels(kernels), inputs=inputs)
+            (output,) = each.run(launch_plan.with_kernels(kernels), inputs=inputs)
             results.append(each.download(output, dtype=target.dtype))
         np.testing.assert_array_equal(*results)
 
@@ -88,6 +90,6 @@ def test_indices_of_64_bits(backend, monkeypatch):
         Case(name="views", function=cases.views, inputs=reals(float16, (48, 48), (48, 48))),
         Case(name="sums", function=reductions, inputs=integers(float32, (300, 264))),
     ):
-        for launch in describe_launches(case.schedule()).launches:
+        for launch in describe_launches(case.launch_plan()).launches:
             assert "unsigned long long count" in launch.source
         assert case.difference(backend) is None

@@ -8,7 +8,7 @@ import pytest
 
 import amptutor as flow
 from amptutor import doctor
-from tests.backends.cuda.schedules import DIGITS, make_graph
+from tests.backends.cuda.launch_plans import DIGITS, make_graph
 
 
 def weights(graph):

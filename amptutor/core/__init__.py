@@ -1,1 +1,0 @@
-"""What every other package builds on: number formats, the two program forms, and modes."""

@@ -1,0 +1,88 @@
+"""A tested fix as the user gets it: in words, as settings, with its cost, and as code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from amptutor.amp.policy import Policy
+from amptutor.diagnosis.search import Candidate
+from amptutor.diagnosis.wording import counted, scale_text
+from amptutor.formats.dtypes import DType
+from amptutor.observe.plan import Plan, PlannedOp
+from amptutor.observe.replays import Replay, Replayer
+
+_MOST_NAMES = 4
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Settings under which a replay found every batch healthy. What is None stays as it is."""
+
+    text: str
+    code: str  # to paste, for a graph named `graph`
+    policy: Policy | None = field(repr=False)
+    dtype: DType | None
+    scale: float | None
+    needed: tuple[PlannedOp, ...]  # the ops that fail in half, as they are before the fix
+    close: tuple[PlannedOp, ...]  # those that come within a factor of 2 of overflow
+    casts: tuple[int, int]  # in the forward pass, before and after
+    half_flops: tuple[float, float]  # the share of the forward pass in half, before and after
+    # The same fix for other frameworks, by their names. Every view shows these after `code`.
+    other_code: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def kept(self) -> tuple[PlannedOp, ...]:
+        """All the ops that the fix keeps in float32."""
+        return (*self.needed, *self.close)
+
+    def __repr__(self) -> str:
+        others = (f"In {framework}:\n\n{code}" for framework, code in self.other_code.items())
+        return "\n\n".join([self.text, self.code, *others])
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    shown = list(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        shown.append(f"{len(names) - _MOST_NAMES} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix:
+    """The cost is counted for the batch of `shown`, which the report describes."""
+    old, (new, needed, close) = replayer.settings, candidate
+    # A batch of another shape may run ops that the report's batch does not.
+    observed = dict.fromkeys(replayer.step(batch, old) for batch in replayer.batches)
+    plans = [Plan(step) for step in [*observed, shown.step]]
+    ops = {op.name: op for plan in plans for op in plan.ops}
+    casts = len(plans[-1].casts), len(Plan(replayer.step(shown.batch, new)).casts)
+    flops = replayer.half_flops(shown.batch, old), replayer.half_flops(shown.batch, new)
+
+    steps = []
+    if needed:
+        steps.append(f"Keep {_listed(needed)} in float32.")
+        if close:
+            steps.append(f"Keep {_listed(close)} too, for less than 2x of headroom.")
+    elif new.dtype is not old.dtype:
+        steps.append(f"Use {new.dtype}.")
+    if new.scale != old.scale:
+        verb = "Set the loss scale to" if replayer.has_scaler else "Add a scaler that starts at"
+        steps.append(f"{verb} {scale_text(new.scale)}.")
+    count = replayer.batches[-1].number + 1
+    batches = {1: "the batch", 2: "both batches"}.get(count, f"all {count} batches")
+    steps.append(f"With that, a replay of {batches} is healthy.")
+    if needed:
+        steps.append(
+            f"The forward pass then has {counted(casts[1], 'cast')} (now {casts[0]}), and runs "
+            f"{flops[1]:.1%} of its FLOPs in half (now {flops[0]:.1%})."
+        )
+    else:
+        steps.append(f"It adds no cast, and {flops[1]:.1%} of the forward FLOPs stay in half.")
+    return Fix(
+        text=" ".join(steps),
+        dtype=new.dtype if new.dtype is not old.dtype else None,
+        scale=new.scale if new.scale != old.scale else None,
+        needed=tuple(ops[name] for name in needed),
+        close=tuple(ops[name] for name in close),
+        casts=casts,
+        half_flops=flops,
+        **replayer.remedy(new, close)._asdict(),
+    )

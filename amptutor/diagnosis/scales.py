@@ -1,0 +1,143 @@
+"""Judges gradients, and finds the loss scales at which they neither overflow nor vanish.
+
+Their distance from the reference says little: a healthy ResNet-50's is 21%. What counts is whether
+a parameter's gradient holds an inf, and what share of its norm has become zero.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from amptutor.diagnosis.trails import ancestors, nearest
+from amptutor.ir.program import Node
+from amptutor.observe.replays import Replay, Replayer, Settings
+
+HEAVY_UNDERFLOW = 0.1  # of a parameter's gradient norm
+_HIGHEST = 127  # A scale is a float32.
+
+
+def overflowing_parameters(replay: Replay) -> list[str]:
+    compared = ((p, replay.tensors.get(g)) for p, g in replay.program.gradients.items())
+    return [parameter for parameter, tensor in compared if tensor and tensor.has_faults]
+
+
+def _flushed_share(replay: Replay, name: str) -> float:
+    tensor = replay.tensors.get(name)
+    return tensor.share(tensor.flushed_squares) if tensor else 0.0
+
+
+def _backward_path(replay: Replay, parameter: str) -> list[Node]:
+    program = replay.program
+
+    def follow(node: Node) -> list[str]:
+        return [name for name in node.inputs if program.by_name[name].phase == "backward"]
+
+    return ancestors(program, [program.gradients[parameter]], follow)
+
+
+def _is_noise(replay: Replay, gradient: str) -> bool:
+    """Whether it is a sum that cancels, as for a bias before a norm or an attention key's."""
+    program = replay.program
+    (name,) = nearest(program, [gradient], lambda node: node.op != "cast")
+    node = program.by_name[name]
+    if node.roles != ("grad",) or node.inputs[0] not in replay.tensors:
+        return False
+    return (
+        replay.tensors[gradient].reference_squares
+        < 1e-8 * replay.tensors[node.inputs[0]].reference_squares
+    )
+
+
+def starved_parameters(replay: Replay) -> dict[str, float]:
+    """Those that lose much of their gradient's norm to underflow, the worst first."""
+    starved = {}
+    for parameter, gradient in replay.program.gradients.items():
+        tensor = replay.tensors.get(gradient)
+        share = tensor.share(tensor.zeroed_squares) if tensor else 0.0
+        if share > HEAVY_UNDERFLOW and not _is_noise(replay, gradient):
+            # A relu that rounding has switched off zeroes gradients too, at any scale.
+            flushed = max(_flushed_share(replay, n.name) for n in _backward_path(replay, parameter))
+            if flushed > (0 if share > 0.9 else HEAVY_UNDERFLOW / 10):
+                starved[parameter] = share
+    return dict(sorted(starved.items(), key=lambda item: -item[1]))
+
+
+def first_flush(replay: Replay, parameter: str) -> str:
+    """The first gradient on the way to this parameter's that loses about as much as any."""
+    shares = {n.name: _flushed_share(replay, n.name) for n in _backward_path(replay, parameter)}
+    enough = max(shares.values()) / 2
+    return next(name for name, share in shares.items() if share >= enough)
+
+
+class ScaleRange(NamedTuple):
+    """Exponents of two. `highest` is under `floor` if even the lowest allowed scale overflows."""
+
+    floor: int
+    lowest: int | None  # None if every scale that does not overflow underflows
+    highest: int
+
+    @property
+    def usable(self) -> tuple[float, float] | None:
+        return None if self.lowest is None else (2.0**self.lowest, 2.0**self.highest)
+
+
+def _last_true(holds: Callable[[int], bool], guess: int, first: int, last: int) -> int:
+    """For a test that holds up to some number and fails beyond; `first - 1` if it never holds.
+
+    Each test is a replay. So this starts at the guess, and strides twice as far each time.
+    """
+    good, bad, stride = first - 1, last + 1, 1
+    trial = min(max(guess, first), last)
+    while bad - good > 1:
+        if holds(trial):
+            good, trial = trial, trial + stride
+        else:
+            bad, trial = trial, trial - stride
+        stride *= 2
+        if not good < trial < bad:
+            trial = (good + bad) // 2
+    return good
+
+
+def predicted_range(replay: Replay) -> tuple[int, int]:
+    """The lowest and the highest usable exponent, as the reference's sizes suggest."""
+    low, high = -_HIGHEST, _HIGHEST
+    wanted = {
+        n for g in replay.program.gradients.values() for n in replay.program.by_name[g].inputs
+    }
+    for node in replay.program.nodes:
+        tensor = replay.tensors.get(node.name)
+        if node.phase == "backward" and tensor and tensor.peak:
+            high = min(
+                high, math.floor(math.log2(node.dtype.format.largest) - math.log2(tensor.peak))
+            )
+            if (
+                node.name in wanted
+                and tensor.reference_squares
+                and not _is_noise(replay, node.name)
+            ):
+                typical = math.sqrt(tensor.reference_squares / node.type.size)
+                low = max(
+                    low, math.ceil(math.log2(1.5 * node.dtype.format.smallest) - math.log2(typical))
+                )
+    return low, high
+
+
+def lowest_allowed(replayer: Replayer) -> float:
+    rule = replayer.scaler_rule
+    return rule.min_scale if rule else min(1.0, replayer.settings.scale)
+
+
+def find_scales(replayer: Replayer, settings: Settings) -> ScaleRange:
+    """The powers of two that suit every batch. A replay stands behind both ends."""
+    floor = math.ceil(math.log2(lowest_allowed(replayer)))
+    guesses = [predicted_range(replay) for replay in replayer.replays(settings)]
+
+    def happens(problem: Callable[[Replay], object], exponent: int) -> bool:
+        trial = settings._replace(scale=2.0**exponent)
+        return any(problem(replayer.replay(batch, trial)) for batch in replayer.batches)
+
+    low, high = max(guess[0] for guess in guesses), min(guess[1] for guess in guesses)
+    highest = _last_true(lambda k: not happens(overflowing_parameters, k), high, floor, _HIGHEST)
+    lowest = _last_true(lambda k: happens(starved_parameters, k), low - 1, floor, highest) + 1
+    return ScaleRange(floor, lowest if lowest <= highest else None, highest)

@@ -1,0 +1,206 @@
+"""Searches for settings under which every batch is healthy.
+
+A replay is dear, and after its first NaN it says nothing. But the reference has each tensor's true
+size, so all the ops that would overflow can be named at once. A replay then tests that guess,
+and whatever it still finds makes the next one.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from amptutor.diagnosis import scales, trails, verdicts
+from amptutor.diagnosis.verdicts import Finding
+from amptutor.formats.dtypes import HALVES
+from amptutor.ir.program import Node
+from amptutor.observe.replays import Replay, Replayer, Settings
+from amptutor.observe.steps import ObservedStep
+
+MARGIN = 2.0  # An op with less headroom than this may overflow on the next batch.
+_ROUNDS = 8
+_FEW_OPS = 6
+
+
+class Candidate(NamedTuple):
+    settings: Settings
+    needed: tuple[str, ...] = ()  # the ops to keep in float32, which fail in half
+    close: tuple[str, ...] = ()  # and those that nearly overflow
+
+
+def _keeping(settings: Settings, names: Iterable[str]) -> Settings:
+    return settings._replace(kept=tuple(dict.fromkeys(names)))
+
+
+def _ops_to_keep(step: ObservedStep, node: Node) -> list[str]:
+    """The half ops that must become float32 for this tensor to."""
+    forward = step.forward
+    if node.is_inserted_cast and node.dtype.is_half:
+        names = [step.blamed_op(forward.by_name[name]) for name in forward.consumers[node.name]]
+    else:
+        names = [step.blamed_op(node)]
+    decisions = step.coloring.decisions
+    return [n for n in names if n and decisions[n].is_half and forward.by_name[n].op != "cast"]
+
+
+def _out_of_range(
+    replay: Replay, step: ObservedStep, guilty: Collection[str], margin: float
+) -> list[str]:
+    """The ops of `step` that hold in half what, by the reference in `replay`, does not fit."""
+    dtype = step.coloring.dtype
+    assert dtype is not None
+    limit, nodes = dtype.format.largest / margin, step.forward.by_name
+    finding = verdicts.forward_overflow(replay)
+    # An overflow that has been seen to do no harm excuses the same line in the other layers.
+    harmless = {
+        (node.op, node.source)
+        for node in replay.program.nodes
+        if node.is_user_op
+        and not node.is_contraction
+        and (tensor := replay.tensors.get(node.name))
+        and tensor.has_faults
+        and not any(replay.tensors[n].has_faults for n in replay.compared_inputs(node.name))
+        and not (finding and node.name in finding.causes)
+    }
+    is_excused: dict[str, bool] = {}  # for each tensor that is too large
+    found: list[str] = []
+    for node in step.forward.nodes:
+        tensor = replay.tensors.get(node.name)
+        if tensor is None and node.is_inserted_cast:
+            tensor = replay.tensors.get(node.inputs[0])
+        if tensor is None or tensor.peak <= limit or not node.dtype.is_floating_point:
+            continue
+        large_inputs = [name for name in node.inputs if name in is_excused]
+        is_mask = tensor.high <= limit and not node.is_contraction
+        is_excused[node.name] = node.name not in guilty and (
+            (node.op, node.source) in harmless
+            or (all(is_excused[name] for name in large_inputs) if large_inputs else is_mask)
+        )
+        if node.dtype.is_half and not is_excused[node.name]:
+            # An op that is not white may follow its input into float32 by itself.
+            may_follow = any(nodes[n].dtype.is_half and not is_excused[n] for n in large_inputs)
+            decisions = step.coloring.decisions
+            names = _ops_to_keep(step, node)
+            found += [n for n in names if not may_follow or decisions[n].treated_as == "white"]
+    return found
+
+
+class _Search:
+    def __init__(self, replayer: Replayer) -> None:
+        self.replayer = replayer
+        self.needed: dict[str, None] = {}
+        self.close: dict[str, None] = {}
+        self.guessed: list[str] = []
+        self.guilty: set[str] = set()
+        self.reach = 1
+
+    @property
+    def settings(self) -> Settings:
+        return _keeping(self.replayer.settings, [*self.needed, *self.close])
+
+    def _keep_out_of_range(
+        self, replays: list[Replay], kept: dict[str, None], margin: float
+    ) -> None:
+        """An op in float32 hands its large values on, so this colors again until all fit."""
+        while True:
+            settings, count = self.settings, len(kept)
+            for replay in replays:
+                step = self.replayer.step(replay.batch, settings)
+                kept |= dict.fromkeys(_out_of_range(replay, step, self.guilty, margin))
+            if len(kept) == count:
+                return
+
+    def _guess_upstream(self, finding: Finding) -> None:
+        """The culprit is float32 already, so the damage was in its inputs."""
+        step = finding.replay.step
+        forward = step.forward
+
+        def can_be_kept(node: Node) -> bool:
+            return node.is_user_op and bool(_ops_to_keep(step, node))
+
+        names = [finding.culprit] if finding.culprit else []
+        for _ in range(self.reach):
+            inputs = [source for name in names for source in forward.by_name[name].inputs]
+            names = trails.nearest(forward, inputs, can_be_kept)
+            self.needed |= dict.fromkeys(names)
+            self.guessed += names
+        self.reach *= 2
+
+    def _make_room_for_scale(self, replays: list[Replay]) -> None:
+        """Keeps the ops whose gradients overflow at the scale that the smallest ones need."""
+        exponent = max(scales.predicted_range(replay)[0] for replay in replays)
+        scale = max(2.0 ** min(exponent, 127), scales.lowest_allowed(self.replayer))
+        for replay in replays:
+            for node in replay.program.nodes:
+                tensor = replay.tensors.get(node.name)
+                is_half_gradient = node.phase == "backward" and node.dtype.is_half
+                if is_half_gradient and tensor and tensor.peak * scale > node.dtype.format.largest:
+                    self.needed |= dict.fromkeys(_ops_to_keep(replay.step, node))
+
+    def extend(self, finding: Finding) -> bool:
+        """Keeps more ops in float32, if there are any that could help."""
+        count, settings = len(self.needed), self.settings
+        replays = self.replayer.replays(settings)
+        findings = [finding]
+        if finding.verdict == "forward_overflow":
+            findings = list(filter(None, map(verdicts.forward_overflow, replays)))
+        for each in findings:
+            self.guilty.update(each.causes)
+            for name in each.causes:
+                node = each.replay.program.by_name[name]
+                self.needed |= dict.fromkeys(_ops_to_keep(each.replay.step, node))
+        if finding.verdict == "forward_overflow":
+            self._keep_out_of_range(replays, self.needed, 1.0)
+            self._keep_out_of_range(replays, self.close, MARGIN)
+        if finding.verdict == "backward_overflow":
+            self._make_room_for_scale(replays)
+        if len(self.needed) == count:
+            self._guess_upstream(finding)
+        return len(self.needed) > count
+
+    def trim(self, fixed: Settings) -> Settings:
+        """Drops each of the latest guesses that the fix can do without."""
+        for name in dict.fromkeys(reversed(self.guessed[-_FEW_OPS:])):
+            del self.needed[name]
+            settings, finding = _with_fitting_scale(self.replayer, self.settings)
+            if finding.verdict == "healthy":
+                fixed = settings
+            else:
+                self.needed[name] = None
+        return fixed
+
+
+def _with_fitting_scale(replayer: Replayer, settings: Settings) -> tuple[Settings, Finding]:
+    """Changes the scale if that is the trouble, and says what is then found."""
+    finding = verdicts.judge(replayer, settings)
+    if finding.verdict not in ("scale_too_high", "gradient_underflow") or not replayer.can_scale:
+        return settings, finding
+    span = scales.find_scales(replayer, settings)
+    assert span.lowest is not None
+    # Some way under the top, since the next batch's gradients may be larger.
+    exponent = max(span.highest - 2, (span.lowest + span.highest + 1) // 2)
+    settings = settings._replace(scale=2.0**exponent)
+    return settings, verdicts.judge(replayer, settings)
+
+
+def _with_other_dtype(replayer: Replayer) -> Candidate | None:
+    other = next(half for half in reversed(HALVES) if half is not replayer.settings.dtype)
+    settings, finding = _with_fitting_scale(replayer, replayer.settings._replace(dtype=other))
+    return Candidate(settings) if finding.verdict == "healthy" else None
+
+
+def find_fix(replayer: Replayer) -> Candidate | None:
+    """Tries another scale, then ops in float32, then the other half format."""
+    search, original = _Search(replayer), replayer.settings
+    for _ in range(_ROUNDS):
+        settings, finding = _with_fitting_scale(replayer, search.settings)
+        if finding.verdict == "healthy":
+            settings = search.trim(settings)
+            return Candidate(settings, tuple(search.needed), tuple(search.close))
+        if finding.verdict == "not_amp" or original.dtype is None:
+            return None
+        if not search.extend(finding):
+            break
+        # Gradients that span more than the format does are better served by a wider one.
+        is_sweeping = finding.verdict == "backward_overflow" and len(search.needed) > _FEW_OPS
+        if is_sweeping and (fix := _with_other_dtype(replayer)):
+            return fix
+    return _with_other_dtype(replayer)

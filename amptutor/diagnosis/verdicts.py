@@ -1,0 +1,117 @@
+"""Reads replays, and takes the first verdict that fits any of them."""
+
+from typing import Literal, NamedTuple
+
+from amptutor.diagnosis import scales, trails
+from amptutor.observe.replays import Replay, Replayer, Settings
+
+Verdict = Literal[
+    "not_amp",
+    "forward_overflow",
+    "scale_too_high",
+    "backward_overflow",
+    "gradient_underflow",
+    "precision_loss",
+    "healthy",
+]
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    replay: Replay  # the one that shows it
+    causes: tuple[str, ...] = ()  # the tensors where the damage began, the likeliest first
+    victim: str | None = None  # the result, or the parameter, that it reached
+    absorber: str | None = None  # the op that turned an inf into a finite, wrong number
+
+    @property
+    def culprit(self) -> str | None:
+        nodes, step = self.replay.program.by_name, self.replay.step
+        return step.blamed_op(nodes[self.causes[0]], past_views=True) if self.causes else None
+
+
+def _bad_in_float32(replay: Replay) -> Finding | None:
+    program, tensors = replay.program, replay.tensors
+    victims = {}
+    for name in trails.results(replay):
+        # Scores that are masked with -inf are a fine output. A loss of -inf is not.
+        is_scalar = program.by_name[name].type.size == 1
+        if tensors[name].reference_is_wild or (is_scalar and tensors[name].reference_has_faults):
+            victims[name] = name
+    if not victims:
+        gradients = ((g, p) for p, g in program.gradients.items() if g in tensors)
+        victims = {g: p for g, p in gradients if tensors[g].reference_has_faults}
+    if not victims:
+        return None
+    causes = trails.sources(replay, victims, in_reference=True)
+    return Finding("not_amp", replay, tuple(causes), next(iter(victims.values())))
+
+
+def forward_overflow(replay: Replay) -> Finding | None:
+    tensors, limit = replay.tensors, trails.tolerance(replay).output
+    reached = [name for name in trails.results(replay) if tensors[name].has_faults]
+    changed = trails.wrong_results(replay)
+    changed += [name for name in trails.predictions(replay) if tensors[name].error > limit]
+    absorbers = trails.harmful_absorbers(replay, [*reached, *changed])
+    absorbed = [name for inputs in absorbers.values() for name in inputs]
+    if not reached and not absorbed:
+        return None
+    causes = tuple(trails.sources(replay, [*reached, *absorbed]))
+    if reached:
+        return Finding("forward_overflow", replay, causes, reached[0])
+    return Finding("forward_overflow", replay, causes, changed[0], next(iter(absorbers)))
+
+
+def _overflow(verdict: Verdict, replay: Replay) -> Finding | None:
+    if not (parameters := scales.overflowing_parameters(replay)):
+        return None
+    causes = trails.sources(replay, [replay.program.gradients[name] for name in parameters])
+    order = {node.name: position for position, node in enumerate(replay.program.nodes)}
+    return Finding(verdict, replay, tuple(sorted(causes, key=order.__getitem__)), parameters[0])
+
+
+def _underflow(verdict: Verdict, replay: Replay) -> Finding | None:
+    if not (starved := scales.starved_parameters(replay)):
+        return None
+    worst = next(iter(starved))
+    return Finding(verdict, replay, (scales.first_flush(replay, worst),), worst)
+
+
+def _bad_gradients(replayer: Replayer, settings: Settings) -> Finding | None:
+    replays = replayer.replays(settings)
+    found = [_overflow("scale_too_high", replay) for replay in replays]
+    found += [_underflow("gradient_underflow", replay) for replay in replays]
+    finding = next(filter(None, found), None)
+    if finding is None:
+        return None
+    if not replayer.can_scale:
+        is_overflow = finding.verdict == "scale_too_high"
+        return finding._replace(verdict="backward_overflow") if is_overflow else finding
+    span = scales.find_scales(replayer, settings)
+    if span.usable:
+        return finding
+    # The op to blame is the one that keeps the scale down.
+    capped = settings._replace(scale=2.0 ** min(span.highest + 1, 127))
+    found = [_overflow("backward_overflow", replay) for replay in replayer.replays(capped)]
+    return next(filter(None, found), finding._replace(verdict="backward_overflow"))
+
+
+def _precision_loss(replay: Replay) -> Finding | None:
+    for name in trails.far_from_reference(replay):
+        jump = trails.largest_jump(replay, name)
+        is_leap = replay.tensors[jump.name].error > trails.tolerance(replay).inner
+        if (is_leap and jump.factor > trails.JUMP) or not trails.uses_batch_statistics(
+            replay, name
+        ):
+            return Finding("precision_loss", replay, (jump.name,), name)
+    return None
+
+
+def judge(replayer: Replayer, settings: Settings) -> Finding:
+    replays = replayer.replays(settings)
+    return (
+        next(filter(None, map(_bad_in_float32, replays)), None)
+        or next(filter(None, map(forward_overflow, replays)), None)
+        or _bad_gradients(replayer, settings)
+        or next(filter(None, map(_precision_loss, replays)), None)
+        or Finding("healthy", replays[0])
+    )

@@ -1,0 +1,1 @@
+"""Number formats: the dtypes, their ranges, and rounding to them."""

@@ -1,0 +1,31 @@
+"""The `auto_cast` region that this thread is in."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from amptutor.formats.dtypes import DType
+from amptutor.ir.op import Call, OpClass
+from amptutor.support.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """One entry into an `auto_cast` block. It inherits `dtype` and `classes` from `parent`."""
+
+    enable: bool
+    dtype: DType | None
+    classes: Mapping[str, OpClass]  # the custom lists, by op type
+    parent: Region | None
+    source: Source
+    # In eager code, the dtype that each input of an op is to have. `amp` supplies the rule.
+    input_dtypes: Callable[[Region, Call], list[DType]]
+
+
+class _Current(threading.local):
+    region: Region | None = None
+
+
+current = _Current()

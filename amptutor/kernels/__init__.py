@@ -1,0 +1,1 @@
+"""What runs: five primitives, the array language that emits them, fusion and memory planning."""

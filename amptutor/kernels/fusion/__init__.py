@@ -1,0 +1,1 @@
+"""Passes that make fewer and longer kernels. `compiler/fusing.py` runs them in order."""

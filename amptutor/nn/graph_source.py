@@ -1,0 +1,75 @@
+"""A graph as a step source: all that views and verdicts see of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from amptutor.formats.dtypes import float16, float32
+from amptutor.frontend import creation, tracing
+from amptutor.inspection.replay import GraphReplayer
+from amptutor.inspection.steps import GraphStep
+from amptutor.nn.debugging import needs_arguments
+from amptutor.observe.events import HookHandle, StepEvent
+from amptutor.observe.ranges import Ranges
+from amptutor.observe.sources import Arguments, StepSource
+from amptutor.support.errors import GraphError
+
+if TYPE_CHECKING:
+    from amptutor.nn.graph import Graph
+
+
+@dataclass(frozen=True)
+class GraphSource(StepSource):
+    graph: Graph
+
+    @property
+    def device(self) -> str:
+        return self.graph.device
+
+    @property
+    def precision(self) -> str:
+        dtype, scaler = self.graph.config.amp_dtype or float32, self.graph.grad_scaler
+        if scaler is not None and scaler.is_enabled():
+            return f"{dtype}, scaled"
+        return f"{dtype}, unscaled" if dtype is float16 else str(dtype)
+
+    def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle:
+        return self.graph.register_step_hook(fn)
+
+    def flush(self) -> None:
+        self.graph.flush()
+
+    def observe(self, call: Arguments) -> GraphStep:
+        graph, executor = self.graph, self.graph._parts.executor
+        if not any(call) and executor.latest is not None:
+            return GraphStep(executor.latest.compilation)
+        if not any(call) and needs_arguments(graph.build):
+            raise GraphError(
+                "This graph has not been called yet. Pass a batch: graph.explain(x, y)."
+            )
+        return GraphStep(executor.explain(graph, *call))
+
+    @contextmanager
+    def replayer(self, calls: Sequence[Arguments]) -> Iterator[GraphReplayer]:
+        tracing.refuse_inside_build("diagnose was called", "Call it on the graph, from outside.")
+        parts = self.graph._parts
+        with parts.executor.lock:
+            seed = parts.counters.seed.item() if parts.has_seed else creation.randomness.seed
+            yield GraphReplayer(self.graph._members(), seed, calls)
+
+    def ranges(self, call: Arguments) -> Ranges:
+        with self.replayer([call]) as replayer:
+            return replayer.ranges()
+
+    def trainable(self) -> Graph:
+        return self.graph
+
+    def check_trains(self) -> None:
+        if not self.graph.training:
+            raise ValueError(
+                f"{type(self.graph).__name__} has no optimizer, so it takes no steps to show. "
+                "Call add_optimizer first."
+            )

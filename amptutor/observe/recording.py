@@ -1,0 +1,109 @@
+"""Keeps a graph's step events as arrays."""
+
+from __future__ import annotations
+
+import csv
+import os
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import numpy as np
+
+from amptutor.formats.dtypes import HostArray
+from amptutor.observe import display
+from amptutor.observe.events import HookHandle, Repeatable, StepEvent
+from amptutor.support.files import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TYPE_CODES = {"step": "q", "updates": "q", "skipped": "b"}
+_SCALARS = tuple(name for name in StepEvent._fields if name != "lrs")
+
+
+class Recordable(Protocol):
+    def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle: ...
+
+    def flush(self) -> None: ...
+
+
+def _column(name: str) -> Any:
+    def read(recording: Recording) -> HostArray:
+        recording._graph.flush()
+        return np.array(recording._columns[name], dtype=bool if name == "skipped" else None)
+
+    return property(read, doc=f"`StepEvent.{name}` of each recorded step, as a NumPy array.")
+
+
+class Recording:
+    """One NumPy array for each field of `StepEvent`, with an entry for each training call."""
+
+    def __init__(self, graph: Recordable) -> None:
+        if not hasattr(graph, "register_step_hook"):
+            raise TypeError(f"record takes an nn.Graph, but got {type(graph).__name__}.")
+        self._graph = graph
+        self._columns: dict[str, array[Any]] = {n: array(_TYPE_CODES.get(n, "d")) for n in _SCALARS}
+        self._lrs: list[array[float]] = []
+        self._finished: tuple[int, StepEvent | None] = (0, None)  # whole rows, and the last one
+        self._handle = graph.register_step_hook(Repeatable(self._append))
+
+    step, updates, loss = _column("step"), _column("updates"), _column("loss")
+    loss_scale, next_loss_scale = _column("loss_scale"), _column("next_loss_scale")
+    lr, skipped, grad_norm = _column("lr"), _column("skipped"), _column("grad_norm")
+
+    @property
+    def lrs(self) -> HostArray:
+        """The learning rates by step and group. A group has NaN before it was added."""
+        return np.array(self._lrs if len(self) else [], float).T.reshape(len(self), len(self._lrs))
+
+    def _append(self, event: StepEvent) -> None:
+        """After an interrupt the event comes again, and fills what its row still lacks."""
+        count, last = self._finished
+        if event is last:
+            return
+        while len(self._lrs) < len(event.lrs):
+            self._lrs.append(array("d", [np.nan]) * count)
+        for column, lr in zip(self._lrs, event.lrs, strict=True):
+            if len(column) == count:
+                column.append(lr)
+        for name, column in self._columns.items():
+            if len(column) == count:
+                column.append(getattr(event, name))
+        self._finished = (count + 1, event)
+
+    def __len__(self) -> int:
+        self._graph.flush()
+        return len(self._columns["step"])
+
+    def stop(self) -> None:
+        """Keeps what has been recorded, and records no more."""
+        self._handle.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def plot(self) -> Figure:
+        """The loss, the loss scale with its skips, and the learning rate."""
+        return display.plot(self)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """One row for each step. With several groups, the columns lr_0, lr_1, ... follow."""
+        self._graph.flush()
+        lrs = {f"lr_{number}": column for number, column in enumerate(self._lrs)}
+        columns = self._columns | (lrs if len(lrs) > 1 else {})
+        with replacing(path) as temporary, open(temporary, "w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(columns)
+            writer.writerows(zip(*columns.values(), strict=True))
+
+    def __repr__(self) -> str:
+        return f"<Recording of {len(self)} steps, {int(self.skipped.sum())} skipped>"
+
+
+def record(graph: Recordable) -> Recording:
+    """Records every training call of `graph` from now on."""
+    return Recording(graph)

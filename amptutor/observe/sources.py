@@ -1,0 +1,71 @@
+"""A step source is where views and verdicts get their data. The engine is one such source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from amptutor.observe.events import HookHandle, StepEvent
+from amptutor.observe.ranges import Ranges
+from amptutor.observe.replays import Replayer
+from amptutor.observe.steps import ObservedStep
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of one call: positional, and by keyword
+
+
+class Trainable(Protocol):
+    """What the dashboard's buttons drive."""
+
+    def __call__(self, *inputs: Any) -> Any: ...
+
+    def flush(self) -> None: ...
+
+    def inject_overflow(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class StepSource(ABC):
+    """Every source gives events and observed steps. One that can do more overrides the rest."""
+
+    @property
+    @abstractmethod
+    def device(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def precision(self) -> str:
+        """A label for its curves, such as "float16, scaled"."""
+
+    @abstractmethod
+    def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Delivers the events that are still on their way."""
+
+    @abstractmethod
+    def observe(self, call: Arguments) -> ObservedStep:
+        """The step for these inputs; with none, the latest one."""
+
+    def replayer(self, calls: Sequence[Arguments]) -> AbstractContextManager[Replayer]:
+        raise TypeError(f"A {type(self).__name__} cannot run a step again.")
+
+    def ranges(self, call: Arguments) -> Ranges:
+        raise TypeError(f"A {type(self).__name__} cannot run a step again in float32.")
+
+    def trainable(self) -> Trainable:
+        raise TypeError(f"A {type(self).__name__} is trained by your own loop, not by a view.")
+
+    def check_trains(self) -> None:  # noqa: B027
+        """Raises if there will never be an event."""
+
+
+def source_of(subject: object, refusal: str) -> StepSource:
+    """`refusal` is the error for anything else, with {} in the place of its type."""
+    source = getattr(subject, "_step_source", subject)
+    if not isinstance(source, StepSource):
+        raise TypeError(refusal.format(type(subject).__name__))
+    return source

@@ -1,0 +1,1 @@
+"""Bridges to PyTorch. It is imported only when one of them is first used."""

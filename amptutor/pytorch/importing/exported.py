@@ -1,0 +1,80 @@
+"""What an export leaves behind: a flat list of ATen calls, as plain data with no PyTorch in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from amptutor.formats.dtypes import DType, TensorType
+from amptutor.support.source import Source
+
+# Steps of our own, beside ATen's.
+READ_DTYPE = "read_dtype"  # the model's Python looked at this tensor's dtype
+WRITE_THROUGH = "write_through"  # brings a tensor up to date after a write to a view of its memory
+
+
+class Name(str):
+    """Stands for a tensor: an input, a parameter, a buffer, a constant or an earlier result."""
+
+
+@dataclass(frozen=True, eq=False)
+class Autocast:
+    """One entry into a `torch.autocast` block."""
+
+    enabled: bool
+    dtype: DType | None
+    source: Source
+
+
+@dataclass(frozen=True)
+class ExportedOp:
+    result: Name
+    op: str  # "add.Tensor". An in-place op has the name of the op that returns a new tensor.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    type: TensorType | None  # of the result in PyTorch, if that is one tensor
+    module: str
+    source: Source
+    regions: tuple[Autocast, ...]  # outermost first
+    has_grad: bool = True  # False under no_grad
+    writes: bool = False  # whether it was in place
+    problem: str | None = None  # why it cannot be imported, if the export shows that already
+
+
+class Caution(NamedTuple):
+    """A line at which a run in PyTorch may differ from the import."""
+
+    source: Source
+    text: str
+
+
+@dataclass
+class ExportedCall:
+    """One kind of call: these input shapes and dtypes, Python arguments and train or eval modes."""
+
+    inputs: list[Name] = field(default_factory=list)
+    state: dict[Name, str] = field(default_factory=dict)  # paths of parameters and buffers
+    constants: dict[Name, Any] = field(default_factory=dict)
+    steps: list[ExportedOp] = field(default_factory=list)
+    updates: dict[Name, Name] = field(default_factory=dict)  # next values, by buffer
+    outputs: list[Name] = field(default_factory=list)
+    returned: Any = None  # what forward returned, with a `Slot` for each tensor
+    cautions: list[Caution] = field(default_factory=list)
+
+
+def names_in(value: Any) -> list[Name]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [name for item in value for name in names_in(item)]
+    return [value] if isinstance(value, Name) else []
+
+
+def substitute(value: Any, table: Mapping[Name, Any]) -> Any:
+    """`value`, with each name that `table` has replaced."""
+    if isinstance(value, Mapping):
+        return {key: substitute(item, table) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(substitute(item, table) for item in value)
+    return table.get(value, value) if isinstance(value, Name) else value

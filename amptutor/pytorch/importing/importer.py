@@ -1,0 +1,177 @@
+"""Copies a PyTorch module's tensors, and exports its code once for each kind of call."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+
+from amptutor.formats.dtypes import DType, TensorType, float32
+from amptutor.frontend import Tensor, tracing
+from amptutor.frontend.state import Parameter, make_state
+from amptutor.layers.module import Module
+from amptutor.pytorch.importing.checking import check
+from amptutor.pytorch.importing.exported import Caution, ExportedCall
+from amptutor.pytorch.importing.exporting import copy_tensor, export
+from amptutor.pytorch.importing.modules import ImportedModule, Part, read_call
+from amptutor.pytorch.importing.survey import survey
+from amptutor.runtime.inputs import Signature
+from amptutor.support.errors import GraphError
+from amptutor.support.pytree import static_values
+from amptutor.support.source import locate, warn
+
+MOST_RECORDINGS = 32
+
+
+def _tensors(model: Any) -> dict[str, Any]:
+    """Tied tensors appear under each of their names."""
+    return {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
+
+
+def _layout(model: Any) -> dict[str, Any]:
+    return {path: (t.shape, t.dtype, t.device) for path, t in _tensors(model).items()}
+
+
+def _mirror(model: Any) -> ImportedModule:
+    """What is one object in PyTorch, module or tensor, is one object here."""
+    copies: dict[int, Any] = {}
+    for path, tensor in _tensors(model).items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{path} has no values yet. Call the model once in PyTorch first.")
+        if tensor.device.type != "cpu":
+            raise ValueError(
+                f"{path} is on {tensor.device}, but a model is imported on the CPU. Pass "
+                "module.cpu(), and move the result with .to(device)."
+            )
+        if id(tensor) not in copies:
+            copy = copy_tensor(tensor, path)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            copies[id(tensor)] = (
+                Parameter(copy, tensor.requires_grad) if is_parameter else make_state(copy)
+            )
+    for module in model.modules():
+        kind = ImportedModule if module is model else Part
+        copies[id(module)] = kind(type(module).__name__, module.extra_repr())
+    for module in model.modules():
+        part = copies[id(module)]
+        part.training = module.training
+        for members in (module._parameters, module._buffers, module._modules):
+            part.__dict__ |= {name: copies.get(id(member)) for name, member in members.items()}
+        for name in module._buffers:
+            part._buffers[name] = name not in module._non_persistent_buffers_set
+    root: ImportedModule = copies[id(model)]
+    return root
+
+
+def _warn_of_backward_hooks(model: Any) -> None:
+    """An export drops them, and the check of the outputs cannot notice."""
+    modules = model.named_modules()
+    hooked = [path for path, m in modules if m._backward_hooks or m._backward_pre_hooks]
+    for path, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            hooked.append(path)
+    if hooked:
+        warn(
+            "Backward hooks are not imported, so the gradients may differ from PyTorch's. "
+            f"There are some on {', '.join(path or 'the model itself' for path in hooked)}."
+        )
+
+
+@contextmanager
+def _in_modes(modules: list[Any], modes: tuple[bool, ...]) -> Iterator[None]:
+    before = [module.training for module in modules]
+    try:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        yield
+    finally:
+        for module, mode in zip(modules, before, strict=True):
+            module.training = mode
+
+
+class Importer:
+    """Keeps the PyTorch module for its code. Its weights are not read again."""
+
+    def __init__(self, model: Any, example: Signature) -> None:
+        self.model = model
+        self.modules = dict(model.named_modules())
+        self.state_paths = list(_tensors(model))
+        self._layout = _layout(model)
+        self._floats = [dtype for _, dtype in example.types if dtype.is_floating_point] or [float32]
+        self._recordings: dict[object, ExportedCall] = {}
+        self._warned: set[Caution] = set()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _as_exported(self, kind: TensorType) -> TensorType:
+        """A half input under eager AMP must still meet the PyTorch module's float32 weights."""
+        is_new = kind.dtype.is_floating_point and kind.dtype not in self._floats
+        return TensorType(kind.shape, self._floats[0]) if is_new else kind
+
+    def recording(
+        self, root: Module, signature: Signature, state: Mapping[str, Tensor]
+    ) -> ExportedCall:
+        for value in static_values(signature.spec):
+            if not isinstance(value, int | float | str | torch.dtype | torch.device | None):
+                hint = " Pass PyTorch's dtype." if isinstance(value, DType) else ""
+                raise TypeError(
+                    "An imported model takes tensors, arrays, numbers, text and None, also in "
+                    f"tuples, lists and dicts, but got a {type(value).__name__}.{hint}{locate()}"
+                )
+        signature = signature._replace(types=tuple(map(self._as_exported, signature.types)))
+        parts = dict(root.named_modules(remove_duplicate=False))
+        modes = tuple(parts[path].training for path in self.modules)
+        recording = self._recordings.pop((signature, modes), None)
+        recording = recording or self._record(signature, modes, state)
+        self._recordings[signature, modes] = recording  # The latest is last.
+        if len(self._recordings) > MOST_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        return recording
+
+    def _record(
+        self, signature: Signature, modes: tuple[bool, ...], state: Mapping[str, Tensor]
+    ) -> ExportedCall:
+        if _layout(self.model) != self._layout:
+            raise GraphError(
+                "A new kind of call needs a new export, but the PyTorch module has been moved, "
+                f"converted or resized since it was imported. Call from_torch again.{locate()}"
+            )
+        with _in_modes(list(self.modules.values()), modes):
+            recording = export(self.model, signature)
+        cautions = survey(recording, state, signature.types)
+        if new := [caution for caution in cautions if caution not in self._warned]:
+            self._warned.update(new)
+            lines = "".join(f"\n- This line {text}.{locate(source)}" for source, text in new)
+            warn(
+                f"Under torch.autocast this {type(self.model).__name__} may run differently from "
+                f"its import, so confirm a diagnosis in PyTorch.{lines}"
+            )
+        return recording
+
+
+def import_module(model: Any, args: Any, kwargs: Any) -> ImportedModule:
+    tracing.refuse_inside_build("from_torch was called", "Import the model before the graph runs.")
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, but got {type(model).__name__}.")
+    if isinstance(args, Mapping):
+        raise TypeError("example_args must be a tuple. Pass keyword inputs as example_kwargs=...")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"example_kwargs must be a dict, but got {type(kwargs).__name__}.")
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    signature, inputs = read_call(args, kwargs or {}, "cpu")
+    if not inputs:
+        raise ValueError(
+            "from_torch needs an example to trace and check the model on: "
+            "from_torch(module, example_args=(x,)), or example_kwargs={'input_ids': ids}."
+        )
+    root = _mirror(model)
+    root._importer = Importer(model, signature)
+    state = {path: root._tensor_at(path) for path in root._importer.state_paths}
+    recording = root._importer.recording(root, signature, state)
+    check(model, recording, state, signature, [tensor.cpu() for tensor in inputs])
+    _warn_of_backward_hooks(model)
+    return root

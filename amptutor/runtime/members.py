@@ -1,0 +1,134 @@
+"""A graph's live modules, optimizers and scaler, and how compiled programs are tied to them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from amptutor.amp.scaler import Scaler
+from amptutor.backends import CPU
+from amptutor.backends.base import Backend, DeviceArray
+from amptutor.compiler.capture import capture
+from amptutor.compiler.compilation import Compilation
+from amptutor.compiler.setup import FrozenOptimizer, Setup
+from amptutor.compiler.update import StateSlot
+from amptutor.formats.dtypes import HostArray
+from amptutor.frontend import Tensor, state
+from amptutor.frontend.tracing import Bindings, Trace
+from amptutor.ir.program import BUFFER, INPUT, PARAMETER, STATE, Node
+from amptutor.layers.module import Module
+from amptutor.optim.optimizer import Optimizer
+from amptutor.runtime.inputs import Signature, check_signature
+from amptutor.support.errors import DeviceError
+
+
+class Optimization(NamedTuple):
+    optimizer: Optimizer
+    advances_schedule: bool
+
+    def frozen(self) -> FrozenOptimizer:
+        optimizer, schedule = self.optimizer, self.optimizer._schedule
+        groups = tuple(map(optimizer._update_rule, optimizer.param_groups))
+        return FrozenOptimizer(groups, schedule and schedule._frozen(), self.advances_schedule)
+
+
+@dataclass(frozen=True)
+class Members:
+    build: Callable[..., Any]
+    attributes: dict[str, Module | Tensor]  # the graph's modules and tensors, by name
+    optimizations: tuple[Optimization, ...]
+    scaler: Scaler | None  # None also for one that is not enabled
+    setup: Setup  # all these as they are now, for the compiler
+
+    def modules(self) -> Iterator[tuple[str, Module]]:
+        for name, value in self.attributes.items():
+            if isinstance(value, Module):
+                yield from value.named_modules(name)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor, str]]:
+        """The parameters and buffers, each with its name and its type of node."""
+        for name, value in self.attributes.items():
+            if isinstance(value, Module):
+                yield from ((path, t, PARAMETER) for path, t in value.named_parameters(name))
+                yield from ((path, t, BUFFER) for path, t in value.named_buffers(name))
+            elif value._is_state:
+                yield name, value, PARAMETER
+        yield from ((f"parameter_{i}", t, PARAMETER) for i, t in enumerate(self.setup.trained))
+
+    def backend(self) -> Backend | None:
+        """Where the parameters and buffers are, or None if there are none."""
+        first_on: dict[Backend, str] = {}
+        for name, tensor, _ in self.tensors():
+            first_on.setdefault(tensor._backend, name)
+        if len(first_on) > 1:
+            places = " and ".join(
+                f"{name} is on {backend.device}" for backend, name in first_on.items()
+            )
+            raise DeviceError(
+                f"A graph runs on one device, but {places}. Call .to(device) on both."
+            )
+        return next(iter(first_on), None)
+
+    def trace(
+        self, signature: Signature, backend: Backend
+    ) -> tuple[Compilation, list[Module | Tensor]]:
+        """The first stage, and the modules and state that `build` captured from elsewhere."""
+        check_signature(signature)
+        setup, known = self.setup, dict[Tensor, tuple[str, str]]()
+        for name, tensor, op in self.tensors():
+            known.setdefault(tensor, (name, op))
+        known |= {t: (f"graph/{name}", STATE) for name, t in setup.counters._asdict().items()}
+        key, stream = (
+            (setup.counters.seed, setup.counters.calls),
+            setup.place.rank << 32 if setup.place else 0,
+        )
+        trace = Trace(Bindings(backend, known, random_key=key, first_stream=stream))
+        for path, module in self.modules():
+            trace.module_paths.setdefault(id(module), path)
+        compilation = capture(self.build, setup, *signature, trace)
+        modules = [module for key, module in trace.modules.items() if key not in trace.module_paths]
+        trace.modules.clear()  # Tracers may keep the trace alive.
+        tensors = [t for t in trace.tensors.values() if t._is_state and t not in known]
+        return compilation, [*modules, *tensors]
+
+    def bound_tensors(self, bindings: Bindings) -> dict[str, Tensor]:
+        """By node. This makes the optimizers' state, where they have none yet."""
+        owners = {
+            parameter: (optimizer, group.settings)
+            for optimizer, _ in self.optimizations
+            for group in optimizer.param_groups
+            for parameter in group.params
+        }
+
+        def real(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, StateSlot):
+                return tensor
+            optimizer, settings = owners[tensor.parameter]
+            return optimizer._state_of(tensor.parameter, settings)[tensor.slot]
+
+        return {name: real(tensor) for name, tensor in bindings.tensors.items()}
+
+
+def backend_of(data: Sequence[Tensor | HostArray]) -> Backend:
+    """Where a graph with no parameters runs."""
+    return next((v._backend for v in data if isinstance(v, Tensor) and v._backend is not CPU), CPU)
+
+
+def bound_arrays(
+    nodes: Sequence[Node], tensors: Mapping[str, Tensor], bindings: Bindings
+) -> list[DeviceArray]:
+    """The memory behind the bound nodes, in order. Constants and counters follow the model."""
+    backend, arrays = bindings.backend, []
+    for node in nodes:
+        if node.definition is not None or node.op == INPUT:
+            continue
+        tensor = tensors[node.name]
+        if tensor._is_state and tensor._backend is not backend:
+            if tensor not in bindings.known:
+                raise DeviceError(
+                    f"This graph runs on {backend.device}, but build uses a parameter or buffer "
+                    f"({node.type}) on {tensor.device}. Make its module an attribute of the graph, "
+                    "and move all modules to one device."
+                )
+            state.relocate(tensor, backend.device)
+        arrays.append(tensor._array_on(backend))
+    return arrays
