@@ -52,6 +52,7 @@ def capture(
         )
     verify(program, "trace")
     warnings = (*_idle_parts(setup, program), *_computed_outside(trace.bindings))
+    warnings += tuple(dict.fromkeys(trace.warnings))
     return Compilation(setup, trace.bindings, program, result, warnings)
 
 

@@ -141,6 +141,7 @@ class Trace:
         self.metadata: NodeMetadata | None = None
         self.losses: list[Tensor] = []
         self.updates: dict[str, Tensor] = {}  # the latest values of bound tensors
+        self.warnings: list[str] = []  # for the plan, and so for a diagnosis
         self.random_ops = 0
         self._counts: Counter[str] = Counter()
         self._names = {id(tensor): name for name, tensor in bindings.tensors.items()}
