@@ -1,7 +1,7 @@
 """A step source is where views and verdicts get their data. The engine is one such source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from amptutor.observe.replays import Replayer
 from amptutor.observe.steps import ObservedStep
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of one call: positional, and by keyword
+HeadroomHook = Callable[[int, Mapping[str, float]], object]
 
 
 class Trainable(Protocol):
@@ -49,6 +50,15 @@ class StepSource(ABC):
     @abstractmethod
     def observe(self, call: Arguments) -> ObservedStep:
         """The step for these inputs; with none, the latest one."""
+
+    def register_headroom_hook(self, fn: HeadroomHook) -> HookHandle:
+        """Calls `fn(step, {module_path: headroom})` for the steps that the source samples.
+
+        A module's headroom is the half format's largest number over the largest magnitude in its
+        forward pass: 0 if that holds inf or NaN. Modules with no half tensor are left out, and a
+        source that measures no ranges never calls the hook.
+        """
+        return HookHandle(lambda: None)
 
     def replayer(self, calls: Sequence[Arguments]) -> AbstractContextManager[Replayer]:
         raise TypeError(f"A {type(self).__name__} cannot run a step again.")
