@@ -33,6 +33,12 @@ def report_html(report: Report, *, is_page: bool) -> str:
     return page(report) if is_page else fragment(report)
 
 
+def show_report(report: Report) -> None:
+    from IPython import display
+
+    display.display({"text/plain": repr(report), "text/html": report._repr_html_()}, raw=True)
+
+
 def show_if_discarded(picture: object, caller: FrameType) -> None:
     if "IPython" in sys.modules:
         from amptutor.viz import notebook

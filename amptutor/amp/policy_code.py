@@ -1,0 +1,85 @@
+"""A policy as the lines that build it and give it to a graph.
+
+The lines start from a preset, never from the graph's present policy. So they give the same result
+however often they are run, and whatever was pasted before.
+"""
+
+import textwrap
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from amptutor.amp.policy import Policy
+from amptutor.amp.presets import PRESETS
+from amptutor.formats.dtypes import DType
+from amptutor.ir.op import OP_CLASSES
+from amptutor.support.names import find_name, free_name, package_name
+
+_MOST_MOVES = 12  # A policy further from every preset is shorter when it is spelled out.
+
+
+class Names(NamedTuple):
+    """What pasted code calls things, and the lines that it must start with."""
+
+    graph: str = "graph"
+    flow: str = "flow"
+    policy: str = "policy"
+    preamble: tuple[str, ...] = ()
+
+    @staticmethod
+    def around(graph: object) -> "Names":
+        """Call this while the user's code is on the stack."""
+        name, (flow, importing) = find_name(graph), package_name()
+        preamble = [importing] if importing else []
+        if name is None:
+            name = free_name("graph")
+            preamble.append(f"# No variable holds this graph. Assign it to `{name}` first.")
+        return Names(name, flow, free_name("policy", may_replace=Policy), tuple(preamble))
+
+
+def _moves(start: Policy, goal: Policy) -> Mapping[str, str] | None:
+    """The op types that must change their class, or None if `with_class` cannot get there."""
+    before, after = (
+        {op: name for name in OP_CLASSES for op in getattr(policy, name)}
+        for policy in (start, goal)
+    )
+    moves = {
+        op: after.get(op, "unlisted")
+        for op in sorted(before | after)
+        if before.get(op) != after.get(op)
+    }
+    return moves if start.algorithm == goal.algorithm and len(moves) <= _MOST_MOVES else None
+
+
+def _class_lines(policy: Policy, names: Names) -> list[str]:
+    routes = {name: _moves(Policy.preset(name), policy) for name in PRESETS}
+    near = {name: moves for name, moves in routes.items() if moves is not None}
+    variable = names.policy
+    if near:
+        preset = min(near, key=lambda name: len(near[name]))
+        moves = [f"with_class(op={op!r}, op_class={to!r})" for op, to in near[preset].items()]
+        start = f"{variable} = {names.flow}.amp.Policy.preset({preset!r})"
+        return [start, *(f"{variable} = {variable}.{move}" for move in moves)]
+    lines = [f"{variable} = {names.flow}.amp.Policy("]
+    for name in OP_CLASSES:
+        if ops := sorted(getattr(policy, name)):
+            text = f"{name}={ops},"
+            lines += textwrap.wrap(text, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    return [*lines, f"    algorithm={policy.algorithm!r},", ")"]
+
+
+def amp_code(
+    policy: Policy, dtype: DType, names: Names, notes: Mapping[object, str] | None = None
+) -> list[str]:
+    """`notes` are comments for entries of `keep_fp32` and for places of markers."""
+
+    def entry(key: object, text: str) -> str:
+        return f"    {text}," + (f"  # {notes[key]}" if notes and key in notes else "")
+
+    lines, replacing = _class_lines(policy, names), f"{names.policy} = {names.policy}.replace"
+    if policy.keep_fp32:
+        lines += [f"{replacing}(keep_fp32=[", *(entry(e, repr(e)) for e in policy.keep_fp32), "])"]
+    if markers := dict(getattr(policy, "markers", ())):
+        entries = (entry(place, f"{place!r}: {color!r}") for place, color in markers.items())
+        lines += [f"{replacing}(markers={{", *entries, "})"]
+    arguments = f"True, dtype={names.flow}.{dtype}, policy={names.policy}"
+    return [*lines, f"{names.graph}.config.enable_amp({arguments})"]
