@@ -13,13 +13,19 @@ no part of the public API.
         require(scale == 512, f"Multiply 1024 by `backoff_factor`; you gave {scale!r}.")
         return "One overflow halves the scale."
 
-Calling it returns a `Feedback` and never raises, so an unsolved exercise cannot stop Run All.
+Calling it returns a `Feedback` and never raises, so an unsolved exercise cannot stop Run All. It
+judges what an answer does, on inputs that separate right from wrong, and says only what is true of
+that answer. Users keep copies of old notebooks, so a check keeps its name and its arguments.
 
 **A notebook**, `tutorials/NN_name.ipynb`:
 
-- opens with `# N. Title` and "You will learn", and closes with `## Exercises` and a "Next" link;
-- sets `SEED = 0` in its first code cell, seeds each experiment with it, and puts models on
-  `flow.default_device()`;
+- opens with `# N. Title` and "You will learn", and closes with `## Exercises`, then `## Recap`, a
+  cell with `SourceFile("amptutor/...")` (from `reading`), and a "Next" link;
+- starts, if it needs an extra, with a cell tagged `install` that calls `extras.install_missing`;
+- has its imports and `SEED = 0` in a cell tagged `setup`, which is all that its exercises need;
+- seeds each experiment with `SEED`, and puts models on `flow.default_device()`;
+- can have any cell run again at any time: a name that several cells share is assigned in one, and
+  no cell changes what another has made;
 - has the learner **Predict.** before a cell, and **Fix.** what fails; marks a contrived setting
   as **Staged.**; claims only what the cell beside the prose shows, on any seed;
 - uses the public API with keywords spelled out, and runs in under a minute on two cores;
@@ -39,6 +45,6 @@ faulty start and whose last statement calls the check; and a Markdown cell tagge
     </details>
 
 **Tests** find the notebook by themselves, run it, and give each solution to its check.
-`tests/tutorials/test_NN_name.py` adds wrong answers and claims: see `tests/tutorials/running.py`.
+`tests/tutorials/test_NN_name.py` adds answers and claims: see `tests/tutorials/running.py`.
 `make notebooks ARGS=NN` rebuilds the stored outputs. Add a row to `tutorials/00_index.ipynb`.
 '''

@@ -5,7 +5,9 @@ import html
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import amptutor as flow
 
 Answer = ParamSpec("Answer")
 Value = TypeVar("Value")
@@ -69,6 +71,34 @@ def given_as(value: object, kind: type[Value], description: str) -> Value:
     return value
 
 
+def given_number(value: Any) -> float:
+    """A number however it is written: 512, "inf", "65,504", a NumPy scalar, a tensor of one."""
+    given(value)
+    try:
+        if isinstance(value, str):
+            plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", value)
+            return float(plain.replace("−", "-").replace("∞", "inf"))
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise Mistake(f"The answer should be one number, but it is `{value!r}`.") from None
+
+
+def given_numbers(values: Any) -> list[float]:
+    """The numbers of a list, a tuple, an array or a tensor."""
+    given(values)
+    items = values.tolist() if hasattr(values, "tolist") else values
+    require(isinstance(items, list | tuple), f"Give a list of numbers, not `{values!r}`.")
+    return [given_number(item) for item in items]
+
+
+def returned_tensor(value: object, function: str) -> flow.Tensor:
+    """What the learner's function returned, which must be one tensor."""
+    require(given(value) is not None, f"`{function}` returns nothing. Return the result.")
+    if not isinstance(value, flow.Tensor):
+        raise Mistake(f"`{function}` should return a tensor, but returns {type(value).__name__}.")
+    return value
+
+
 def exercise(check: Callable[Answer, str]) -> Callable[Answer, Feedback]:
     """Decorates a check, which returns its praise or raises `Mistake`."""
 
@@ -77,7 +107,9 @@ def exercise(check: Callable[Answer, str]) -> Callable[Answer, Feedback]:
         try:
             for answer in (*args, *kwargs.values()):
                 given(answer)
-            return Feedback("solved", check(*args, **kwargs))
+            # An earlier cell may have left gradients off, and an answer may turn them off.
+            with flow.enable_grad():
+                return Feedback("solved", check(*args, **kwargs))
         except _Unanswered:
             return Feedback("unanswered", "Replace each `...` and run this cell again.")
         except Mistake as mistake:

@@ -1,8 +1,12 @@
 """A check always answers with feedback."""
 
+import math
+
+import numpy as np
 import pytest
 
-from amptutor.lessons.checking import exercise, given_as, require
+import amptutor as flow
+from amptutor.lessons.checking import Mistake, exercise, given_as, given_number, require
 
 
 @exercise
@@ -46,3 +50,20 @@ def test_a_learners_text_stays_text():
     shown = check_double(raising)._repr_html_()
     assert "<script>" not in shown and "&lt;script&gt;" in shown
     assert "<code>ValueError</code>" in shown
+
+
+def test_a_number_may_be_written_in_any_way():
+    for answer in (65504, "65,504", "6.5504e4", np.float16(65504), flow.tensor([65504.0])):
+        assert given_number(answer) == 65504
+    assert given_number("inf") == given_number("∞") == math.inf
+
+
+@pytest.mark.parametrize("answer", [None, "many", "0,5", [1, 2], np.ones(2), flow.ones(2)])
+def test_what_is_not_one_number_is_a_mistake(answer):
+    with pytest.raises(Mistake, match="should be one number"):
+        given_number(answer)
+
+
+def test_an_answer_that_turns_gradients_off_does_not_harm_the_notebook():
+    check_double(lambda x: flow.set_grad_enabled(False))
+    assert flow.is_grad_enabled()

@@ -1,14 +1,16 @@
 """Runs a tutorial's own code in this process, so that tests can look at its variables.
 
-`test_notebooks.py` finds every notebook. For `tutorials/NN_name.ipynb` it reads wrong answers from
-`tests/tutorials/test_NN_name.py`, which also holds the notebook to its claims::
+`test_notebooks.py` finds every notebook. For `tutorials/NN_name.ipynb` it reads two tables of
+answers from `tests/tutorials/test_NN_name.py`, which also holds the notebook to its claims::
 
     pytestmark = pytest.mark.slow
 
-    # For each check: (code that takes the solution's place, words that its feedback must have).
+    # For each check: code that takes the solution's place. At least three, unlike the solution.
+    RIGHT_ANSWERS = {"check_scale": ["scale = 2**9", "scale = 1024 / 2", "scale = '512'"]}
+    # At least five, each with words that its feedback must have.
     WRONG_ANSWERS = {"check_scale": [("scale = 1024", "changes the scale")]}
 
-    def test_scaling_cures_the_underflow(lesson):  # Runs on three seeds.
+    def test_scaling_fixes_the_underflow(lesson):  # Runs on three seeds.
         assert lesson.unscaled_accuracy < 0.2 < 0.9 < lesson.scaled_accuracy
 
 `lesson` has the notebook's variables after Run All with `SEED` replaced. One run serves all the
@@ -38,6 +40,10 @@ def cells_of(path):
     return nbformat.read(path, as_version=4).cells
 
 
+def code_of(path):
+    return [cell for cell in cells_of(path) if cell.cell_type == "code"]
+
+
 @dataclass(frozen=True)
 class Exercise:
     name: str  # of its check
@@ -62,22 +68,26 @@ def exercises_of(path):
 class Lesson:
     """A notebook after Run All. Its variables are attributes, and `printed` is what it printed.
 
-    Each of `constants` replaces the value that the notebook assigns to that name.
+    Each of `constants` replaces the value that the notebook assigns to that name. With `only`, just
+    the cells with that tag run.
     """
 
-    def __init__(self, path, **constants):
-        self.variables = {"__name__": "__main__", "display": print}
-        unused = set(constants)
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            for cell in cells_of(path):
-                if cell.cell_type == "code":
-                    tree = ast.parse(cell.source)
-                    unused -= _replace_constants(tree, constants)
-                    with warnings.catch_warnings():
-                        warnings.simplefilter("ignore" if "warns" in tags(cell) else "default")
-                        _run(tree, self.variables)
-        assert not unused, f"{path.name} does not set {sorted(unused)}"
-        self.printed = printed.getvalue()
+    def __init__(self, path, only=None, **constants):
+        self.variables = {"__name__": "__main__", "display": lambda *shown: None}
+        self.constants, self._unused = constants, set(constants)
+        self.cells = [cell for cell in code_of(path) if only is None or only in tags(cell)]
+        self.outputs = [self.run(cell) for cell in self.cells]
+        assert not self._unused, f"{path.name} does not set {sorted(self._unused)}"
+        self.printed = "".join(self.outputs)
+
+    def run(self, cell):
+        """Runs one cell, and returns what it prints."""
+        tree = ast.parse(cell.source)
+        self._unused -= _replace_constants(tree, self.constants)
+        with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+            warnings.simplefilter("ignore" if "warns" in tags(cell) else "default")
+            _run(tree, self.variables)
+        return printed.getvalue()
 
     def __getattr__(self, name):
         if name not in self.variables:
@@ -94,6 +104,13 @@ class Lesson:
 @functools.cache
 def run_lesson(path, seed):
     return Lesson(path, SEED=seed)
+
+
+@functools.cache
+def ready_for_exercises(path):
+    """The notebook after its `setup` cell alone, or after Run All if no cell has that tag."""
+    has_setup = any("setup" in tags(cell) for cell in code_of(path))
+    return Lesson(path, only="setup") if has_setup else run_lesson(path, 0)
 
 
 def _replace_constants(tree, constants):

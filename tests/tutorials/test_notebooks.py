@@ -1,13 +1,12 @@
-"""What every tutorial must do: run, check its exercises, and be stored fit for a reader."""
+"""What every tutorial must do: run, keep to one shape, and be stored fit for a reader."""
 
-import importlib
 import re
 
 import nbformat
 import pytest
 
 from tests.tutorials.rebuild import METADATA, ROOT, execute, find_notebooks
-from tests.tutorials.running import cells_of, exercises_of, run_lesson, tags
+from tests.tutorials.running import cells_of, exercises_of, tags
 
 NOTEBOOKS = find_notebooks()
 LESSONS = [path for path in NOTEBOOKS if path.stem != "00_index"]
@@ -18,15 +17,6 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 def speed(path):
     """Only the how-to runs in the default suite."""
     return [] if path.name.startswith("01_") else [pytest.mark.slow]
-
-
-def each_exercise():
-    group = pytest.mark.xdist_group("tutorials-seed-0")
-    return [
-        pytest.param(path, exercise, id=f"{path.stem}-{exercise.name}", marks=[group, *speed(path)])
-        for path in LESSONS
-        for exercise in exercises_of(path)
-    ]
 
 
 def assert_fit_for_a_reader(notebook):
@@ -80,20 +70,3 @@ def test_opens_with_what_it_teaches_and_ends_with_exercises(path):
     assert any("**Predict.**" in cell.source for cell in cells)
     assert any(cell.source.startswith("## Exercises") for cell in cells)
     assert exercises_of(path)
-
-
-@pytest.mark.parametrize(("path", "exercise"), each_exercise())
-def test_only_a_right_answer_solves_an_exercise(path, exercise, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lesson = run_lesson(path, 0)
-    untouched = lesson.answer(exercise, "")
-    assert untouched.status != "solved" and "Trying your answer" not in untouched.message
-
-    feedback = lesson.answer(exercise, exercise.solution)
-    assert feedback.status == "solved", feedback
-
-    wrong_answers = importlib.import_module(f"tests.tutorials.test_{path.stem}").WRONG_ANSWERS
-    assert wrong_answers[exercise.name]
-    for code, words in wrong_answers[exercise.name]:
-        feedback = lesson.answer(exercise, code)
-        assert feedback.status == "mistaken" and words in feedback.message, (code, feedback)
