@@ -72,6 +72,7 @@ from amptutor.frontend.functions.elementwise import (
     reciprocal,
     relu,
     remainder,
+    round,
     rsqrt,
     sigmoid,
     sin,
@@ -81,7 +82,7 @@ from amptutor.frontend.functions.elementwise import (
     tanh,
     where,
 )
-from amptutor.frontend.functions.indexing import flip, gather, index_select
+from amptutor.frontend.functions.indexing import flip, gather, index_add, index_select, scatter_add
 from amptutor.frontend.functions.linear_algebra import bmm, matmul, mm
 from amptutor.frontend.functions.reductions import (
     all,
@@ -102,6 +103,7 @@ from amptutor.frontend.functions.reductions import (
     sum,
     var,
 )
+from amptutor.frontend.functions.sorting import argsort, sort, topk
 from amptutor.frontend.functions.views import (
     flatten,
     permute,
@@ -144,6 +146,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "bfloat16",
     "bmm",
     "bool",
@@ -185,6 +188,7 @@ __all__ = [
     "get_rng_state",
     "gt",
     "half",
+    "index_add",
     "index_select",
     "inference_mode",
     "int",
@@ -236,13 +240,16 @@ __all__ = [
     "remainder",
     "repeat_interleave",
     "reshape",
+    "round",
     "rsqrt",
     "save",
+    "scatter_add",
     "set_grad_enabled",
     "set_rng_state",
     "sigmoid",
     "sin",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -254,6 +261,7 @@ __all__ = [
     "t",
     "tanh",
     "tensor",
+    "topk",
     "transpose",
     "tril",
     "triu",

@@ -21,6 +21,7 @@ def _default() -> dict[str, Any]:
 
 
 def _oneflow() -> dict[str, Any]:
+    """OneFlow lists only the nearest mode of `interpolate`. Here one op has all the modes."""
     return _lists(
         "sweep",
         white=f"{_CONTRACTIONS} binary_cross_entropy_with_logits",
@@ -28,18 +29,18 @@ def _oneflow() -> dict[str, Any]:
         gray="""add sub mul div pow reciprocal sqrt tanh gelu silu sum mean softmax log_softmax
             cross_entropy nll_loss dropout avg_pool2d batch_norm layer_norm rms_norm group_norm""",
         clear="""relu where max_pool2d embedding gather index_select cat stack pad tril slice
-            reshape flatten squeeze unsqueeze transpose permute expand detach""",
+            reshape flatten squeeze unsqueeze transpose permute expand detach interpolate""",
     )
 
 
 def _pytorch() -> dict[str, Any]:
     return _lists(
         "per_op",
-        white=_CONTRACTIONS,
+        white=f"{_CONTRACTIONS} conv_transpose2d",
         black="""black_identity exp log log1p pow square reciprocal rsqrt softplus sum norm
             logsumexp softmax log_softmax layer_norm rms_norm group_norm cross_entropy nll_loss
             cumsum mse_loss l1_loss smooth_l1_loss binary_cross_entropy
-            binary_cross_entropy_with_logits""",
+            binary_cross_entropy_with_logits interpolate""",
     )
 
 
@@ -49,7 +50,7 @@ def _paddle() -> dict[str, Any]:
         white=_CONTRACTIONS,
         black="""black_identity exp log pow square reciprocal rsqrt softplus sum mean norm softmax
             log_softmax layer_norm group_norm embedding cross_entropy nll_loss smooth_l1_loss
-            binary_cross_entropy_with_logits cumsum""",
+            binary_cross_entropy_with_logits cumsum interpolate""",
     )
 
 

@@ -13,6 +13,7 @@ from amptutor.frontend.functions import (
     indexing,
     linear_algebra,
     reductions,
+    sorting,
     views,
 )
 
@@ -91,6 +92,7 @@ class Methods:
     clip = clamp = elementwise.clamp
     masked_fill = elementwise.masked_fill
     floor = elementwise.floor
+    round = elementwise.round
     square = elementwise.square
     reciprocal = elementwise.reciprocal
     sqrt = elementwise.sqrt
@@ -136,6 +138,11 @@ class Methods:
     __getitem__ = indexing.getitem
     gather = indexing.gather
     index_select = indexing.index_select
+    scatter_add = indexing.scatter_add
+    index_add = indexing.index_add
+    sort = sorting.sort
+    argsort = sorting.argsort
+    topk = sorting.topk
     flip = indexing.flip
     narrow = assembly.narrow
     split = assembly.split

@@ -1,40 +1,50 @@
-"""The 2-D convolution, as a function and as a layer."""
+"""Convolutions, as functions and as layers. A 1-D one is a 2-D one over images of height 1."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from amptutor.formats.dtypes import DType, Shape
 from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions.assembly import pad
+from amptutor.frontend.functions.views import unsqueeze
 from amptutor.layers import init
 from amptutor.layers.module import Module, empty_parameter
 from amptutor.ops import convolution
 from amptutor.ops.assembly import PAD_MODES
 from amptutor.ops.windows import Pair
 from amptutor.support.checks import check_choice, check_integer
+from amptutor.support.source import locate
 
 Size2d = int | Sequence[int]  # one number for both, or (height, width)
 
 
+def as_sizes(name: str, value: Size2d, dimensions: int, *, at_least: int = 1) -> Shape:
+    sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(sizes) not in (1, dimensions):
+        listed = "(height, width)" if dimensions == 2 else "(length,)"
+        raise ValueError(f"{name} must be an integer or {listed}, but got {value!r}.")
+    checked = tuple(check_integer(name, size, at_least=at_least) for size in sizes)
+    return checked * (dimensions // len(sizes))
+
+
 def as_pair(name: str, value: Size2d, *, at_least: int = 1) -> Pair:
-    both = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(both) not in (1, 2):
-        raise ValueError(f"{name} must be an integer or (height, width), but got {value!r}.")
-    height, width = (check_integer(name, n, at_least=at_least) for n in (both[0], both[-1]))
+    height, width = as_sizes(name, value, 2, at_least=at_least)
     return height, width
 
 
-def _margins(padding: Size2d | str, kernel: Shape, stride: Pair, dilation: Pair) -> Shape:
-    """(left, right, top, bottom)."""
+def _margins(padding: Size2d | str, kernel: Shape, stride: Shape, dilation: Shape) -> Shape:
+    """As `pad` takes them: (left, right), and for images also (top, bottom)."""
     if not isinstance(padding, str):
-        height, width = as_pair("padding", padding, at_least=0)
-        return width, width, height, height
-    if check_choice("padding", padding, ("valid", "same")) == "valid":
-        return 0, 0, 0, 0
-    if stride != (1, 1):
+        totals = [2 * side for side in as_sizes("padding", padding, len(stride), at_least=0)]
+    elif check_choice("padding", padding, ("valid", "same")) == "valid":
+        totals = [0] * len(stride)
+    elif max(stride) > 1:
         raise ValueError(f"padding='same' needs a stride of 1, but got {stride}. Give a number.")
-    height, width = (gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True))
-    return width // 2, width - width // 2, height // 2, height - height // 2
+    else:
+        totals = [gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
+    return tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
 
 
 def conv2d(
@@ -66,8 +76,46 @@ def conv2d(
     )
 
 
-class Conv2d(Module):
-    """`conv2d` as a layer. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+def over_one_row(
+    function: Callable[..., Tensor], input: Tensor, weight: Tensor, channels: int, **settings: Any
+) -> Tensor:
+    """Runs a 2-D convolution on signals, which must have `channels` channels."""
+    if weight.ndim != 3:
+        raise ValueError(f"The weight needs 3 dimensions, but has shape {weight.shape}.{locate()}")
+    if input.ndim not in (2, 3) or input.shape[-2] != channels:
+        raise ValueError(
+            f"Expected signals of shape (batch, {channels}, length) or ({channels}, length), but "
+            f"got {input.shape}. If the channels are last, use .transpose(-1, -2).{locate()}"
+        )
+    for name, neutral in {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}.items():
+        if name in settings and not isinstance(settings[name], str):
+            settings[name] = (neutral, *as_sizes(name, settings[name], 1, at_least=neutral))
+    return function(unsqueeze(input, -2), unsqueeze(weight, -2), **settings).squeeze(-2)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size2d = 1,
+    padding: Size2d | str = 0,
+    dilation: Size2d = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides filters (out_channels, in_channels / groups, length) over signals (N, C, L).
+
+    A graph shows it as a `conv2d` over images of height 1.
+    """
+    channels = math.prod(weight.shape[1:2]) * check_integer("groups", groups, at_least=1)
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return over_one_row(conv2d, input, weight, channels, bias=bias, **settings)
+
+
+class ConvolutionLayer(Module):
+    """The settings and parameters that all convolutions have."""
+
+    _dimensions: ClassVar[int]
+    _is_transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -86,10 +134,10 @@ class Conv2d(Module):
         super().__init__()
         self.in_channels = check_integer("in_channels", in_channels, at_least=1)
         self.out_channels = check_integer("out_channels", out_channels, at_least=1)
-        self.kernel_size = as_pair("kernel_size", kernel_size)
-        self.stride = as_pair("stride", stride)
-        self.dilation = as_pair("dilation", dilation)
-        top_and_left = _margins(padding, self.kernel_size, self.stride, self.dilation)[2::-2]
+        self.kernel_size = as_sizes("kernel_size", kernel_size, self._dimensions)
+        self.stride = as_sizes("stride", stride, self._dimensions)
+        self.dilation = as_sizes("dilation", dilation, self._dimensions)
+        top_and_left = _margins(padding, self.kernel_size, self.stride, self.dilation)[-2::-2]
         self.padding = padding if isinstance(padding, str) else top_and_left
         self.padding_mode = check_choice("padding_mode", padding_mode, ("zeros", *PAD_MODES[1:]))
         self.groups = check_integer("groups", groups, at_least=1)
@@ -98,7 +146,8 @@ class Conv2d(Module):
                 f"groups ({groups}) must divide in_channels ({in_channels}) and "
                 f"out_channels ({out_channels})."
             )
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        first, second = (out_channels, in_channels)[:: -1 if self._is_transposed else 1]
+        shape = (first, second // groups, *self.kernel_size)
         self.weight = empty_parameter(*shape, device=device, dtype=dtype)
         self.bias = empty_parameter(out_channels, device=device, dtype=dtype) if bias else None
         self.reset_parameters()
@@ -106,18 +155,45 @@ class Conv2d(Module):
     def reset_parameters(self) -> None:
         init.reset_weight_and_bias(self.weight, self.bias)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _convolve(self, function: Callable[..., Tensor], input: Tensor) -> Tensor:
         padding: Size2d | str = self.padding
         if self.padding_mode != "zeros":
             margins = _margins(padding, self.kernel_size, self.stride, self.dilation)
             input, padding = pad(input, margins, mode=self.padding_mode), 0
-        return conv2d(
+        return function(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
         )
 
     def extra_repr(self) -> str:
-        usual = {"padding": (0, 0), "dilation": (1, 1), "groups": 1, "padding_mode": "zeros"}
-        shown = ["kernel_size", "stride", *(n for n in usual if getattr(self, n) != usual[n])]
-        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        zeros, ones = (0,) * self._dimensions, (1,) * self._dimensions
+        usual = {
+            "padding": zeros,
+            "output_padding": zeros,
+            "dilation": ones,
+            "groups": 1,
+            "padding_mode": "zeros",
+        }
+        unusual = (name for name, value in usual.items() if getattr(self, name, value) != value)
+        settings = ", ".join(
+            f"{n}={getattr(self, n)!r}" for n in ("kernel_size", "stride", *unusual)
+        )
         unbiased = ", bias=False" if self.bias is None else ""
         return f"{self.in_channels}, {self.out_channels}, {settings}{unbiased}"
+
+
+class Conv1d(ConvolutionLayer):
+    """`conv1d` as a layer. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+
+    _dimensions = 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._convolve(conv1d, input)
+
+
+class Conv2d(ConvolutionLayer):
+    """`conv2d` as a layer. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+
+    _dimensions = 2
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._convolve(conv2d, input)

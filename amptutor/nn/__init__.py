@@ -15,7 +15,7 @@ from amptutor.layers.activations import (
 )
 from amptutor.layers.attention import Embedding
 from amptutor.layers.containers import ModuleDict, ModuleList, ParameterList, Sequential
-from amptutor.layers.convolution import Conv2d
+from amptutor.layers.convolution import Conv1d, Conv2d
 from amptutor.layers.linear import Dropout, Flatten, Identity, Linear
 from amptutor.layers.losses import (
     BCELoss,
@@ -35,6 +35,8 @@ from amptutor.layers.pooling import (
     Maxout,
     MaxPool2d,
 )
+from amptutor.layers.resampling import Upsample
+from amptutor.layers.transposed_convolution import ConvTranspose1d, ConvTranspose2d
 from amptutor.nn import functional, init, utils
 from amptutor.nn.graph import Graph
 from amptutor.nn.train_graph import TrainGraph
@@ -49,7 +51,10 @@ __all__ = [
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
@@ -81,6 +86,7 @@ __all__ = [
     "Softplus",
     "Tanh",
     "TrainGraph",
+    "Upsample",
     "functional",
     "init",
     "utils",

@@ -7,7 +7,7 @@ from amptutor.frontend.functions.linear_algebra import linear
 from amptutor.frontend.functions.reductions import log_softmax, softmax
 from amptutor.layers.activations import elu, gelu, leaky_relu, relu, silu, softplus
 from amptutor.layers.attention import embedding, scaled_dot_product_attention
-from amptutor.layers.convolution import conv2d
+from amptutor.layers.convolution import conv1d, conv2d
 from amptutor.layers.linear import dropout
 from amptutor.layers.losses import (
     binary_cross_entropy,
@@ -26,6 +26,8 @@ from amptutor.layers.pooling import (
     max_pool2d,
     maxout,
 )
+from amptutor.layers.resampling import interpolate
+from amptutor.layers.transposed_convolution import conv_transpose1d, conv_transpose2d
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -34,13 +36,17 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "elu",
     "embedding",
     "gelu",
     "group_norm",
+    "interpolate",
     "l1_loss",
     "layer_norm",
     "leaky_relu",

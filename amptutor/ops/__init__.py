@@ -15,6 +15,8 @@ from amptutor.ops import (
     pooling,
     random,
     reductions,
+    resampling,
+    sorting,
     views,
 )
 from amptutor.ops.registry import BUILT_IN, CUSTOM
@@ -36,5 +38,7 @@ __all__ = [
     "pooling",
     "random",
     "reductions",
+    "resampling",
+    "sorting",
     "views",
 ]

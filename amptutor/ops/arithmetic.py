@@ -88,6 +88,25 @@ def _floor_divide(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
     return _divmod(x, other)[0]
 
 
+def _round(x: Lazy, decimals: int) -> Lazy:
+    if not x.dtype.is_floating_point:
+        if decimals:
+            raise TypeError("integers cannot be rounded to decimals. Convert with .float().")
+        return x
+    scale = 10.0 ** max(decimals, -decimals)
+    scaled = x * scale if decimals > 0 else x / scale if decimals else x
+    size = scaled.then("absolute")
+    below = size.then("floor")
+    is_odd = (below / 2).then("floor") * 2 < below
+    nearest = where((size - below > 0.5) | ((size - below).equals(0.5) & is_odd), below + 1, below)
+    nearest = where(scaled < 0, -nearest, where(scaled > 0, nearest, scaled))
+    return nearest / scale if decimals > 0 else nearest * scale if decimals else nearest
+
+
+def _flat(grad: Lazy) -> Lazy:
+    return grad.constant(0, shape=grad.shape)
+
+
 def _tie_share(grad: Lazy, mine: Lazy, theirs: Lazy | Scalar, loses: Lazy) -> Lazy:
     return where(loses, 0, where(mine.equals(theirs), grad / 2, grad))
 
@@ -191,8 +210,9 @@ abs = register(
 floor = register(
     "floor",
     lambda x: x.then("floor") if x.dtype.is_floating_point else x,
-    gradients={"x": lambda grad: grad.constant(0, shape=grad.shape)},
+    gradients={"x": _flat},
 )
+round = register("round", _round, gradients={"x": _flat})
 square = register(
     "square", lambda x: x * x, op_class="black", gradients={"x": lambda grad, x: grad * (2 * x)}
 )

@@ -1,4 +1,7 @@
-"""Lookups by integer tensors. They only copy, so they are clear; their gradients add in float32.
+"""Lookups by integer tensors, and their reverses, which add.
+
+Lookups only copy, so they are clear; their gradients add in float32. `scatter_add` and
+`index_add` are black, as `sum` is: many terms may meet in one place.
 
 A GPU cannot raise an error. So a kernel reports a bad index for the host to raise later, and
 meanwhile reads at the nearest valid one.
@@ -6,8 +9,9 @@ meanwhile reads at the nearest valid one.
 
 import math
 
-from amptutor.formats.dtypes import Shape, int64
-from amptutor.kernels.contractions import paste, scatter_add
+from amptutor.formats.dtypes import DType, Scalar, Shape, int64
+from amptutor.ir.op import Call, Trait, promoted
+from amptutor.kernels import contractions
 from amptutor.kernels.lazy import Lazy, where
 from amptutor.kernels.strides import broadcast_shapes, normalize_axis
 from amptutor.ops.registry import define
@@ -49,7 +53,9 @@ def put_back(values: Lazy, axis: int, index: Lazy, length: int) -> Lazy:
     """The reverse of `pick`: sums the values that came from each place."""
     before, after = values.shape[:axis], values.shape[axis + index.ndim :]
     slots = index.stored().reshape((index.size, *(1,) * len(after)))
-    return scatter_add(values.reshape((*before, index.size, *after)), slots, axis, length)
+    return contractions.scatter_add(
+        values.reshape((*before, index.size, *after)), slots, axis, length
+    )
 
 
 def _joint_index(tensors: list[Lazy], lengths: Shape, wraps: bool) -> Lazy:
@@ -119,19 +125,36 @@ def _corner(x: Lazy, shape: Shape) -> Lazy:
     return x.restride(shape, lambda strides: (strides, 0))
 
 
-def _gather_gradient(grad: Lazy, index: Lazy, input_shape: Shape, dim: int) -> Lazy:
-    if not input_shape:
-        return grad.sum()
-    axis = normalize_axis(dim, len(input_shape))
-    total = scatter_add(grad, _safe(index, input_shape[axis]), axis, input_shape[axis])
-    if total.shape == input_shape:
-        return total
-    corner = (lambda whole: _corner(whole, total.shape), total)
-    return paste(input_shape, grad.storage, [corner], fill=0)
+def _in_corner(x: Lazy, shape: Shape, dtype: DType) -> Lazy:
+    """The reverse of `_corner`. The rest is 0."""
+    if x.shape == shape:
+        return x
+    return contractions.paste(shape, dtype, [(lambda whole: _corner(whole, x.shape), x)], fill=0)
 
 
-@define("gather", op_class="clear", never_cast=("index",), gradients={"x": _gather_gradient})
-def gather(x: Lazy, index: Lazy, dim: int) -> Lazy:
+def _scatter_along(values: Lazy, index: Lazy, shape: Shape, dim: int, dtype: DType) -> Lazy:
+    """The reverse of `gather_along`, for an input of `shape`."""
+    if not shape:
+        return values.sum()
+    axis = normalize_axis(dim, len(shape))
+    total = contractions.scatter_add(values, _safe(index, shape[axis]), axis, shape[axis])
+    return _in_corner(total, shape, dtype)
+
+
+def gather_gradient(grad: Lazy, index: Lazy, input_shape: Shape, dim: int) -> Lazy:
+    return _scatter_along(grad, index, input_shape, dim, grad.storage)
+
+
+def gather_along(x: Lazy, index: Lazy, dim: int) -> Lazy:
+    """`gather` without its checks."""
+    axis = normalize_axis(dim, x.ndim)
+    x = x.reshape(x.shape or (1,))
+    first = _corner(x.positions(), (*index.shape[:axis], 1, *index.shape[axis + 1 :]))
+    positions = first + _safe(index, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
+    return x.take(positions.reshape(index.shape))
+
+
+def _check_index_for_each_element(x: Lazy, index: Lazy, dim: int) -> None:
     axis = normalize_axis(dim, x.ndim)
     others = [other for other in range(x.ndim) if other != axis]
     if index.ndim != x.ndim or any(index.shape[other] > x.shape[other] for other in others):
@@ -139,12 +162,76 @@ def gather(x: Lazy, index: Lazy, dim: int) -> Lazy:
             "the index needs as many dimensions as the input, and apart from dim may be no larger. "
             "For one column per row, pass index.unsqueeze(1)."
         )
-    x = x.reshape(x.shape or (1,))
-    length = x.shape[axis]
+    length = x.shape[axis] if x.ndim else 1
     _check_range(index, length, f"a dimension of size {length}")
-    first = _corner(x.positions(), (*index.shape[:axis], 1, *index.shape[axis + 1 :]))
-    positions = first + _safe(index, length) * math.prod(x.shape[axis + 1 :])
-    return x.take(positions.reshape(index.shape))
+
+
+@define("gather", op_class="clear", never_cast=("index",), gradients={"x": gather_gradient})
+def gather(x: Lazy, index: Lazy, dim: int) -> Lazy:
+    _check_index_for_each_element(x, index, dim)
+    return gather_along(x, index, dim)
+
+
+def _of_one_kind(call: Call) -> DType:
+    if len({(kind.dtype.is_floating_point, kind.dtype.is_integer) for kind in call.operands}) > 1:
+        raise TypeError(
+            "the input and what is added to it must both be floating, or both integers. "
+            "Convert one with .to(dtype)."
+        )
+    return promoted(call)
+
+
+def _summable(x: Lazy) -> Lazy:
+    return x if x.dtype.is_floating_point else x.to(int64)
+
+
+@define(
+    "scatter_add",
+    op_class="black",
+    dtype=_of_one_kind,
+    never_cast=("index",),
+    traits=Trait.SUMS,
+    gradients={
+        "x": lambda grad: grad,
+        "src": lambda grad, index, input_shape, dim: _in_corner(
+            gather_along(grad, index, dim), input_shape, grad.storage
+        ),
+    },
+)
+def scatter_add(x: Lazy, index: Lazy, src: Lazy, dim: int) -> Lazy:
+    _check_index_for_each_element(x, index, dim)
+    if index.ndim != src.ndim or any(i > n for i, n in zip(index.shape, src.shape, strict=True)):
+        raise ValueError("src needs as many dimensions as the index, and may be no smaller.")
+    terms = _summable(_corner(src, index.shape))
+    return x + _scatter_along(terms, index, x.shape, dim, terms.dtype)
+
+
+def _source_gradient(grad: Lazy, index: Lazy, dim: int, alpha: Scalar) -> Lazy:
+    axis = normalize_axis(dim, grad.ndim)
+    return pick(grad, axis, _safe(index, grad.shape[axis]).reshape((index.size,))) * alpha
+
+
+@define(
+    "index_add",
+    op_class="black",
+    dtype=_of_one_kind,
+    never_cast=("index",),
+    traits=Trait.SUMS,
+    gradients={"x": lambda grad: grad, "source": _source_gradient},
+)
+def index_add(x: Lazy, index: Lazy, source: Lazy, dim: int, alpha: Scalar) -> Lazy:
+    if not x.ndim:
+        raise ValueError("a scalar has no dimension to index.")
+    axis = normalize_axis(dim, x.ndim)
+    length, wanted = x.shape[axis], (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
+    if index.ndim > 1 or source.shape != wanted:
+        raise ValueError(
+            f"expected a vector of indices, and a source of shape {wanted}: a slice for each."
+        )
+    _check_range(index, length, f"a dimension of size {length}")
+    terms = _summable(source)
+    terms = terms if alpha == 1 else terms * terms.constant(alpha)
+    return x + put_back(terms, axis, _safe(index, length).reshape((index.size,)), length)
 
 
 @define("one_hot", dtype=lambda call: int64)

@@ -135,7 +135,8 @@ def _norm_gradient(grad: Lazy, x: Lazy, result: Lazy, p: float, dim: Axes) -> La
         return sign * _extremum_gradient(grad, abs(x), result, dim, False)
     grad, result = _spread(grad, x.shape, dim), _spread(result, x.shape, dim)
     slope = x / result if p == 2 else sign * call("power", abs(x) / result, p - 1)
-    return where(x.equals(0), 0, grad * slope)
+    # The 2-norm is smooth where only some elements are 0, and a mask would hide its curvature.
+    return where((result if p == 2 else x).equals(0), 0, grad * slope)
 
 
 @define("norm", op_class="black", dtype=only_floating, gradients={"x": _norm_gradient})

@@ -15,6 +15,7 @@ PROBABILITIES, TARGETS = RNG.uniform(0.05, 0.95, (2, 6, 40)).astype(np.float32)
 WEIGHTS = RNG.uniform(0.5, 2, 40).astype(np.float32)
 LABELS = np.array([0, 3, 39, 3, 7, 1])
 FILTERS = {"in_channels": 8, "out_channels": 64}
+SIGNAL_FILTERS = {"in_channels": 40, "out_channels": 64}
 
 LAYERS = [
     ("Linear", {"in_features": 40, "out_features": 100}, MATRIX),
@@ -28,6 +29,28 @@ LAYERS = [
         IMAGES,
     ),
     ("Conv2d", FILTERS | {"kernel_size": 3, "padding": (1, 2), "padding_mode": "circular"}, IMAGES),
+    (
+        "Conv1d",
+        SIGNAL_FILTERS | {"kernel_size": 3, "stride": 2, "padding": 1, "groups": 4},
+        SEQUENCES,
+    ),
+    (
+        "Conv1d",
+        SIGNAL_FILTERS | {"kernel_size": 2, "padding": "same", "padding_mode": "circular"},
+        SEQUENCES,
+    ),
+    (
+        "ConvTranspose1d",
+        SIGNAL_FILTERS | {"kernel_size": 3, "stride": 2, "output_padding": 1},
+        SEQUENCES,
+    ),
+    (
+        "ConvTranspose2d",
+        FILTERS | {"kernel_size": (4, 3), "stride": 2, "padding": 1, "groups": 2},
+        IMAGES,
+    ),
+    ("Upsample", {"scale_factor": 2}, IMAGES),
+    ("Upsample", {"size": [9, 4], "mode": "bilinear", "align_corners": True}, IMAGES),
     ("Embedding", {"num_embeddings": 40, "embedding_dim": 30}, LABELS),
     ("Embedding", {"num_embeddings": 40, "embedding_dim": 30, "padding_idx": -1}, LABELS),
     ("BatchNorm1d", {"num_features": 40}, MATRIX),

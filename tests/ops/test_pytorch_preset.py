@@ -22,6 +22,9 @@ CALLS = {
     "mv": (flow.matmul, MATRIX, VECTOR),
     "linear": (F.linear, MATRIX, MATRIX, VECTOR),
     "conv2d": (F.conv2d, IMAGES, (4, 4, 3, 3), VECTOR),
+    "conv1d": (F.conv1d, (2, 4, 4), (4, 4, 3), VECTOR),
+    "conv_transpose2d": (F.conv_transpose2d, IMAGES, (4, 4, 3, 3), VECTOR),
+    "interpolate_nearest": (lambda x: F.interpolate(x, scale_factor=2), IMAGES),
     "scaled_dot_product_attention": (F.scaled_dot_product_attention, IMAGES, IMAGES, IMAGES),
     "softmax": (lambda x: x.softmax(dim=0), MATRIX),
     "log_softmax": (lambda x: x.log_softmax(dim=0), MATRIX),
@@ -65,10 +68,7 @@ for name in CASES.keys() - CALLS.keys():
     if function := getattr(F, name, None) or getattr(flow, name, None):
         CALLS[name] = (function, *[MATRIX] * (1 + ("first_low_rest_fp32" in CASES[name])))
 
-NOT_OURS = {
-    *("addmm", "dot", "einsum", "conv1d", "conv_transpose2d", "prelu", "addcmul"),
-    *("interpolate_nearest", "tan", "prod"),
-}
+NOT_OURS = {"addmm", "dot", "einsum", "prelu", "addcmul", "tan", "prod"}
 DIFFERENCES = {
     # PyTorch computes it as a reciprocal, which is black. Here it is a division like any other.
     "scalar_over_tensor": {"all_low": "float16"},

@@ -123,16 +123,17 @@ def test_every_op_has_a_row():
 
 def test_default_classes():
     classes = {
-        "white": "matmul linear conv2d scaled_dot_product_attention white_identity",
+        "white": """matmul linear conv2d conv_transpose2d scaled_dot_product_attention
+            white_identity""",
         "black": """exp log log1p pow square reciprocal rsqrt sum cumsum mean var std norm logsumexp
             softmax log_softmax layer_norm rms_norm group_norm cross_entropy nll_loss mse_loss
             l1_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits
-            black_identity""",
+            scatter_add index_add black_identity""",
         "gray": """add sub mul div sqrt tanh sigmoid gelu silu batch_norm avg_pool2d
-            adaptive_avg_pool2d dropout""",
+            adaptive_avg_pool2d dropout interpolate""",
         "clear": """relu max min maximum minimum max_pool2d adaptive_max_pool2d maxout reshape
             flatten squeeze unsqueeze transpose permute expand slice detach cat stack pad tril triu
-            where embedding gather index_select""",
+            where embedding gather index_select sort topk""",
     }
     expected = {name: op_class for op_class, names in classes.items() for name in names.split()}
     listed = {name: op.op_class for name, op in BUILT_IN.items() if op.op_class != "unlisted"}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from amptutor.frontend import dispatch
 from amptutor.ops import activations, arithmetic, logic
+from amptutor.support.checks import check_integer
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
@@ -126,6 +127,11 @@ def abs(input: Tensor) -> Tensor:
 def floor(input: Tensor) -> Tensor:
     """The largest whole number that is not above input."""
     return dispatch.apply(arithmetic.floor, x=input)
+
+
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """The nearest multiple of 10^-decimals. A tie goes to the even one. The gradient is 0."""
+    return dispatch.apply(arithmetic.round, x=input, decimals=check_integer("decimals", decimals))
 
 
 def square(input: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from amptutor.frontend import dispatch
 from amptutor.kernels.strides import normalize_axes
 from amptutor.ops import indexing, views
-from amptutor.support.checks import check_integer
+from amptutor.support.checks import check_integer, check_number
 from amptutor.support.source import locate
 
 if TYPE_CHECKING:
@@ -102,6 +102,27 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """One element for each index. For dim=1, result[i, j] = input[i, index[i, j]]."""
     return dispatch.apply(indexing.gather, x=input, index=index, dim=dim)
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`input` plus one term for each index. For dim=1, result[i, index[i, j]] += src[i, j].
+
+    Sums are made in float32 and rounded once.
+    """
+    return dispatch.apply(indexing.scatter_add, x=input, index=index, src=src, dim=dim)
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    """`input` plus one slice for each index. For dim=0, result[index[i]] += alpha * source[i].
+
+    Sums are made in float32 and rounded once.
+    """
+    check_number("alpha", alpha)
+    return dispatch.apply(
+        indexing.index_add, x=input, index=index, source=source, dim=dim, alpha=alpha
+    )
 
 
 def flip(input: Tensor, dims: int | Sequence[int]) -> Tensor:

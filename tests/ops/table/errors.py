@@ -26,6 +26,10 @@ def _along(name, dim):
     return lambda m, x, index: getattr(m, name)(x, dim=dim, index=index)
 
 
+def _adding(name):
+    return lambda m, x, index, terms: getattr(m, name)(x, 0, index, terms)
+
+
 def _joining(name, dim=0):
     return lambda m, *parts: getattr(m, name)(parts, dim=dim)
 
@@ -115,6 +119,52 @@ ERRORS = [
     value("conv2d", "the bias must have shape (2,)", IMAGES, normal(2, 4, 3, 3), normal(3)),
     value("conv2d", "stride must be at least 1", IMAGES, normal(2, 4, 3, 3), stride=0),
     value("conv2d", "needs a stride of 1", IMAGES, normal(2, 4, 3, 3), stride=2, padding="same"),
+    value(
+        "conv2d",
+        "signals of shape (batch, 3, length)",
+        normal(2, 5, 3),
+        normal(2, 3, 3),
+        function=call("conv1d"),
+    ),
+    value("conv_transpose2d", "expected 2 input channels", IMAGES, normal(2, 4, 3, 3)),
+    value(
+        "conv_transpose2d", "smaller than the stride", IMAGES, normal(4, 2, 3, 3), output_padding=1
+    ),
+    value("conv_transpose2d", "crops the whole result", IMAGES, normal(4, 2, 3, 3), padding=4),
+    value("conv_transpose2d", "must have shape (2,)", IMAGES, normal(4, 2, 3, 3), normal(4)),
+    value("interpolate", "either size or scale_factor", IMAGES),
+    value("interpolate", "and then 1 more sizes", IMAGES, size=3, mode="linear"),
+    value("interpolate", "size needs one number, or 2", IMAGES, size=(2, 4, 3, 3)),
+    value("interpolate", "must be at least 1, but got 0", IMAGES, scale_factor=0.1),
+    value("interpolate", "no corners to align", IMAGES, size=3, align_corners=True),
+    value("topk", "k must be at most 4", MATRIX, k=5),
+    value("sort", "dim must be from -2 to 1", MATRIX, dim=2),
+    value(
+        "scatter_add", "but got 3", MATRIX, given([[3]]), MATRIX, function=_adding("scatter_add")
+    ),
+    value(
+        "scatter_add", "no smaller", MATRIX, integers(4, 4), MATRIX, function=_adding("scatter_add")
+    ),
+    typed(
+        "scatter_add",
+        "both be floating",
+        integers(4),
+        integers(4),
+        normal(4),
+        function=_adding("scatter_add"),
+    ),
+    value(
+        "index_add", "but got -1", MATRIX, given([0, -1, 1]), MATRIX, function=_adding("index_add")
+    ),
+    value(
+        "index_add",
+        "source of shape (1, 4)",
+        MATRIX,
+        given([0]),
+        MATRIX,
+        function=_adding("index_add"),
+    ),
+    typed("round", "integers cannot be rounded", integers(3), decimals=-1),
     value("max_pool2d", "does not fit into an image", IMAGES, kernel_size=6),
     value("max_pool2d", "at most half", IMAGES, kernel_size=2, padding=2),
     value("avg_pool2d", "or (height, width)", IMAGES, kernel_size=(2, 2, 2)),

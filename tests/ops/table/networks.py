@@ -8,6 +8,7 @@ import numpy as np
 from tests.ops.table.rows import call, frozen, given, master, normal, row, ties, uniform
 
 IMAGES = normal(2, 4, 7, 6)
+TRANSPOSED = "conv_transpose2d"
 ATTENTION = "scaled_dot_product_attention"
 # It rounds its weights before the second product, as flash attention does.
 attention = partial(row, ATTENTION, rounds_once=False)
@@ -21,6 +22,24 @@ def _label(settings):
 def _conv2d(weight_shape, **settings):
     inputs = (IMAGES, normal(*weight_shape), normal(weight_shape[0]))
     return row("conv2d", f"{weight_shape} {_label(settings)}", call("conv2d", **settings), *inputs)
+
+
+def _transposed(weight_shape, **settings):
+    label = f"{weight_shape} {_label(settings)}"
+    bias = normal(weight_shape[1] * settings.get("groups", 1))
+    inputs = (normal(2, 4, 4, 3), normal(*weight_shape, scale=0.25), bias)
+    return row(TRANSPOSED, label, call(TRANSPOSED, **settings), *inputs, rounds_once=False)
+
+
+def _resized(shape, *, poisoned=None, **settings):
+    label, function = f"{shape} {_label(settings)}", call("interpolate", **settings)
+
+    def reference(m, x):  # PyTorch antialiases no half dtype on a CPU.
+        return function(m, x.float() if x.itemsize == 2 else x).to(x.dtype)
+
+    return row(
+        "interpolate", label, function, normal(*shape), reference=reference, poisoned=poisoned
+    )
 
 
 def _pool(op, **settings):
@@ -111,6 +130,51 @@ ROWS = [
     ),
     row("conv2d", "unbatched", call("conv2d"), normal(2, 5, 4), normal(3, 2, 2, 2), normal(3)),
     row("conv2d", "empty batch", call("conv2d"), normal(0, 2, 5, 4), normal(3, 2, 2, 2), normal(3)),
+    row(
+        "conv2d",
+        "1-D",
+        call("conv1d", stride=2, padding=1, groups=2),
+        normal(2, 4, 9),
+        normal(6, 2, 3),
+        normal(6),
+    ),
+    row("conv2d", "1-D, unbatched", call("conv1d", padding="same"), normal(4, 9), normal(3, 4, 2)),
+    _transposed((4, 3, 2, 2), stride=2),
+    _transposed((4, 3, 3, 2), stride=(2, 3), padding=(1, 0), output_padding=(1, 2)),
+    _transposed((4, 3, 3, 3), groups=2, stride=2, padding=3),
+    _transposed((4, 2, 2, 3), dilation=3, stride=(1, 2), output_padding=2),
+    row(
+        TRANSPOSED,
+        "unbatched",
+        call(TRANSPOSED),
+        normal(2, 3, 4),
+        normal(2, 3, 2, 2),
+        poisoned="all",
+    ),
+    row(TRANSPOSED, "empty batch", call(TRANSPOSED), normal(0, 2, 3, 4), normal(2, 3, 2, 2)),
+    row(
+        TRANSPOSED,
+        "1-D",
+        call("conv_transpose1d", stride=3, padding=1, output_padding=2),
+        normal(2, 4, 5),
+        normal(4, 3, 4),
+    ),
+    _resized((2, 3, 4, 5), scale_factor=2, poisoned="all"),
+    _resized((1, 2, 7, 6), size=(3, 11)),
+    _resized((1, 2, 7), scale_factor=1.7, mode="nearest-exact"),
+    _resized((1, 1, 3, 2, 4), size=5),
+    _resized((0, 2, 3, 3), size=4, mode="bilinear"),
+    _resized((2, 2, 7), scale_factor=1.5, mode="linear", poisoned="all"),
+    _resized((2, 2, 7), size=1, mode="linear", align_corners=True),
+    _resized((2, 3, 4, 5), size=(7, 3), mode="bilinear"),
+    _resized((1, 2, 1, 5), size=(3, 5), mode="bilinear", align_corners=True),
+    _resized((1, 2, 7, 5), scale_factor=(0.6, 1.5), mode="bilinear", recompute_scale_factor=True),
+    _resized((1, 2, 9, 4), size=(4, 6), mode="bilinear", antialias=True),
+    _resized((1, 2, 4, 5), scale_factor=(2.3, 0.7), mode="bicubic"),
+    _resized((1, 2, 4, 5), size=7, mode="bicubic", align_corners=True),
+    _resized((1, 2, 9, 4), size=(4, 6), mode="bicubic", antialias=True),
+    _resized((1, 2, 3, 2, 4), scale_factor=1.5, mode="trilinear"),
+    row("adaptive_avg_pool2d", "interpolate", call("interpolate", 3, mode="area"), normal(2, 2, 7)),
     _pool("max_pool2d", kernel_size=2),
     _pool("max_pool2d", kernel_size=3, stride=2, padding=1),
     _pool("max_pool2d", kernel_size=(3, 2), stride=1),
