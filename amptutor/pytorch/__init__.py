@@ -1,1 +1,27 @@
 """Bridges to PyTorch. It is imported only when one of them is first used."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from amptutor.pytorch.autocasting import cuda_autocast
+
+__all__ = ["cuda_autocast"]
+
+_HOMES = {"cuda_autocast": "autocasting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if importlib.util.find_spec("torch") is None:
+        raise ModuleNotFoundError(
+            f'flow.pytorch.{name} needs PyTorch. Install the extra: pip install "amptutor[torch]"',
+            name="torch",
+        )
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

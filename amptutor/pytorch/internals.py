@@ -1,0 +1,115 @@
+"""Every private name of PyTorch that amptutor uses. A release may drop any of them."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def _missing(path: str) -> RuntimeError:
+    return RuntimeError(
+        f"amptutor needs {path}, which PyTorch {torch.__version__} does not have. "
+        'It is tested with 2.13: pip install "torch==2.13.*"'
+    )
+
+
+@functools.cache
+def private(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        raise _missing(f"{module}.{name}") from None
+
+
+def member(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _missing(f"{type(owner).__name__}.{name}") from None
+
+
+class DispatchMode(private("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
+    """Its `__torch_dispatch__` sees each kernel call, after autocast and autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first op imports the compiler, which takes seconds.
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return list(private("torch.utils._pytree", "tree_leaves")(tree))
+
+
+def tree_map(function: Any, tree: Any) -> Any:
+    return private("torch.utils._pytree", "tree_map")(function, tree)
+
+
+def without_function_modes() -> Any:
+    return private("torch._C", "DisableTorchFunction")()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops in this block pass by every mode, and autocast and autograd too."""
+    dispatch, autocast = (
+        private("torch._C", name) for name in ("_DisableTorchDispatch", "_DisableAutocast")
+    )
+    with without_function_modes(), dispatch(), autocast(), torch.no_grad():
+        yield
+
+
+def without_cpu_autocast() -> Any:
+    """Switches it off for the ops inside an op, as autocast's own kernels do."""
+    key = private("torch._C", "DispatchKey").AutocastCPU
+    keys = private("torch._C", "DispatchKeySet")(key)
+    return private("torch._C", "_ExcludeDispatchKeyGuard")(keys)
+
+
+def autocast_ops(key: str) -> list[str]:
+    """The ops on the lists of "AutocastCPU" or "AutocastCUDA", such as "sum.dim_IntList"."""
+    names = private("torch._C", "_dispatch_get_all_op_names")()
+    is_listed = private("torch._C", "_dispatch_has_kernel_for_dispatch_key")
+    aten = (name for name in names if name.startswith("aten::"))
+    return [name.removeprefix("aten::") for name in aten if is_listed(name, key)]
+
+
+def unregister(library: Any) -> None:
+    member(library, "_destroy")()
+
+
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in member(op, "_schema").arguments)
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[str, ...]:
+    """Batch norm's kernels update the running statistics, and their schemas do not say so."""
+    return tuple(
+        argument.name
+        for argument in member(op, "_schema").arguments
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name in ("running_mean", "running_var") and "backward" not in op.__name__)
+    )
+
+
+def next_sequence_number() -> int:
+    """Autograd numbers its nodes in the order in which this thread makes them."""
+    return int(private("torch._C._autograd", "_get_sequence_nr")())
+
+
+def sequence_number(node: Any) -> int:
+    return int(member(node, "_sequence_nr")())
+
+
+def module_tables(module: Any) -> list[dict[str, Any]]:
+    """The dicts that hold a module's attributes."""
+    return [vars(module), *(member(module, name) for name in ("_parameters", "_buffers"))]
+
+
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile` was given, or `module` itself."""
+    return getattr(module, "_orig_mod", module)
