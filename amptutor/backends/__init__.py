@@ -7,6 +7,7 @@ from amptutor.backends.numpy import NumpyBackend
 from amptutor.ranks.world import world
 from amptutor.support.config import config, has_numba
 from amptutor.support.errors import DeviceError
+from amptutor.support.interrupts import deferred_interrupts
 
 CPU: Backend = NumpyBackend()
 # From this many elements in a training step on, Numba repays its compile time within a short run.
@@ -40,7 +41,8 @@ def runner_for(backend: Backend, training_work: int, *, is_long_run: bool = Fals
     """Chosen by no clock or cache: a seed, and a checkpoint, must give the same bits."""
     choice, pays = config.cpu_kernels, is_long_run or training_work >= NUMBA_PAYS_FROM
     if backend is CPU and (choice == "numba" or (choice == "auto" and pays and has_numba())):
-        from amptutor.backends.numba.executable import NumbaRunner
+        with deferred_interrupts():
+            from amptutor.backends.numba.executable import NumbaRunner
 
         return NumbaRunner()
     return backend

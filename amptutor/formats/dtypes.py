@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amptutor.formats.float_format import FORMATS, FloatFormat
+from amptutor.support.interrupts import deferred_interrupts
 
 Shape = tuple[int, ...]
 Scalar = bool | int | float
@@ -43,7 +44,8 @@ class DType(enum.Enum):
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
             # It gives NumPy the name. Only now: version 0.7 loads more slowly than all the rest.
-            importlib.import_module("ml_dtypes")
+            with deferred_interrupts():
+                importlib.import_module("ml_dtypes")
         dtype: np.dtype[Any] = np.dtype(str(self))
         return dtype
 

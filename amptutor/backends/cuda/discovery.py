@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 from amptutor.support.errors import DeviceError
+from amptutor.support.interrupts import deferred_interrupts
 
 Capability = tuple[int, int]
 
@@ -82,7 +83,8 @@ def require_driver() -> int:
 
 def import_cupy(driver: int) -> Any:
     try:
-        import cupy
+        with deferred_interrupts():
+            import cupy
     except ImportError as error:
         library = _driver_library()
         if library is not None and library.cuInit(0) in (_NO_DEVICE, _STUB_LIBRARY):

@@ -21,6 +21,7 @@ import llvmlite.binding as llvm
 
 from amptutor.support.config import cache_folder
 from amptutor.support.errors import DeviceError
+from amptutor.support.interrupts import deferred_interrupts
 
 _DIGEST_BYTES = 32
 # In place of Numba's C wrapper, which needs Numba's runtime for exceptions. We raise none.
@@ -136,15 +137,21 @@ def _write(path: Path, code: bytes) -> None:
 _addresses: dict[KernelSource, int] = {}
 
 
+def _load(source: KernelSource) -> int:
+    key = hashlib.sha256(_environment() + repr(source).encode()).hexdigest()[:32]
+    symbol, path = f"kernel_{key}", cache_folder() / "numba" / f"{key}.o"
+    if (code := _read(path)) is None:
+        _write(path, code := _compile(source, symbol))
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(symbol))
+
+
 def address_of(source: KernelSource) -> int:
     with _lock:
         if source not in _addresses:
-            key = hashlib.sha256(_environment() + repr(source).encode()).hexdigest()[:32]
-            symbol, path = f"kernel_{key}", cache_folder() / "numba" / f"{key}.o"
-            if (code := _read(path)) is None:
-                _write(path, code := _compile(source, symbol))
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[source] = engine.get_function_address(symbol)
+            # Numba goes on importing and registering its parts while it compiles.
+            with deferred_interrupts():
+                _addresses[source] = _load(source)
         return _addresses[source]
