@@ -45,8 +45,22 @@ def round_to_bfloat16(x: HostArray) -> HostArray:
 ROUNDERS = {float16: round_to_float16, bfloat16: round_to_bfloat16}
 
 
+def check_fits(array: HostArray, dtype: DType) -> None:
+    """A float that is too large becomes inf, for all to see. An integer would silently wrap."""
+    if not dtype.is_integer or not array.size or np.can_cast(array.dtype, dtype.numpy):
+        return
+    limits = np.iinfo(dtype.numpy)
+    for extreme in np.array([array.min(), array.max()]).tolist():
+        if not limits.min <= extreme < limits.max + 1:
+            raise ValueError(
+                f"{extreme} does not fit {dtype}, which holds {limits.min} to {limits.max}. "
+                "Use a wider or a floating-point dtype."
+            )
+
+
 def convert(array: HostArray, dtype: DType) -> HostArray:
     """A new contiguous array of `dtype.compute` that holds only values of `dtype`."""
+    check_fits(np.asarray(array), dtype)
     with np.errstate(all="ignore"):
         converted = np.array(array, dtype=dtype.compute.numpy, order="C")
         return np.asarray(ROUNDERS[dtype](converted)) if dtype.is_half else converted

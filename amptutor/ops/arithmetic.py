@@ -1,11 +1,13 @@
 """Elementwise arithmetic. Either operand of a binary op may be a Python number."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from amptutor.formats.dtypes import DType, Scalar, boolean, float64
 from amptutor.ir.op import Call, Lowering, Op, OpClass, Trait, floating, promoted
 from amptutor.kernels.lazy import Lazy, call, where
+from amptutor.ops.numbers import common_dtype, rounded, rounded_together
 from amptutor.ops.registry import register
 
 _OPERANDS = ("x", "other")
@@ -61,7 +63,8 @@ def _power(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
 
 def _power_base_gradient(grad: Lazy, x: Lazy, other: Lazy | Scalar) -> Lazy:
     exponent = other if isinstance(other, Lazy) else x.constant(other)
-    return where(exponent.equals(0), 0, grad * (exponent * _power(x, other - 1)))
+    lowered = other - 1 if isinstance(other, Lazy) else rounded(other - 1, grad.storage)
+    return where(exponent.equals(0), 0, grad * (exponent * _power(x, lowered)))
 
 
 def _power_exponent_gradient(grad: Lazy, x: Lazy | Scalar, other: Lazy, result: Lazy) -> Lazy:
@@ -69,8 +72,17 @@ def _power_exponent_gradient(grad: Lazy, x: Lazy | Scalar, other: Lazy, result: 
     return grad * where(base.equals(0) & (other >= 0), 0, result * base.then("log"))
 
 
+def _check_divisor(divisor: Lazy | Scalar) -> None:
+    message = "integer division by zero. Clamp the divisor, or convert with .float()."
+    if isinstance(divisor, Lazy):
+        divisor.require(divisor.differs(0), message)
+    elif not divisor:
+        raise ValueError(message)
+
+
 def _divmod(x: Lazy | Scalar, other: Lazy | Scalar) -> tuple[Lazy, Lazy]:
     if all(not v.dtype.is_floating_point for v in (x, other) if isinstance(v, Lazy)):
+        _check_divisor(other)
         quotient = call("floor_divide", x, other)
         return quotient, x - quotient * other
     # In float64, so that a quotient just under an integer does not round up to it.
@@ -85,7 +97,7 @@ def _divmod(x: Lazy | Scalar, other: Lazy | Scalar) -> tuple[Lazy, Lazy]:
 
 
 def _floor_divide(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
-    return _divmod(x, other)[0]
+    return _divmod(rounded(x, common_dtype(x, other)), other)[0]
 
 
 def _round(x: Lazy, decimals: int) -> Lazy:
@@ -107,7 +119,10 @@ def _flat(grad: Lazy) -> Lazy:
     return grad.constant(0, shape=grad.shape)
 
 
-def _tie_share(grad: Lazy, mine: Lazy, theirs: Lazy | Scalar, loses: Lazy) -> Lazy:
+def _share(grad: Lazy, mine: Lazy, theirs: Lazy | Scalar, *, wins_above: bool) -> Lazy:
+    """The gradient of one operand of `maximum` or `minimum`. Ties split it."""
+    mine, theirs = rounded(mine, grad.storage), rounded(theirs, grad.storage)
+    loses = mine < theirs if wins_above else mine > theirs
     return where(loses, 0, where(mine.equals(theirs), grad / 2, grad))
 
 
@@ -118,8 +133,15 @@ def _clamp(x: Lazy, min: Lazy | Scalar | None, max: Lazy | Scalar | None) -> Laz
     return x if max is None else x.minimum(max)
 
 
-def _bound(value: Lazy | Scalar | None, default: float) -> Lazy | Scalar:
-    return default if value is None else value
+def _clamp_gradient(receives: Callable[[Lazy, Any, Any], Lazy]) -> Lowering:
+    """`receives` takes x and the two bounds, and says where the gradient goes to this input."""
+
+    def gradient(grad: Lazy, x: Lazy, min: Lazy | Scalar | None, max: Lazy | Scalar | None) -> Lazy:
+        low = -math.inf if min is None else rounded(min, grad.storage)
+        high = math.inf if max is None else rounded(max, grad.storage)
+        return where(receives(rounded(x, grad.storage), low, high), grad, 0)
+
+    return gradient
 
 
 add = _binary(
@@ -158,14 +180,20 @@ div = _binary(
     lambda grad, x, other: -grad * (x / other / other),
     dtype=floating,
 )
-pow = _binary("pow", "black", _power, _power_base_gradient, _power_exponent_gradient)
+pow = _binary(
+    "pow",
+    "black",
+    lambda x, other: _power(*rounded_together(x, other)),
+    _power_base_gradient,
+    _power_exponent_gradient,
+)
 floor_divide = register(
     "floor_divide", _floor_divide, scalar_operands=("x", "other"), dtype=_signed
 )
 remainder = _binary(
     "remainder",
     "unlisted",
-    lambda x, other: _divmod(x, other)[1],
+    lambda x, other: _divmod(*rounded_together(x, other))[1],
     lambda grad: grad,
     lambda grad, x, other: -grad * _floor_divide(x, other),
     dtype=_signed,
@@ -174,16 +202,16 @@ maximum = _binary(
     "maximum",
     "clear",
     lambda x, other: call("maximum", x, other),
-    lambda grad, x, other: _tie_share(grad, x, other, x < other),
-    lambda grad, x, other: _tie_share(grad, other, x, other < x),
+    lambda grad, x, other: _share(grad, x, other, wins_above=True),
+    lambda grad, x, other: _share(grad, other, x, wins_above=True),
     fills=_OPERANDS,
 )
 minimum = _binary(
     "minimum",
     "clear",
     lambda x, other: call("minimum", x, other),
-    lambda grad, x, other: _tie_share(grad, x, other, x > other),
-    lambda grad, x, other: _tie_share(grad, other, x, other > x),
+    lambda grad, x, other: _share(grad, x, other, wins_above=False),
+    lambda grad, x, other: _share(grad, other, x, wins_above=False),
     fills=_OPERANDS,
 )
 clamp = register(
@@ -191,11 +219,9 @@ clamp = register(
     _clamp,
     scalar_operands=("min", "max"),
     gradients={
-        "x": lambda grad, x, min, max: where(
-            (x >= _bound(min, -math.inf)) & (x <= _bound(max, math.inf)), grad, 0
-        ),
-        "min": lambda grad, x, min, max: where((x < min) & (min < _bound(max, math.inf)), grad, 0),
-        "max": lambda grad, x, min, max: where((x > max) | (max < _bound(min, -math.inf)), grad, 0),
+        "x": _clamp_gradient(lambda x, low, high: (x >= low) & (x <= high)),
+        "min": _clamp_gradient(lambda x, low, high: (x < low) & (low < high)),
+        "max": _clamp_gradient(lambda x, low, high: (x > high) | (high < low)),
     },
     fills=("min", "max"),
 )

@@ -90,7 +90,9 @@ def pad_with_constant(x: Lazy, pad: Shape, value: Scalar) -> Lazy:
 
 def _sources(anchor: Lazy, length: int, before: int, after: int, mode: str) -> Lazy:
     """For each place along a padded axis, the place that it copies."""
-    limit = {"reflect": length - 1, "circular": length}.get(mode, max(before, after))
+    # Only what is left after a negative side has cropped wraps around.
+    kept = length + min(before, 0) + min(after, 0)
+    limit = {"reflect": length - 1, "circular": kept}.get(mode, max(before, after))
     if max(before, after) > limit or not length or before + length + after < 1:
         raise ValueError(
             f"{mode} padding of ({before}, {after}) does not fit a dimension of size {length}."
@@ -100,7 +102,7 @@ def _sources(anchor: Lazy, length: int, before: int, after: int, mode: str) -> L
         return (length - 1) - abs((length - 1) - abs(place))
     if mode == "replicate":
         return place.maximum(0).minimum(length - 1)
-    return place - place // length * length
+    return place - (place - max(-before, 0)) // kept * kept
 
 
 def _pad_gradient(grad: Lazy, input_shape: Shape, pad: Shape, mode: str) -> Lazy:

@@ -14,6 +14,7 @@ from amptutor.ir.op import Call, Trait, promoted
 from amptutor.kernels import contractions
 from amptutor.kernels.lazy import Lazy, where
 from amptutor.kernels.strides import broadcast_shapes, normalize_axis
+from amptutor.ops.numbers import rounded
 from amptutor.ops.registry import define
 
 
@@ -230,7 +231,7 @@ def index_add(x: Lazy, index: Lazy, source: Lazy, dim: int, alpha: Scalar) -> La
         )
     _check_range(index, length, f"a dimension of size {length}")
     terms = _summable(source)
-    terms = terms if alpha == 1 else terms * terms.constant(alpha)
+    terms = terms if alpha == 1 else terms * terms.constant(rounded(alpha, source.storage))
     return x + put_back(terms, axis, _safe(index, length).reshape((index.size,)), length)
 
 

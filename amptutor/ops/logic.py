@@ -6,11 +6,20 @@ from amptutor.formats.dtypes import Scalar, boolean
 from amptutor.ir.op import Lowering, Op, Trait
 from amptutor.kernels import lazy
 from amptutor.kernels.lazy import Lazy
+from amptutor.ops.numbers import rounded_together
 from amptutor.ops.registry import define, register
 
 
 def _predicate(name: str, lower: Lowering) -> Op:
     return register(name, lower, dtype=lambda call: boolean, scalar_operands=("x", "other"))
+
+
+def _comparison(name: str, function: str, *, swap: bool = False) -> Op:
+    def lower(x: Lazy | Scalar, other: Lazy | Scalar) -> Lazy:
+        x, other = rounded_together(x, other)
+        return lazy.call(function, other, x) if swap else lazy.call(function, x, other)
+
+    return _predicate(name, lower)
 
 
 def _truth(value: Lazy | Scalar) -> Lazy | Scalar:
@@ -27,12 +36,12 @@ def _check_mask(mask: Lazy) -> Lazy:
     return mask
 
 
-eq = _predicate("eq", lambda x, other: lazy.call("equal", x, other))
-ne = _predicate("ne", lambda x, other: lazy.call("not_equal", x, other))
-lt = _predicate("lt", lambda x, other: x < other)
-le = _predicate("le", lambda x, other: x <= other)
-gt = _predicate("gt", lambda x, other: x > other)
-ge = _predicate("ge", lambda x, other: x >= other)
+eq = _comparison("eq", "equal")
+ne = _comparison("ne", "not_equal")
+lt = _comparison("lt", "less")
+le = _comparison("le", "less_equal")
+gt = _comparison("gt", "less", swap=True)
+ge = _comparison("ge", "less_equal", swap=True)
 logical_and = _predicate("logical_and", lambda x, other: lazy.call("and", _truth(x), _truth(other)))
 logical_or = _predicate("logical_or", lambda x, other: lazy.call("or", _truth(x), _truth(other)))
 logical_not = _predicate("logical_not", lambda x: ~x.to(boolean))

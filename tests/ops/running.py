@@ -67,14 +67,14 @@ def _from_torch(tensor):
     return Array(values.numpy(), str(tensor.dtype).removeprefix("torch."))
 
 
-def run_pytorch(case, inputs, *, wide):
-    """With `wide`, half inputs are computed on as float32, and gradients are taken."""
+def run_pytorch(case, inputs, *, wide, with_gradients):
+    """With `wide`, half inputs are computed on as float32."""
     tensors = [
         torch.tensor(values, dtype=getattr(torch, widened(dtype) if wide else dtype))
         for values, dtype, _ in inputs
     ]
     for tensor, array in zip(tensors, inputs, strict=True):
-        tensor.requires_grad_(wide and array.requires_grad)
+        tensor.requires_grad_(with_gradients and array.requires_grad)
     with warnings.catch_warnings(action="ignore"):
         results = _listed(case.reference(torch, *tensors))
     for number, result in enumerate(results):

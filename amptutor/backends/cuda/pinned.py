@@ -15,6 +15,7 @@ import numpy as np
 from amptutor.backends.cuda.gpu import CUDA_ERRORS, Gpu, explain
 from amptutor.backends.cuda.launches import ceil_divide
 from amptutor.formats.dtypes import DType, HostArray
+from amptutor.formats.rounding import check_fits
 from amptutor.kernels.memory import ALIGNMENT
 
 MOST_SLOTS = 64
@@ -27,6 +28,7 @@ def aligned(nbytes: int) -> int:
 
 def write_converted(target: HostArray, source: HostArray, dtype: DType) -> None:
     """Fills the bytes `target` with `source`. As on the CPU, half is reached through float32."""
+    check_fits(source, dtype)
     with np.errstate(all="ignore"):
         if dtype.is_half and source.dtype != dtype.numpy:
             source = source.astype(np.float32, copy=False)

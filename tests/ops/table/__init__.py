@@ -3,7 +3,14 @@
 A row's function takes the library as `m`, which is amptutor or PyTorch, and then its inputs.
 """
 
-from tests.ops.table import elementwise, errors, networks, ordering, reductions, shapes
+from tests.ops.table import elementwise, errors, networks, numbers, ordering, reductions, shapes
 
-ROWS = [*elementwise.ROWS, *reductions.ROWS, *shapes.ROWS, *ordering.ROWS, *networks.ROWS]
+ROWS = [
+    *elementwise.ROWS,
+    *reductions.ROWS,
+    *shapes.ROWS,
+    *numbers.ROWS,
+    *ordering.ROWS,
+    *networks.ROWS,
+]
 ERRORS = errors.ERRORS

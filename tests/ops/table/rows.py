@@ -61,6 +61,8 @@ class Row(NamedTuple):
     # "all", "values" or None.
     poisoned: str | None
     rounds_once: bool
+    # Whether PyTorch must run in the half dtype too, because it rounds an operand to it.
+    in_own_dtype: bool = False
 
     @property
     def name(self):

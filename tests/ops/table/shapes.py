@@ -126,6 +126,14 @@ ROWS = [
         row("pad", mode, call("pad", pad=(2, 3, 1, 0), mode=mode), normal(2, 2, 3, 4))
         for mode in ("reflect", "replicate", "circular")
     ),
+    row(
+        "pad",
+        "circular, cropped",
+        call("pad", pad=(-1, 2, 2, -1), mode="circular"),
+        normal(1, 2, 3, 4),
+    ),
+    row("pad", "reflect, cropped", call("pad", pad=(-3, 3), mode="reflect"), CUBE),
+    row("pad", "replicate, cropped", call("pad", pad=(3, -2), mode="replicate"), CUBE),
     *(
         case
         for op in ("tril", "triu")
