@@ -8,11 +8,13 @@ from amptutor.cuda import default_device
 from amptutor.diagnosis.diagnose import diagnose
 from amptutor.formats.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from amptutor.formats.dtypes import boolean as bool
+from amptutor.formats.limits import finfo
 from amptutor.frontend import Tensor
 from amptutor.frontend.conversion import from_dlpack
 from amptutor.frontend.creation import (
     arange,
     device,
+    eye,
     from_numpy,
     full,
     full_like,
@@ -21,6 +23,7 @@ from amptutor.frontend.creation import (
     ones,
     ones_like,
     rand,
+    randint,
     randn,
     set_rng_state,
     tensor,
@@ -42,6 +45,7 @@ from amptutor.frontend.functions.assembly import (
 from amptutor.frontend.functions.elementwise import (
     abs,
     add,
+    allclose,
     clamp,
     cos,
     div,
@@ -139,6 +143,7 @@ __all__ = [
     "abs",
     "add",
     "all",
+    "allclose",
     "amax",
     "amin",
     "amp",
@@ -170,6 +175,8 @@ __all__ = [
     "eq",
     "erf",
     "exp",
+    "eye",
+    "finfo",
     "flatten",
     "flip",
     "float",
@@ -233,6 +240,7 @@ __all__ = [
     "pow",
     "pytorch",
     "rand",
+    "randint",
     "randn",
     "reciprocal",
     "record",

@@ -40,7 +40,7 @@ def _pytorch() -> dict[str, Any]:
         black="""black_identity exp log log1p pow square reciprocal rsqrt softplus sum norm
             logsumexp softmax log_softmax layer_norm rms_norm group_norm cross_entropy nll_loss
             cumsum mse_loss l1_loss smooth_l1_loss binary_cross_entropy
-            binary_cross_entropy_with_logits interpolate""",
+            binary_cross_entropy_with_logits kl_div interpolate""",
     )
 
 

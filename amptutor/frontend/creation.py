@@ -33,7 +33,7 @@ randomness = _Randomness(secrets.randbits(63))
 
 
 def manual_seed(seed: int) -> None:
-    """Seeds `rand`, `randn`, initialization, dropout, and graphs that have not yet been called."""
+    """Seeds random tensors, initialization, dropout, and graphs that have not yet been called."""
     randomness.seed = check_integer("seed", seed) % 2**63
     randomness.generator = np.random.default_rng(randomness.seed)
 
@@ -158,6 +158,19 @@ def arange(
     return _finish(array, dtype or conversion.input_dtype(array), device, requires_grad)
 
 
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: DType | None = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A matrix of `n` rows and `m` columns, by default `n`, with ones on its diagonal."""
+    rows, columns = _shape((n, n if m is None else m))
+    return _finish(np.eye(rows, columns, dtype=bool), dtype or float32, device, requires_grad)
+
+
 def _draw(
     op: Op, method: str, shape: Shape, dtype: DType | None, device: object, requires_grad: bool
 ) -> Tensor:
@@ -184,3 +197,42 @@ def randn(
 ) -> Tensor:
     """Standard normal. Inside `build`, each call of the graph draws anew."""
     return _draw(random.randn, "standard_normal", _shape(size), dtype, device, requires_grad)
+
+
+def randint(
+    low: int = 0,
+    high: int | Sequence[int] | None = None,
+    size: Sequence[int] | None = None,
+    *,
+    dtype: DType | None = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`: uniform on [low, high), as int64.
+
+    Inside `build`, each call of the graph draws anew.
+    """
+    if size is None and isinstance(high, Sequence):
+        high, size = None, high
+    if not isinstance(size, Sequence):
+        raise TypeError(f"randint needs a size, as in randint(0, 10, (3,)), but got {size!r}.")
+    low, high = (0, low) if high is None else (low, high)
+    low, high = check_integer("low", low), check_integer("high", high)
+    if not 0 < high - low < 2**63:
+        raise ValueError(f"high must exceed low, by less than 2^63, but they are {high} and {low}.")
+    shape, dtype = _shape((size,)), check_dtype(dtype or int64)
+    lowest, highest = _whole_numbers(dtype)
+    if low < lowest or high - 1 > highest:
+        raise ValueError(
+            f"{dtype} holds every integer only from {lowest} to {highest}, but randint was to draw "
+            f"from {low} to {high - 1}. Use a wider dtype."
+        )
+    if tracing.current.trace is not None:
+        return apply(random.randint, **random_key(), shape=shape, dtype=dtype, low=low, high=high)
+    return _finish(randomness.generator.integers(low, high, shape), dtype, device, requires_grad)
+
+
+def _whole_numbers(dtype: DType) -> tuple[int, int]:
+    if dtype.is_floating_point:
+        return -(2 << dtype.format.fraction_bits), 2 << dtype.format.fraction_bits
+    return (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max) if dtype.is_integer else (0, 1)

@@ -85,6 +85,7 @@ class Methods:
     __invert__ = _on_masks(elementwise.logical_not)
     isfinite = elementwise.isfinite
     isnan = elementwise.isnan
+    allclose = elementwise.allclose
     isinf = elementwise.isinf
 
     maximum = elementwise.maximum

@@ -9,7 +9,8 @@ from amptutor.frontend.creation import randomness
 from amptutor.frontend.grad_mode import no_grad
 from amptutor.support.checks import check_choice, check_number
 
-_GAINS = {"linear": 1.0, "conv2d": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2)}
+_LINEAR = ("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+_GAINS = {**dict.fromkeys(_LINEAR, 1.0), "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2)}
 
 
 def _fill(tensor: Tensor, values: object) -> Tensor:

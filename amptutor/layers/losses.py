@@ -7,7 +7,8 @@ from amptutor.frontend import Tensor
 from amptutor.frontend.dispatch import apply
 from amptutor.layers.configured import Configured
 from amptutor.ops import losses
-from amptutor.support.checks import check_choice
+from amptutor.support.checks import check_choice, check_flag
+from amptutor.support.source import warn
 
 
 def cross_entropy(
@@ -19,7 +20,10 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """-log softmax(input)[target], for logits (N, C, ...) and labels (N, ...) or probabilities."""
+    """-log softmax(input)[target], for logits (N, C, ...) and labels (N, ...) or probabilities.
+
+    As in OneFlow, the labels may also be (N, 1, ...). Unreduced losses have the labels' shape.
+    """
     return apply(
         losses.cross_entropy,
         x=input,
@@ -99,11 +103,30 @@ def binary_cross_entropy_with_logits(
     )
 
 
+def kl_div(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """target (log(target) - input), for log-probabilities `input` and probabilities `target`.
+
+    The KL divergence is `reduction="batchmean"`, the sum over the batch size. With `log_target`,
+    the target is given as log-probabilities too.
+    """
+    if reduction == "mean":
+        warn(
+            "kl_div with reduction='mean' also divides by the number of classes. For the KL "
+            "divergence, pass reduction='batchmean'."
+        )
+    log_target = check_flag("log_target", log_target)
+    return apply(losses.kl_div, x=input, target=target, reduction=reduction, log_target=log_target)
+
+
 class Loss(Configured):
     """Its weights are buffers, so that they follow the module to a device."""
 
+    _reductions: tuple[str, ...] = losses.REDUCTIONS
+
     def __init__(self, function: Callable[..., Tensor], reduction: str, **settings: Any) -> None:
-        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        check_choice("reduction", reduction, self._reductions)
         super().__init__(function, reduction=reduction, **settings)
         for name, value in settings.items():
             if name.endswith("weight"):
@@ -180,3 +203,12 @@ class BCEWithLogitsLoss(Loss):
         super().__init__(
             binary_cross_entropy_with_logits, reduction, weight=weight, pos_weight=pos_weight
         )
+
+
+class KLDivLoss(Loss):
+    """`kl_div` as a layer."""
+
+    _reductions = losses.DIVERGENCE_REDUCTIONS
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        super().__init__(kl_div, reduction, log_target=log_target)

@@ -21,12 +21,14 @@ from amptutor.layers.losses import (
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
+    KLDivLoss,
     L1Loss,
     MSELoss,
     NLLLoss,
     SmoothL1Loss,
 )
 from amptutor.layers.module import Module
+from amptutor.layers.multihead_attention import MultiheadAttention
 from amptutor.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from amptutor.layers.pooling import (
     AdaptiveAvgPool2d,
@@ -62,6 +64,7 @@ __all__ = [
     "Graph",
     "GroupNorm",
     "Identity",
+    "KLDivLoss",
     "L1Loss",
     "LayerNorm",
     "LeakyReLU",
@@ -73,6 +76,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
     "ParameterList",

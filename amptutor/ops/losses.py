@@ -1,17 +1,22 @@
 """Losses. They are black: a sum over a batch, or a log of a small number, needs float32."""
 
+import math
 from typing import NamedTuple
 
 from amptutor.formats.dtypes import DType
 from amptutor.ir.op import Call, Lowering, Op, Trait, floating, promoted
 from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.strides import broadcast_shapes
 from amptutor.ops.activations import log_probabilities, logistic
 from amptutor.ops.registry import define, register
 from amptutor.support.checks import check_choice, check_number
 
+REDUCTIONS = ("mean", "sum", "none")
+DIVERGENCE_REDUCTIONS = (*REDUCTIONS, "batchmean")
+
 
 def reduce_losses(losses: Lazy, reduction: str, count: Lazy | int | None = None) -> Lazy:
-    if check_choice("reduction", reduction, ("mean", "sum", "none")) == "none":
+    if check_choice("reduction", reduction, REDUCTIONS) == "none":
         return losses
     if not losses.size:
         raise ValueError("the batch is empty, so it has no loss. Pass at least one example.")
@@ -38,6 +43,26 @@ class _Targets(NamedTuple):
     mass: Lazy  # shaped like the scores: how much each class counts for each example
     total: Lazy  # the mass summed over classes, with that axis kept
     divisor: Lazy | int  # of a mean
+    keeps_axis: bool = False  # whether the labels have the classes' axis, with length 1
+
+
+def _labels(x: Lazy, target: Lazy, axis: int) -> Lazy:
+    """The labels, with length 1 along the classes. As in OneFlow, they may come that way."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    column = (*before, 1, *after)
+    if target.shape == x.shape != column:
+        raise TypeError(
+            "the target has an entry for each class. If it is one-hot, make labels of it with "
+            f"argmax({axis}). cross_entropy also takes it as probabilities, if they are floats."
+        )
+    if target.shape not in (before + after, column):
+        raise ValueError(
+            f"scores of shape {x.shape} need labels of shape {before + after}, one for each "
+            f"example, but got {target.shape}."
+        )
+    if not target.dtype.is_integer:
+        raise TypeError("class labels must be integers. Convert them with .long() or .astype(int).")
+    return target.reshape(column)
 
 
 def _targets(
@@ -47,7 +72,8 @@ def _targets(
         raise ValueError("expected scores of shape (batch, classes), but got a scalar.")
     axis = min(1, x.ndim - 1)
     classes = x.shape[axis]
-    label_shape = x.shape[:axis] + x.shape[axis + 1 :]
+    if not classes:
+        raise ValueError(f"scores of shape {x.shape} have no classes. Check the last layer's size.")
     class_weight = x.constant(1)
     if weight is not None:
         if weight.shape != (classes,):
@@ -57,15 +83,8 @@ def _targets(
 
     if target.dtype.is_floating_point and target.shape == x.shape:
         mass = (target.to(x.dtype) * (1 - smoothing) + smoothing / classes) * class_weight
-        return _Targets(axis, mass, mass.sum(axis, keep=True), x.size // max(classes, 1))
-    if not target.dtype.is_integer:
-        raise TypeError("class labels must be integers. Convert them with .long() or .astype(int).")
-    if target.shape != label_shape:
-        raise ValueError(
-            f"scores of shape {x.shape} need labels of shape {label_shape}, one for each example, "
-            f"but got {target.shape}."
-        )
-    labels = target.unsqueeze(axis)
+        return _Targets(axis, mass, mass.sum(axis, keep=True), x.size // classes)
+    labels = _labels(x, target, axis)
     counted = labels.differs(ignore_index)
     labels.require(
         ~counted | ((labels >= 0) & (labels < classes)),
@@ -82,18 +101,20 @@ def _targets(
     if smoothing:
         mass = mass * (1 - smoothing) + where(counted, class_weight * (smoothing / classes), 0)
         total = mass.sum(axis, keep=True)
-    return _Targets(axis, mass, total, count)
+    return _Targets(axis, mass, total, count, keeps_axis=target.ndim == x.ndim)
 
 
 def _negative_likelihood(log_probability: Lazy, targets: _Targets, reduction: str) -> Lazy:
     # A class that is ruled out with -inf, and is not the target, must not give 0 * inf.
     terms = where(targets.mass.equals(0), 0, -targets.mass * log_probability)
-    return reduce_losses(terms.sum(targets.axis), reduction, targets.divisor)
+    return reduce_losses(
+        terms.sum(targets.axis, keep=targets.keeps_axis), reduction, targets.divisor
+    )
 
 
 def _example_share(grad: Lazy, targets: _Targets, reduction: str) -> Lazy:
     if reduction == "none":
-        return grad.unsqueeze(targets.axis)
+        return grad if targets.keeps_axis else grad.unsqueeze(targets.axis)
     share = loss_share(grad, reduction, targets.divisor)
     # With every label ignored the mean is 0 / 0, and its gradient is 0.
     return (
@@ -171,8 +192,8 @@ def _nll_gradient(
     gradients={"x": _nll_gradient},
 )
 def nll_loss(x: Lazy, target: Lazy, weight: Lazy | None, ignore_index: int, reduction: str) -> Lazy:
-    if not target.dtype.is_integer:
-        raise TypeError("class labels must be integers. Convert them with .long() or .astype(int).")
+    if x.ndim:
+        _labels(x, target, min(1, x.ndim - 1))  # It takes no probabilities.
     return _negative_likelihood(x, _targets(x, target, weight, ignore_index, 0.0), reduction)
 
 
@@ -274,3 +295,39 @@ def binary_cross_entropy_with_logits(
     check_same_shape(x, target)
     mass = _weighted(target, pos_weight) + (1 - target)
     return reduce_losses(_weighted((1 - target) * x - mass * _log_sigmoid(x), weight), reduction)
+
+
+def _divergence_share(slope: Lazy, grad: Lazy, reduction: str) -> Lazy:
+    count = math.prod(slope.shape[:1]) if reduction == "batchmean" else slope.size
+    return slope * (grad / count if reduction.endswith("mean") else grad)
+
+
+def _divergence_target_gradient(
+    grad: Lazy, x: Lazy, target: Lazy, reduction: str, log_target: bool
+) -> Lazy:
+    slope = target.then("exp") * (target - x + 1) if log_target else target.then("log") - x + 1
+    return _divergence_share(slope, grad, reduction)
+
+
+@define(
+    "kl_div",
+    op_class="black",
+    dtype=floating,
+    gradients={
+        "x": lambda grad, target, input_shape, reduction, log_target: _divergence_share(
+            -(target.then("exp") if log_target else target).expand(input_shape), grad, reduction
+        ),
+        "target": _divergence_target_gradient,
+    },
+)
+def kl_div(x: Lazy, target: Lazy, reduction: str, log_target: bool) -> Lazy:
+    """One target distribution may serve a whole batch."""
+    if target.shape[-1:] != x.shape[-1:] or broadcast_shapes(x.shape, target.shape) != x.shape:
+        check_same_shape(x, target)
+    if log_target:
+        terms = target.then("exp") * (target - x)
+    else:
+        terms = where(target.equals(0), 0, target * target.then("log")) - target * x
+    if check_choice("reduction", reduction, DIVERGENCE_REDUCTIONS) == "batchmean":
+        return reduce_losses(terms, "mean", math.prod(x.shape[:1]))
+    return reduce_losses(terms, reduction)

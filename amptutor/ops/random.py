@@ -18,11 +18,15 @@ KEY = ("seed", "step")
 BELOW_ONE = 1 - 2.0**-8
 
 
+def _bits(shape: Shape, seed: Lazy, step: Lazy, stream: int) -> Lazy:
+    """Integers in [0, 2^63)."""
+    key = call("hash", call("hash", seed, step), stream)
+    return call("hash", key, seed.constant(0, shape=shape).positions())
+
+
 def _uniform(shape: Shape, seed: Lazy, step: Lazy, stream: int) -> Lazy:
     """Multiples of 2^-24 in [0, 1)."""
-    key = call("hash", call("hash", seed, step), stream)
-    bits = call("hash", key, seed.constant(0, shape=shape).positions())
-    return (bits // 2**39).to(float32) * 2.0**-24
+    return (_bits(shape, seed, step, stream) // 2**39).to(float32) * 2.0**-24
 
 
 def _given_dtype(call: Call) -> DType:
@@ -59,3 +63,12 @@ def randn(seed: Lazy, step: Lazy, stream: int, shape: Shape, dtype: DType) -> La
     """By the Box-Muller transform."""
     radius = (-2 * (1 - _uniform(shape, seed, step, stream)).then("log")).then("sqrt")
     return radius * (2 * math.pi * _uniform(shape, seed, step, ~stream)).then("cos")
+
+
+@define("randint", dtype=_given_dtype, never_cast=KEY)
+def randint(
+    seed: Lazy, step: Lazy, stream: int, shape: Shape, dtype: DType, low: int, high: int
+) -> Lazy:
+    """A remainder, so a value's probability is off by less than 2^-63."""
+    bits = _bits(shape, seed, step, stream)
+    return bits - bits // (high - low) * (high - low) + low

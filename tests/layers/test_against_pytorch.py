@@ -93,6 +93,7 @@ LAYERS = [
     ("MSELoss", {"reduction": "none"}, MATRIX, OTHER),
     ("L1Loss", {"reduction": "sum"}, MATRIX, OTHER),
     ("SmoothL1Loss", {"beta": 0.5}, MATRIX, OTHER),
+    ("KLDivLoss", {"reduction": "batchmean"}, MATRIX, TARGETS),
     ("BCELoss", {"weight": WEIGHTS}, PROBABILITIES, TARGETS),
     ("BCEWithLogitsLoss", {"weight": WEIGHTS, "pos_weight": 1 / WEIGHTS}, MATRIX, TARGETS),
 ]
@@ -147,7 +148,8 @@ def test_every_layer_is_compared():
     layers = {
         n for n, v in exported.items() if isinstance(v, type) and issubclass(v, flow.nn.Module)
     }
-    assert layers - {name for name, *_ in LAYERS} - containers == {"Maxout"}  # PyTorch has none.
+    # PyTorch has no Maxout, and the attention has a file of its own.
+    assert layers - {name for name, *_ in LAYERS} - containers == {"Maxout", "MultiheadAttention"}
 
 
 def test_inplace_leaves_the_input_alone():

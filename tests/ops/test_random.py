@@ -45,6 +45,16 @@ def test_distributions(draw, quantiles, device):
         assert shares == pytest.approx([0.025, 0.25, 0.5, 0.975], abs=0.01)
 
 
+def test_randint_is_uniform_and_a_graph_draws_anew(device):
+    graph = FunctionGraph(lambda x: flow.randint(-2, 3, (20_000,)) + x)
+    zero = flow.zeros(1, dtype=flow.int64, device=device)
+    draws = [flow.randint(-2, 3, (20_000,), device=device), graph(zero), graph(zero)]
+    for values in draws:
+        assert values.dtype is flow.int64
+        assert np.bincount(values.numpy() + 2) / 20_000 == pytest.approx([0.2] * 5, abs=0.015)
+    assert (draws[1] == draws[2]).float().mean().item() == pytest.approx(0.2, abs=0.015)
+
+
 def test_attention_uses_one_dropout_mask_forward_and_backward(device):
     rng = np.random.default_rng(0)
     # With the identity as values, the result is the weights, and shows which were dropped.

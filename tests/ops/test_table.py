@@ -14,7 +14,7 @@ from amptutor.frontend import dispatch
 from amptutor.ops import BUILT_IN
 from tests.ops import running
 from tests.ops.running import FLOATS
-from tests.ops.table import ERRORS, ROWS
+from tests.ops.table import ERRORS, ROWS, numbers
 
 
 def assert_close(actual, expected, dtype, *, rounds_once, what):
@@ -56,8 +56,9 @@ def called(monkeypatch):
 
 def check_row(row, dtype, device, called, *, poisoned):
     inputs = running.draw_inputs(row, dtype, poisoned=poisoned)
-    expected = running.run_pytorch(row, inputs, wide=True)
-    dtypes = [result.dtype for result in running.run_pytorch(row, inputs, wide=False).results]
+    expected = running.run_pytorch(row, inputs, wide=not row.in_own_dtype, with_gradients=True)
+    narrow = running.run_pytorch(row, inputs, wide=False, with_gradients=False)
+    dtypes = [result.dtype for result in narrow.results]
     outcomes = {"eager": running.run_eagerly(row, inputs, device)}
     is_one_op = len({op for op in called if op.name in BUILT_IN}) <= 1
     # As in PyTorch, some gradients start from the result, which has been rounded.
@@ -79,7 +80,9 @@ def check_row(row, dtype, device, called, *, poisoned):
             assert (actual is None) == (wanted is None), what
             if wanted is not None:
                 own = inputs[number].dtype
-                assert_close(actual, wanted, own, rounds_once=once and starts_afresh, what=what)
+                # In a half dtype, PyTorch rounds each step of a gradient.
+                is_tight = once and starts_afresh and not row.in_own_dtype
+                assert_close(actual, wanted, own, rounds_once=is_tight, what=what)
 
 
 def _follows_dtype(inputs):
@@ -121,6 +124,12 @@ def test_every_op_has_a_row():
     assert len({row.name for row in ROWS}) == len(ROWS)
 
 
+def test_every_op_that_takes_a_number_has_a_row_with_one_that_rounding_changes():
+    takes_one = {op.name for op in BUILT_IN.values() if op.scalar_operands or op.fills}
+    unary = {"logical_not", "isfinite", "isnan", "isinf"}
+    assert takes_one - {row.op for row in numbers.ROWS} == unary
+
+
 def test_default_classes():
     classes = {
         "white": """matmul linear conv2d conv_transpose2d scaled_dot_product_attention
@@ -128,7 +137,7 @@ def test_default_classes():
         "black": """exp log log1p pow square reciprocal rsqrt sum cumsum mean var std norm logsumexp
             softmax log_softmax layer_norm rms_norm group_norm cross_entropy nll_loss mse_loss
             l1_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits
-            scatter_add index_add black_identity""",
+            kl_div scatter_add index_add black_identity""",
         "gray": """add sub mul div sqrt tanh sigmoid gelu silu batch_norm avg_pool2d
             adaptive_avg_pool2d dropout interpolate""",
         "clear": """relu max min maximum minimum max_pool2d adaptive_max_pool2d maxout reshape

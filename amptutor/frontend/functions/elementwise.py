@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeAlias
 
-from amptutor.frontend import dispatch
+import numpy as np
+
+from amptutor.frontend import conversion, dispatch
+from amptutor.kernels.strides import broadcast_shapes
 from amptutor.ops import activations, arithmetic, logic
-from amptutor.support.checks import check_integer
+from amptutor.support.checks import check_integer, check_number
 
 if TYPE_CHECKING:
     from amptutor.frontend.tensor import Tensor
@@ -112,6 +115,23 @@ def isnan(input: Tensor) -> Tensor:
 def isinf(input: Tensor) -> Tensor:
     """Where input is inf or -inf."""
     return dispatch.apply(logic.isinf, x=input)
+
+
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether |input - other| <= atol + rtol |other| everywhere. The dtypes may differ.
+
+    An infinity is close only to itself. The answer is a Python bool, so `build` cannot ask for it.
+    """
+    rtol, atol = check_number("rtol", rtol, at_least=0), check_number("atol", atol, at_least=0)
+    first, second = (
+        np.asarray(conversion.as_tensor(value) if conversion.is_foreign(value) else value)
+        for value in (input, other)
+    )
+    broadcast_shapes(first.shape, second.shape)
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    return bool(np.allclose(first, second, rtol, atol, equal_nan))
 
 
 def neg(input: Tensor) -> Tensor:

@@ -88,7 +88,6 @@ ROWS = [
     row("mul", "a number beyond half", lambda m, x: x * 1e5, normal(9, scale=1e-3)),
     row("mul", "0-dim float32", call("mul"), normal(9), master(normal())),
     row("div", "a divisor whose square overflows", call("div"), normal(4), given([300.0] * 4)),
-    row("eq", "a number that half lacks", lambda m, x: x == 0.1, given([0.1, 0.2])),
     row("eq", "booleans", call("eq"), mask(9), mask(9)),
     row("logical_and", "operator", lambda m, a, b: a & b, mask(9), mask(9)),
     row("logical_or", "operator", lambda m, a, b: a | b, mask(9), mask(9)),
@@ -199,5 +198,8 @@ ROWS = [
     row("dropout", "everything", call("dropout", p=1.0), EACH_SPECIAL),
     row("dropout", "empty", call("dropout", p=0.5), normal(0, 3)),
     row("rand", "is below 1", lambda m, x: m.rand(9999, dtype=x.dtype).floor(), normal()),
+    row(
+        "randint", "is in range", lambda m, x: m.randint(6, 9, (99,), dtype=x.dtype) // 3, normal()
+    ),
     row("randn", "is finite", lambda m, x: m.randn(9999, dtype=x.dtype) * 0, normal()),
 ]

@@ -97,6 +97,14 @@ def _binary_cross_entropy(op, data):
         yield row(op, f"{reduction}, weighted", function, data, target, frozen(uniform(5)))
 
 
+def _with_flat_labels(op, reduction):
+    def reference(m, x, labels):
+        losses = call(op, reduction=reduction)(m, x, labels.squeeze(1))
+        return losses.unsqueeze(1) if losses.ndim else losses
+
+    return reference
+
+
 ROWS = [
     *_reduction("sum"),
     *_reduction("mean"),
@@ -160,6 +168,38 @@ ROWS = [
         )
         for reduction in REDUCTIONS
     ),
+    *(
+        row(
+            op,
+            f"a column of labels, {reduction}",
+            call(op, reduction=reduction),
+            normal(5, 4, 2),
+            integers(5, 1, 2),
+            reference=_with_flat_labels(op, reduction),
+        )
+        for op in ("cross_entropy", "nll_loss")
+        for reduction in ("mean", "none")
+    ),
+    *(
+        row("kl_div", reduction, call("kl_div", reduction=reduction), normal(3, 5), uniform(3, 5))
+        for reduction in ("batchmean", "sum", "none")
+    ),
+    row(
+        "kl_div",
+        "one log target",
+        call("kl_div", reduction="batchmean", log_target=True),
+        normal(3, 5),
+        normal(5),
+    ),
+    row(
+        "kl_div",
+        "zeros",
+        call("kl_div", reduction="none"),
+        normal(3),
+        frozen(given([0.0, 1.0, 0.0])),
+        poisoned="all",
+    ),
+    row("kl_div", "0-dim", call("kl_div", reduction="batchmean"), normal(), uniform()),
     *_distance("mse_loss"),
     *_distance("l1_loss"),
     *_distance("smooth_l1_loss"),
