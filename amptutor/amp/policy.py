@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from amptutor import ops
+from amptutor.amp.markers import Markers, checked_markers
 from amptutor.amp.presets import PRESETS
 from amptutor.ir.op import OP_CLASSES, Op, OpClass
 from amptutor.ir.program import Node
@@ -57,6 +58,8 @@ class Policy:
     - An op type in no list is unlisted: float32, and it stops both colors. A custom op has the
       class that it was defined with, unless a list (`unlisted` too) names it.
     - `keep_fp32` holds op names or module paths, with globs, that are treated as black.
+    - `markers` puts a "white" or "black" marker on an op's result, by the op's name, or on an
+      input, by the name and the input's number: `{"model/tanh_0": "black"}`.
     - `algorithm` is "sweep" (OneFlow's) or "per_op" (PyTorch's and Paddle's).
     """
 
@@ -67,6 +70,7 @@ class Policy:
     unlisted: Collection[str] = ()
     keep_fp32: Collection[str] = ()
     algorithm: str = "sweep"
+    markers: Markers = ()
 
     def __post_init__(self) -> None:
         check_choice("algorithm", self.algorithm, ("sweep", "per_op"))
@@ -77,6 +81,7 @@ class Policy:
                 members -= ops.BUILT_IN.keys()  # They are unlisted without being named.
             object.__setattr__(self, op_class, frozenset(members))
         object.__setattr__(self, "keep_fp32", tuple(_names("keep_fp32", self.keep_fp32)))
+        object.__setattr__(self, "markers", checked_markers(self.markers))
 
     @classmethod
     def preset(cls, name: str) -> Policy:
@@ -99,6 +104,8 @@ class Policy:
         fields = [f"{name}={sorted(ops)}" for name in OP_CLASSES if (ops := getattr(self, name))]
         if self.keep_fp32:
             fields.append(f"keep_fp32={list(self.keep_fp32)}")
+        if self.markers:
+            fields.append(f"markers={dict(self.markers)}")
         return f"Policy({', '.join([*fields, f'algorithm={self.algorithm!r}'])})"
 
 

@@ -5,14 +5,14 @@ however often they are run, and whatever was pasted before.
 """
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from amptutor.amp.policy import Policy
 from amptutor.amp.presets import PRESETS
 from amptutor.formats.dtypes import DType
 from amptutor.ir.op import OP_CLASSES
-from amptutor.support.names import find_name, free_name, package_name
+from amptutor.support.names import Namespaces, find_name, free_name, package_name
 
 _MOST_MOVES = 12  # A policy further from every preset is shorter when it is spelled out.
 
@@ -26,14 +26,15 @@ class Names(NamedTuple):
     preamble: tuple[str, ...] = ()
 
     @staticmethod
-    def around(graph: object) -> "Names":
-        """Call this while the user's code is on the stack."""
-        name, (flow, importing) = find_name(graph), package_name()
+    def around(is_graph: Callable[[object], bool], namespaces: Namespaces) -> "Names":
+        name, (flow, importing) = find_name(is_graph, namespaces), package_name(namespaces)
         preamble = [importing] if importing else []
         if name is None:
-            name = free_name("graph")
+            name = free_name("graph", namespaces)
             preamble.append(f"# No variable holds this graph. Assign it to `{name}` first.")
-        return Names(name, flow, free_name("policy", may_replace=Policy), tuple(preamble))
+        return Names(
+            name, flow, free_name("policy", namespaces, may_replace=Policy), tuple(preamble)
+        )
 
 
 def _moves(start: Policy, goal: Policy) -> Mapping[str, str] | None:
@@ -78,7 +79,7 @@ def amp_code(
     lines, replacing = _class_lines(policy, names), f"{names.policy} = {names.policy}.replace"
     if policy.keep_fp32:
         lines += [f"{replacing}(keep_fp32=[", *(entry(e, repr(e)) for e in policy.keep_fp32), "])"]
-    if markers := dict(getattr(policy, "markers", ())):
+    if markers := dict(policy.markers):
         entries = (entry(place, f"{place!r}: {color!r}") for place, color in markers.items())
         lines += [f"{replacing}(markers={{", *entries, "})"]
     arguments = f"True, dtype={names.flow}.{dtype}, policy={names.policy}"

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import color
+from amptutor.amp.markers import insert_markers
 from amptutor.compiler.averaging import average_over_ranks
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.fusing import fuse, kept_apart
@@ -30,7 +31,8 @@ from amptutor.kernels.memory import plan_memory
 
 
 def _prune(traced: Compilation) -> Compilation:
-    return replace(traced, program=drop_dead_nodes(traced.program))
+    marked = insert_markers(drop_dead_nodes(traced.program), traced.setup.policy.markers)
+    return replace(traced, program=marked.program, warnings=(*traced.warnings, *marked.warnings))
 
 
 def _color(pruned: Compilation) -> Compilation:

@@ -18,6 +18,7 @@ from amptutor.observe.steps import ObservedStep
 MARGIN = 2.0  # An op with less headroom than this may overflow on the next batch.
 _ROUNDS = 8
 _FEW_OPS = 6
+_COLLAPSED_SCALE, _USUAL_EXPONENT = 2.0**10, 16
 
 
 class Candidate(NamedTuple):
@@ -181,6 +182,22 @@ def _with_fitting_scale(replayer: Replayer, settings: Settings) -> tuple[Setting
     return settings, verdicts.judge(replayer, settings)
 
 
+def _with_restarted_scale(replayer: Replayer, settings: Settings) -> Settings:
+    """A forward overflow drives a dynamic scale down, and it takes thousands of steps to regrow."""
+    is_dynamic = replayer.can_scale and replayer.scaler_rule is not None
+    has_collapsed = settings.scale == replayer.settings.scale < _COLLAPSED_SCALE
+    if not (is_dynamic and has_collapsed):
+        return settings
+    exponent = min(scales.find_scales(replayer, settings).highest - 2, _USUAL_EXPONENT)
+    restarted = settings._replace(scale=2.0**exponent)
+    is_higher = restarted.scale > settings.scale
+    return (
+        restarted
+        if is_higher and verdicts.judge(replayer, restarted).verdict == "healthy"
+        else settings
+    )
+
+
 def _with_other_dtype(replayer: Replayer) -> Candidate | None:
     other = next(half for half in reversed(HALVES) if half is not replayer.settings.dtype)
     settings, finding = _with_fitting_scale(replayer, replayer.settings._replace(dtype=other))
@@ -193,7 +210,7 @@ def find_fix(replayer: Replayer) -> Candidate | None:
     for _ in range(_ROUNDS):
         settings, finding = _with_fitting_scale(replayer, search.settings)
         if finding.verdict == "healthy":
-            settings = search.trim(settings)
+            settings = _with_restarted_scale(replayer, search.trim(settings))
             return Candidate(settings, tuple(search.needed), tuple(search.close))
         if finding.verdict == "not_amp" or original.dtype is None:
             return None

@@ -4,8 +4,12 @@ import glob
 import math
 from collections.abc import Sequence
 
+from amptutor.amp.policy import Policy
+from amptutor.amp.policy_code import Names, amp_code
 from amptutor.amp.scaler import Scaler
 from amptutor.observe.replays import Settings
+from amptutor.runtime.members import Members
+from amptutor.support.names import stored_attributes, user_namespaces
 
 _SCALER_DEFAULTS = {
     "growth_factor": 2.0,
@@ -15,26 +19,31 @@ _SCALER_DEFAULTS = {
 }
 
 
-def _scaler_code(scaler: Scaler | None, scale: float) -> str:
+def _scaler_code(scaler: Scaler | None, scale: float, names: Names) -> str:
     """The scaler that the graph has, with another scale. With none, a dynamic one."""
     number = f"2.0**{math.log2(scale):.0f}"
+    setting = f"{names.graph}.set_grad_scaler({names.flow}.amp."
     if scaler is not None and scaler._rule is None:
-        return f"graph.set_grad_scaler(flow.amp.StaticGradScaler(scale_factor={number}))"
+        return f"{setting}StaticGradScaler(scale_factor={number}))"
     rule = scaler._rule._asdict() if scaler and scaler._rule else {}
     changed = "".join(f", {k}={v!r}" for k, v in rule.items() if v != _SCALER_DEFAULTS[k])
-    return f"graph.set_grad_scaler(flow.amp.GradScaler(init_scale={number}{changed}))"
+    return f"{setting}GradScaler(init_scale={number}{changed}))"
 
 
-def fix_code(old: Settings, new: Settings, close: Sequence[str], scaler: Scaler | None) -> str:
-    lines = []
-    if new.kept or new.dtype is not old.dtype:
-        lines.append("policy = graph.config.policy")
-        if new.kept:
-            note = dict.fromkeys(close, "  # close to overflow")
-            names = (f"    {glob.escape(name)!r},{note.get(name, '')}" for name in new.kept)
-            lines += ["keep = [", *names, "]"]
-            lines.append("policy = policy.replace(keep_fp32=[*policy.keep_fp32, *keep])")
-        lines.append(f"graph.config.enable_amp(True, dtype=flow.{new.dtype}, policy=policy)")
+def fix_code(
+    members: Members, policy: Policy, old: Settings, new: Settings, close: Sequence[str]
+) -> str:
+    """`policy` is the graph's, with `new.kept` in it."""
+
+    def is_graph(value: object) -> bool:
+        parts = stored_attributes(value).get("_graph_parts")
+        return parts is not None and parts.counters is members.setup.counters
+
+    names = Names.around(is_graph, user_namespaces())
+    lines = list(names.preamble)
+    if new.dtype is not None and (new.kept or new.dtype is not old.dtype):
+        notes: dict[object, str] = {glob.escape(name): "close to overflow" for name in close}
+        lines += amp_code(policy, new.dtype, names, notes)
     if new.scale != old.scale:
-        lines.append(_scaler_code(scaler, new.scale))
+        lines.append(_scaler_code(members.scaler, new.scale, names))
     return "\n".join(lines)

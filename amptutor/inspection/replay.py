@@ -208,7 +208,7 @@ class GraphReplayer(Replayer):
         }
         translate = next((model._translate_fix for model in imported.values()), None)
         return Remedy(
-            code=fix_code(old, settings, close, self._members.scaler),
+            code=fix_code(self._members, policy, old, settings, close),
             policy=policy if settings.kept else None,
             other_code=translate(imported, programs, policy, dtype, scale) if translate else {},
         )
