@@ -128,7 +128,12 @@ def _training_graph(model: flow.nn.Module, dtype: str, *, lr: float, steps: int)
 
 def _writable_folder(path: Path) -> Path:
     """Make the folder and try it out, so that a bad one is found before the training is spent."""
-    folder = path.expanduser()
+    try:
+        folder = path.expanduser()
+    except RuntimeError:
+        raise OSError(
+            f"There is no home folder for {path.parts[0]}. Give --out a full path."
+        ) from None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
