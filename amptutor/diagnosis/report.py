@@ -183,3 +183,6 @@ class Report:
 
     def _repr_html_(self) -> str:
         return display.report_html(self, is_page=False)
+
+    def _ipython_display_(self) -> None:
+        display.show_report(self)

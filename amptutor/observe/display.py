@@ -34,9 +34,9 @@ def report_html(report: Report, *, is_page: bool) -> str:
 
 
 def show_report(report: Report) -> None:
-    from IPython import display
+    from amptutor.widgets.report import show
 
-    display.display({"text/plain": repr(report), "text/html": report._repr_html_()}, raw=True)
+    show(report)
 
 
 def show_if_discarded(picture: object, caller: FrameType) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from amptutor.ir.decisions import colored_inputs
 from amptutor.ir.program import Node
 from amptutor.observe.steps import ObservedStep
-from amptutor.support.source import Source
+from amptutor.support.source import Source, cell_name
 from amptutor.viz.hierarchy import Hierarchy
 from amptutor.viz.scene import Card, conversion, counted, forward_name, printable, shape_text
 
@@ -15,10 +15,7 @@ _CANDIDATES, _HALF = 3, 4  # The numbers of two sweeps.
 
 
 def place_of(source: Source) -> str:
-    """A notebook's cells have made-up file names, which would tell the reader nothing."""
-    path = PurePath(source.file)
-    in_cell = path.parent.name.startswith("ipykernel") or path.name.startswith("<ipython")
-    return f"line {source.line} of its cell" if in_cell else f"{path.name}, line {source.line}"
+    return f"{cell_name(source.file) or PurePath(source.file).name}, line {source.line}"
 
 
 def path_to_cause(name: str, step: ObservedStep) -> list[str]:
@@ -78,21 +75,22 @@ def describe(card: Card, hierarchy: Hierarchy, step: ObservedStep) -> dict[str, 
             "op": forward_name(origin, coloring),
         }
     else:
-        (node,) = card.nodes
+        node = card.nodes[0]
         facts = [*_inputs(node, hierarchy), ("result", _result(node))]
         details |= {"title": node.name, "facts": facts, "op": forward_name(node, coloring)}
         details["reason"] = "The engine added this op, and AMP does not color it."
+        if card.note:
+            details["reason"] += f" It stands for {len(card.nodes):,} ops, {card.note}."
 
     if details["op"] not in coloring.decisions:
         return details | {"op": None, "path": []}
     decision = coloring.decisions[details["op"]]
     source = step.uncast.by_name[details["op"]].source
-    assert source is not None
     treated = f", treated as {decision.treated_as}" * (decision.treated_as != decision.op_class)
     if card.kind == "op":
         details["facts"].insert(0, ("class", decision.op_class + treated))
         details["reason"] = decision.reason
-    return details | {
-        "source": {"place": place_of(source), "file": str(source), "code": printable(source.code)},
-        "path": path_to_cause(details["op"], step),
-    }
+    if source is not None:
+        place, code = place_of(source), printable(source.code)
+        details["source"] = {"place": place, "file": str(source), "code": code}
+    return details | {"path": path_to_cause(details["op"], step)}

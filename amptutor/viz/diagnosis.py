@@ -12,7 +12,7 @@ from amptutor.diagnosis.wording import number, percent
 from amptutor.viz.drawing import Drawing, Overlay, Paint
 from amptutor.viz.engine import GraphvizMissing
 from amptutor.viz.scene import printable
-from amptutor.viz.theme import css_variables
+from amptutor.viz.theme import css_variables, page_variables
 
 # The upper end of each band of error, and its fill. Darker is worse, in any kind of color vision.
 _BANDS = ((1e-3, "#e8f3fa"), (1e-2, "#fdf0cc"), (1e-1, "#f9d487"), (float("inf"), "#f2ab63"))
@@ -39,9 +39,10 @@ _STYLE = """
 .amp.diagnosis dd { overflow-wrap: anywhere; }
 .amp.diagnosis pre { background: var(--amp-panel); margin: 6px 0; padding: 8px 12px;
   overflow-x: auto; font-size: 13px; white-space: pre; }
-.amp.diagnosis .warning { white-space: pre-wrap; }
+.amp.diagnosis .warning { white-space: pre-wrap; border-left: 5px solid var(--amp-orange);
+  background: var(--amp-panel); padding: 6px 14px; }
 .amp.diagnosis .scrolls { overflow: auto; }
-.amp.diagnosis .scrolls img { max-width: none; }
+.amp.diagnosis .scrolls :is(img, svg) { max-width: 100%; height: auto; }
 .amp.diagnosis summary { cursor: pointer; font-weight: 700; margin: 14px 0 4px; }
 .amp.diagnosis table { border-collapse: collapse; font-size: 13px; margin: 0; }
 .amp.diagnosis th, .amp.diagnosis td { text-align: right; padding: 2px 10px; white-space: nowrap;
@@ -74,31 +75,43 @@ def _backward_paint(tensor: TensorReport) -> Paint:
     return Paint(_fill(tensor.flushed), note, rank=tensor.flushed)
 
 
-def drawing(report: Report) -> Drawing:
-    """The forward graph, each op painted by its error or, if they are at fault, its gradients."""
+def _facts(tensor: TensorReport) -> list[tuple[str, str]]:
+    if tensor.phase == "backward":
+        lost = "inf or NaN" if tensor.nonfinite else f"{percent(tensor.flushed)} lost"
+        return [("gradient", f"{lost}, peak {number(tensor.max_abs)}")]
+    return list(zip(COLUMNS, tensor.cells(), strict=True))[2:]
+
+
+def overlay(report: Report) -> Overlay:
+    """Each forward op is painted by its error or, if they are at fault, its gradients."""
     of_gradients = report.verdict in _GRADIENT_VERDICTS
     phase, paint = ("backward", _backward_paint) if of_gradients else ("forward", _forward_paint)
     paints: dict[str, Paint] = {}
+    facts: dict[str, list[tuple[str, str]]] = {}
     for tensor in report.tensors:
         # A cast counts only where it does harm; its op's own error says the rest.
         is_shown = of_gradients or tensor.name == tensor.op or tensor.nonfinite
         if tensor.op is not None and tensor.phase == phase and is_shown:
-            candidates = [paint(tensor), *filter(None, [paints.get(tensor.op)])]
-            paints[tensor.op] = max(candidates, key=lambda each: each.rank)
+            new = paint(tensor)
+            if tensor.op not in paints or new.rank > paints[tensor.op].rank:
+                paints[tensor.op], facts[tensor.op] = new, _facts(tensor)
     culprits = [report.culprit.name] if report.culprit else []
     for name in culprits:
         own = paints.get(name, Paint(_BANDS[0][1]))
-        paints[name] = own._replace(note=f"CULPRIT\n{own.note}", outlined=True)
+        paints[name] = own._replace(note=f"CULPRIT\n{own.note}", rank=float("inf"), outlined=True)
     title = "the share of the gradient that is zero" if of_gradients else "error against float32"
-    overlay = Overlay(paints, title=f"Fill: {title}", legend=_LEGEND, reveal=culprits)
-    return Drawing(report.plan._step, overlay=overlay)
+    return Overlay(paints, title=f"Fill: {title}", legend=_LEGEND, reveal=culprits, facts=facts)
+
+
+def drawing(report: Report) -> Drawing:
+    return Drawing(report.plan._step, overlay=overlay(report))
 
 
 def _picture(report: Report, *, as_png: bool) -> str:
     try:
         picture = drawing(report)
         if as_png:  # JupyterLab strips SVG from a notebook that it does not trust yet.
-            source = f"data:image/png;base64,{base64.b64encode(picture.png()).decode()}"
+            source = f"data:image/png;base64,{base64.b64encode(picture._small_png()).decode()}"
             content = f'<img src="{source}" width="{picture.size[0]}" alt="The painted graph">'
         else:
             content = picture.svg()
@@ -121,33 +134,53 @@ def _table(title: str, tensors: Sequence[TensorReport]) -> str:
 def _fix(report: Report) -> str:
     if report.fix is None:
         return f"<h4>Fix</h4><p>{text}</p>" if (text := report._without_fix()) else ""
-    parts = [f"<h4>Fix</h4><p>{_text(report.fix.text)}</p><pre>{_text(report.fix.code)}</pre>"]
+    parts = [f"<h4>Fix</h4><p>{_text(report.fix.text)}</p>"]
+    if report.fix.code:
+        parts.append(f"<pre>{_text(report.fix.code)}</pre>")
     for framework, code in report.fix.other_code.items():
         parts.append(f"<p>In {_text(framework)}:</p><pre>{_text(code)}</pre>")
     return "".join(parts)
 
 
-def _body(report: Report, *, is_page: bool) -> str:
+def _verdict(report: Report) -> str:
+    """The warnings come with it: a step can be healthy, and its settings still a mistake."""
     lines = report._culprit_lines()
-    culprit = "".join(f"<dt>{label}</dt><dd>{_text(text)}</dd>" for label, text in lines)
+    culprit = "".join(f"<dt>{_text(label)}</dt><dd>{_text(text)}</dd>" for label, text in lines)
+    heading = f"<b>{report.verdict}</b>{_text(report.summary)}"
+    parts = [f'<div class="verdict {report.verdict}">{heading}</div>']
+    parts += [f'<p class="warning"><b>Warning.</b> {_text(text)}</p>' for text in report.warnings]
+    return "".join(parts) + f"<dl>{culprit}</dl>" * bool(culprit)
+
+
+def _findings(report: Report) -> str:
     evidence = "".join(f"<li>{_text(sentence)}</li>" for sentence in report.evidence)
-    warnings = "".join(f'<li class="warning">{_text(text)}</li>' for text in report.warnings)
-    parts = [
-        f'<div class="verdict {report.verdict}"><b>{report.verdict}</b>{report.summary}</div>',
-        f"<dl>{culprit}</dl>" * bool(culprit),
-        f"<h4>Evidence</h4><ul>{evidence}</ul>",
-        _fix(report),
-        f"<h4>Warnings</h4><ul>{warnings}</ul>" * bool(warnings),
-        _picture(report, as_png=not is_page),
-        _table("The half tensors with the least headroom", report._tightest(_ROWS_IN_NOTEBOOK)),
-        _table("Every tensor", report.tensors if is_page else ()),
-    ]
-    style = f"<style>{css_variables()}{_STYLE}</style>"
-    return f'{style}<div class="amp diagnosis mathjax_ignore">{"".join(parts)}</div>'
+    return f"<h4>Evidence</h4><ul>{evidence}</ul>{_fix(report)}"
+
+
+def _tightest(report: Report) -> str:
+    return _table("The half tensors with the least headroom", report._tightest(_ROWS_IN_NOTEBOOK))
+
+
+def _wrapped(*parts: str, style: str = "") -> str:
+    sheet = f"<style>{style}{_STYLE}</style>" if style else ""
+    return f'{sheet}<div class="amp diagnosis mathjax_ignore">{"".join(parts)}</div>'
+
+
+def around_explorer(report: Report) -> tuple[str, str]:
+    """What a notebook shows above the explorer, and what below it."""
+    above = _wrapped(_verdict(report), style=css_variables())
+    return above, _wrapped(_findings(report), _tightest(report))
 
 
 def fragment(report: Report) -> str:
-    return _body(report, is_page=False)
+    parts = _verdict(report), _findings(report), _picture(report, as_png=True), _tightest(report)
+    return _wrapped(*parts, style=css_variables())
+
+
+def section(report: Report) -> str:
+    """The whole report, for a page that follows the reader's color scheme."""
+    parts = _verdict(report), _findings(report), _picture(report, as_png=False), _tightest(report)
+    return _wrapped(*parts, _table("Every tensor", report.tensors), style=page_variables())
 
 
 def page(report: Report) -> str:
@@ -156,6 +189,7 @@ def page(report: Report) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark">'
         f"<title>amptutor diagnosis: {report.verdict}</title></head>"
-        f'<body style="margin: 2rem">{_body(report, is_page=True)}</body></html>\n'
+        f'<body style="margin: 2rem">{section(report)}</body></html>\n'
     )

@@ -24,9 +24,9 @@ from amptutor.viz.scene import (
 )
 from amptutor.viz.theme import LIGHT
 
-# The first three have the same widths, so a browser fits its text into the boxes measured here.
-_FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
+_FONT = "DejaVu Sans"  # For PNG and PDF. An SVG is set by `lettering`.
 _MANY_CARDS = 300
+_MOST_NAMES = 8
 
 
 def new_digraph(scene: Scene) -> graphviz.Digraph:
@@ -163,14 +163,16 @@ def _card_style(card: Card, coloring: Coloring, overlay: Overlay | None) -> dict
             style |= {"color": LIGHT.muted, "fillcolor": LIGHT.paper}
     elif card.nodes:
         decision = decision_for(card.nodes[0], coloring)
-        lines = [*(node.name for node in card.nodes), *([decision.reason] if decision else [])]
+        lines = [
+            *(node.name for node in card.nodes[:_MOST_NAMES]),
+            *([decision.reason] if decision else []),
+        ]
     if card.kind == "value":
         style["fillcolor"] = LIGHT.paper
 
     paint: Paint | None = None
     if overlay is not None:
-        paints = [overlay.paints[node.name] for node in card.nodes if node.name in overlay.paints]
-        paint = max(paints, key=lambda paint: paint.rank, default=None)
+        paint = overlay.paint_of(card)
         style |= {"color": LIGHT.muted, "fillcolor": paint.fill if paint else LIGHT.paper}
         if paint and paint.outlined:
             style |= {"color": LIGHT.ink, "penwidth": "2.6"}
@@ -202,7 +204,7 @@ def _legend(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> str:
     else:
         fills = overlay.title, [(fill, LIGHT.muted, words) for fill, words in overlay.legend]
 
-    classes = labels.PER_OP_MEANINGS if coloring.algorithm == "per_op" else labels.CLASS_MEANINGS
+    classes = labels.class_meanings(coloring)
     used = {card.op_class for card in scene.cards}
     kinds = {frame.kind for frame in scene.frames} | {card.kind for card in scene.cards}
     marks = {name: name in kinds for name in ("module", "folded", "region", "gradient")}
@@ -210,6 +212,6 @@ def _legend(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> str:
         summary,
         fills,
         {name: meaning for name, meaning in classes.items() if name in used},
-        marks=marks | {"cast": bool(casts)},
+        marks=marks | {"cast": bool(casts), "bar": any(card.has_bar for card in scene.cards)},
         warnings=step.warnings,
     )

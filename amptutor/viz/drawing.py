@@ -17,6 +17,8 @@ An op with no paint is blank, and a folded module takes the paint of highest ran
 so several can lie in one HTML page; it raises `engine.GraphvizMissing` if nothing can draw.
 """
 
+import base64
+import io
 import os
 import re
 from pathlib import Path
@@ -30,8 +32,10 @@ from amptutor.support.files import replacing
 from amptutor.viz import engine
 from amptutor.viz.dot import to_digraph
 from amptutor.viz.hierarchy import Hierarchy
-from amptutor.viz.labels import Overlay, Paint
-from amptutor.viz.scene import Scene, counted, opened_around, opened_to
+from amptutor.viz.labels import SAME_IN_THE_DARK, Overlay, Paint
+from amptutor.viz.lettering import FONT_FAMILY, lettered
+from amptutor.viz.scene import Scene, counted, opened_around, opened_at_first, opened_to
+from amptutor.viz.theme import darkened
 
 __all__ = ["Drawing", "Overlay", "Paint"]
 
@@ -40,8 +44,29 @@ _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 _PIXELS_PER_POINT = 96 / 72
 _PNG_DOTS_PER_INCH = 144
 _LARGEST_PNG = 30_000  # Pixels on a side; Cairo's limit is a little more.
-_WIDEST_TO_FIT = 1300  # In pixels. A wider picture scrolls, since shrinking makes it illegible.
+_SMALLEST_SHARE = 0.5  # Of its width, to which a picture shrinks before it scrolls.
+_WIDEST_TO_FIT = 1300  # In pixels. The same for a PNG, which either fits or scrolls.
 _TALLEST_WITH_PNG = 4000
+
+
+def _rounded(outline: str) -> str:
+    """Tenths of a point are fine enough."""
+    return re.sub(r"(\.\d)\d+", r"\1", outline)
+
+
+def _styled(svg: str) -> str:
+    """Adds the font and the dark theme. In an `<img>`, the page's scheme is the preferred one."""
+    used = sorted(set(re.findall(r' (fill|stroke)="(#[0-9a-f]{6})"', svg)))
+    rules = "".join(
+        f'.amp-drawing [{kind}="{color}"]{{{kind}:{darkened(color)}}}'
+        for kind, color in used
+        if color not in SAME_IN_THE_DARK
+    )
+    style = f"<style>@media (prefers-color-scheme:dark){{{rules}}}</style>"
+    root = (
+        f'<svg class="amp-drawing" font-family="{FONT_FAMILY}" text-rendering="geometricPrecision"'
+    )
+    return svg.replace("<svg", root, 1).replace("</svg>", f"{style}</svg>")
 
 
 class Drawing:
@@ -58,9 +83,13 @@ class Drawing:
         check_choice("stage", stage, tuple(step.stages))
         if depth is not None:
             depth = check_integer("depth", depth, at_least=0)
-        hierarchy = Hierarchy(step.stages[stage])
-        opened = opened_to(hierarchy, depth)
-        opened |= opened_around(hierarchy, overlay.reveal if overlay else ())
+        focus = overlay.reveal if overlay else ()
+        if depth is None:
+            hierarchy = Hierarchy(step.stages[stage], *focus[:1])
+            opened = opened_at_first(hierarchy, focus)
+        else:
+            hierarchy = Hierarchy(step.stages[stage])
+            opened = opened_to(hierarchy, depth) | opened_around(hierarchy, focus)
         self._scene = Scene(hierarchy, step.coloring, opened)
         if len(self._scene.cards) > MOST_CARDS:
             raise ValueError(
@@ -93,11 +122,14 @@ class Drawing:
     def svg(self) -> str:
         """The picture as the text of an `<svg>` element."""
         if self._svg is None:
-            text = engine.render(self.to_graphviz().source, "svg").decode()
+            text = lettered(
+                self.to_graphviz().source, lambda dot: engine.render(dot, "svg").decode()
+            )
             text = text[text.index("<svg") :]
             # Graphviz's ids would clash on a page, and its titles are the nodes' numbers.
             text = re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", text)
-            self._svg = re.sub(r'<g id="[^"]*"', "<g", text)
+            text = re.sub(r' (?:d|points)="[^"]*"', lambda outline: _rounded(outline[0]), text)
+            self._svg = _styled(re.sub(r'<g id="[^"]*"', "<g", text))
         return self._svg
 
     def png(self) -> bytes:
@@ -106,6 +138,15 @@ class Drawing:
         graph.attr(dpi=str(min(_PNG_DOTS_PER_INCH, 96 * _LARGEST_PNG // max(self.size))))
         return engine.render(graph.source, "png")
 
+    def _small_png(self) -> bytes:
+        """With a palette, which takes a third of the room in a notebook."""
+        from PIL import Image
+
+        buffer = io.BytesIO()
+        image = Image.open(io.BytesIO(self.png())).convert("RGB")
+        image.quantize(method=Image.Quantize.FASTOCTREE).save(buffer, "png")
+        return buffer.getvalue()
+
     @property
     def size(self) -> tuple[int, int]:
         """The width and height in CSS pixels at which the text has its intended size."""
@@ -113,6 +154,14 @@ class Drawing:
         assert found is not None
         width, height = (round(float(points) * _PIXELS_PER_POINT) for points in found.groups())
         return width, height
+
+    def _image(self) -> str:
+        """HTML that fits a narrow page, which JupyterLab does not do for a bare SVG."""
+        source = f"data:image/svg+xml;base64,{base64.b64encode(self.svg().encode()).decode()}"
+        width = self.size[0]
+        style = f"width:{width}px;max-width:100%;min-width:{round(_SMALLEST_SHARE * width)}px"
+        image = f'<img src="{source}" style="{style}" alt="The colored graph">'
+        return f'<div style="overflow-x:auto">{image}</div>'
 
     def __repr__(self) -> str:
         ops = counted(len(self._step.coloring.decisions), "op")
@@ -127,8 +176,9 @@ class Drawing:
         except engine.GraphvizMissing as error:
             return {"text/plain": f"{table}\n\n{error}"}, {}
         data: dict[str, Any] = {"text/plain": plain, "image/svg+xml": self.svg()}
+        data["text/html"] = self._image()
         if max(width, height) <= _TALLEST_WITH_PNG:
-            # JupyterLab shows no SVG in a notebook that it does not trust yet.
-            data["image/png"] = self.png()
+            # For viewers that show no SVG.
+            data["image/png"] = self._small_png()
         shown = {"width": width, "unconfined": width > _WIDEST_TO_FIT}
         return data, {kind: shown for kind in data if kind.startswith("image/")}

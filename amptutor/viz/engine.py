@@ -2,7 +2,6 @@
 
 import contextlib
 import html
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -11,6 +10,8 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+from amptutor.viz.lettering import matplotlib_fonts
 
 _LOCK = threading.Lock()  # Graphviz keeps global state, and so does the redirection below.
 _FONT_CONFIGURATION, _FONT_FOLDER = Path("/etc/fonts/fonts.conf"), Path("/usr/share/fonts")
@@ -67,20 +68,17 @@ def _captured_stderr() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def _fonts() -> Iterator[None]:
-    """On a Linux with no fonts, lends Graphviz matplotlib's. Labels would be boxes otherwise."""
-    has_fonts = _FONT_CONFIGURATION.exists() and any(_FONT_FOLDER.rglob("*.[ot]t[fc]"))
-    matplotlib = importlib.util.find_spec("matplotlib")
-    needed = sys.platform == "linux" and not has_fonts and "FONTCONFIG_FILE" not in os.environ
-    if not needed or matplotlib is None or matplotlib.origin is None:
+    """PNG and PDF are set in DejaVu Sans. A Linux that lacks it is lent matplotlib's."""
+    has_font = _FONT_CONFIGURATION.exists() and any(_FONT_FOLDER.rglob("DejaVuSans-Bold.ttf"))
+    if sys.platform != "linux" or has_font or "FONTCONFIG_FILE" in os.environ:
         yield
         return
-    fonts = Path(matplotlib.origin).parent / "mpl-data" / "fonts" / "ttf"
+    fonts = matplotlib_fonts() / "ttf"
     with tempfile.NamedTemporaryFile("w", suffix=".conf", encoding="utf-8") as file:
         file.write(
             f"<fontconfig><dir>{html.escape(str(fonts))}</dir>"
-            '<cachedir prefix="xdg">fontconfig</cachedir><alias binding="same">'
-            "<family>Arial</family><prefer><family>DejaVu Sans</family></prefer>"
-            "</alias></fontconfig>"
+            '<cachedir prefix="xdg">fontconfig</cachedir>'
+            f"<dir>{html.escape(str(_FONT_FOLDER))}</dir></fontconfig>"
         )
         file.flush()
         os.environ["FONTCONFIG_FILE"] = file.name

@@ -6,6 +6,7 @@ has room for a cast. So a new coloring moves nothing, and finds its layout in th
 
 import json
 import unicodedata
+from collections.abc import Collection
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -41,14 +42,15 @@ def _width(text: str) -> int:
     return _CHARACTER_WIDTH * sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
-def _size(card: Card) -> tuple[int, int]:
+def _size(card: Card, has_note: bool) -> tuple[int, int]:
     widths = [_width(card.owner + card.label) + _BESIDE_TITLE[card.kind]]
     widths += [_width(row.label) * 6 // 7 + _BESIDE_ROW for row in card.rows]
     if card.item.kind == "section":
         return max(widths[0], _width(card.note) * 6 // 7), _TITLE_HEIGHT + _ROW_HEIGHT
+    rows = len(card.rows) + (has_note or bool(card.note))
     if card.kind == "folded":
-        return max(widths[0], 236), _TITLE_HEIGHT + _ROW_HEIGHT + 8
-    return max(widths), _TITLE_HEIGHT + _ROW_HEIGHT * len(card.rows)
+        return max(widths[0], 236), _TITLE_HEIGHT + _ROW_HEIGHT * (rows + 1) + 8
+    return max(*widths, 190 * bool(card.note)), _TITLE_HEIGHT + _ROW_HEIGHT * rows
 
 
 @lru_cache(maxsize=16)
@@ -56,7 +58,9 @@ def _laid_out(source: str) -> Any:
     return json.loads(engine.render(source, "json0"))
 
 
-def lay_out(scene: Scene) -> Geometry:
+def lay_out(scene: Scene, with_notes: Collection[Card] = ()) -> Geometry:
+    """The cards `with_notes` get a line more."""
+    sizes = {card: _size(card, card in with_notes) for card in scene.cards}
     graph, clusters = new_digraph(scene), new_clusters(scene)
     graph.attr(nodesep="0.6", ranksep="0.47")
     graph.attr("node", shape="box", fixedsize="true", label="")
@@ -71,7 +75,7 @@ def lay_out(scene: Scene) -> Geometry:
     names = {card: f"n{number}" for number, card in enumerate(scene.cards)}
     for card, name in names.items():
         assert card.item.parent is not None
-        width, height = (str(pixels / _POINTS_PER_INCH) for pixels in _size(card))
+        width, height = (str(pixels / _POINTS_PER_INCH) for pixels in sizes[card])
         clusters[card.item.parent].node(name, width=width, height=height)
     nest(graph, clusters)
     pairs = {(link.source, link.target): link.value for link in scene.links}
@@ -92,7 +96,7 @@ def lay_out(scene: Scene) -> Geometry:
         return round(x - left, 1), round(top - y, 1)
 
     def card_box(card: Card) -> Box:
-        (x, y), (width, height) = point(placed[names[card]]["pos"]), _size(card)
+        (x, y), (width, height) = point(placed[names[card]]["pos"]), sizes[card]
         return x - width / 2, y - height / 2, width, height
 
     def frame_box(frame: Group) -> Box:

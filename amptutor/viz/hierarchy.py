@@ -3,7 +3,8 @@
 A program has far more nodes than a picture can bear, so most of them are attached to something
 else. Parameters become rows of the op that reads them, inserted casts ride on edges and rows, and
 all the ops that differentiate one forward op are one unit. Forward, backward and update are three
-columns; a value that passes from one column to another is named there, and has no edge.
+columns; a value that passes from one column to another is named there, and has no edge. In the
+update, one parameter's ops stand for all that are like them.
 """
 
 from __future__ import annotations
@@ -15,9 +16,12 @@ from typing import Literal, NamedTuple
 
 from amptutor.ir.program import INPUT, OUTPUT, STATE, Node, Phase, Program
 from amptutor.ir.regions import Region
+from amptutor.viz.alike import Likeness, find_alike
 
 # A group with more children than this is cut into runs, so that even a flat graph can be folded.
 _MOST_CHILDREN, _RUN_LENGTH = 250, 32
+# In a graph of more units than this, all is folded but a focus and its nearest neighbors.
+_FEW_UNITS, _NEIGHBORS = 30, 2
 
 
 @dataclass(eq=False)
@@ -57,6 +61,7 @@ class Unit:
     owner: str = ""  # The module that consists of this op alone, and so gets no frame.
     parent: Group | None = None
     rows: list[Row] = field(default_factory=list)
+    repeats_for: str = ""  # In the update, what it has a node for each of: "parameter", say.
 
 
 class Wire(NamedTuple):
@@ -105,7 +110,7 @@ def _scopes(node: Node) -> list[Region | str]:
 class Hierarchy:
     """The columns of one program, its wires, and the unit that each shown node belongs to."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, focus: str | None = None) -> None:
         self.program = program
         self.columns: dict[Phase, Group] = {}
         self.groups: dict[str, Group] = {}
@@ -119,9 +124,14 @@ class Hierarchy:
         for node in shown:
             if node.phase == "backward":
                 self._add_gradient(node)
-            elif node.phase == "update" and program.report:  # Only a whole step reports.
-                self._add_update(node)
+        if program.report:  # Only a whole step reports.
+            update = [node for node in shown if node.phase == "update"]
+            alike = find_alike(program, update)
+            for node in update:
+                self._add_update(node, alike.get(node.name, Likeness(node.name, "")))
         self._connect([node for node in shown if node.name in self.unit_of])
+        if focus in self.unit_of and sum(n.phase == "forward" for n in shown) > _FEW_UNITS:
+            self._fold_away_from(self.unit_of[focus])
         for group in list(self.groups.values()):
             self._cut_into_runs(group)
 
@@ -217,14 +227,19 @@ class Hierarchy:
             label = f"∂ {forward.label}"
             self._adopt(parent, Unit(key, "gradient", label, "backward", [node], forward.owner))
 
-    def _add_update(self, node: Node) -> None:
+    def _add_update(self, node: Node, likeness: Likeness) -> None:
+        if likeness.first != node.name:
+            self.unit_of[node.name] = self.unit_of[likeness.first]
+            self.unit_of[node.name].nodes.append(node)
+            return
         parent = self._column("update")
         label = "buffers" if node.origin and node.source else node.module or "graph"
         if node.op == "inject_overflow" and label == "graph":
             label = "scaler"  # It comes before the scaler, and the rest of its section after.
         if (key := f"section:{label}") not in self.groups:
             self._adopt(parent, Group(key, "section", label, "update"))
-        self._adopt(self.groups[key], Unit(f"op:{node.name}", "op", node.op, "update", [node]))
+        unit = Unit(f"op:{node.name}", "op", node.op, "update", [node], repeats_for=likeness.noun)
+        self._adopt(self.groups[key], unit)
 
     def _connect(self, nodes: Iterable[Node]) -> None:
         # A gradient is shown where the backward pass computes it, before it is averaged.
@@ -272,6 +287,8 @@ class Hierarchy:
                 elif value.phase == "backward":
                     delivered.add(name)
                     self.wires.append(Wire(entry("update", "gradients"), target, None))
+                elif node is not target.nodes[0]:
+                    continue  # The first one's tensors stand for this one's.
                 elif value.definition is None and (value.op != STATE or node.phase == "update"):
                     label = value.name.removeprefix(node.module).lstrip("./") or value.name
                     target.rows.append(Row(label, value, casts, role in node.definition.never_cast))
@@ -279,14 +296,37 @@ class Hierarchy:
         for _, name in sorted((order[parameters.get(key) or key], key) for key in delivered):
             deliver(name)
 
+    def _add_run(self, parent: Group, key: str, label: str, members: list[Group | Unit]) -> None:
+        run = Group(f"{parent.key}|{key}", "run", label, parent.phase, children=members)
+        self._adopt(parent, run)
+        for member in members:
+            member.parent = run
+
+    def _fold_away_from(self, unit: Unit) -> None:
+        """At each level around the unit, what comes earlier is one run, and so is the rest."""
+        path: list[Group | Unit] = [*ancestors(unit), unit]
+        for group, inner in zip(ancestors(unit), path[1:], strict=True):
+            children, group.children = group.children, []
+            place, near = children.index(inner), _NEIGHBORS if inner is unit else 0
+            start, stop = max(place - near, 0), place + near + 1
+            name = group.label.rpartition(".")[2] if group.kind == "module" else ""
+            name = ".".join(group.label.split(".")[-2:]) if name.isdigit() else name
+            parts = {
+                "earlier": children[:start],
+                "": children[start:stop],
+                "later": children[stop:],
+            }
+            for word, members in parts.items():
+                if word and sum(member.kind != "value" for member in members) > 1:
+                    self._add_run(group, word, f"{word} in {name}" if name else word, members)
+                else:
+                    group.children += members
+
     def _cut_into_runs(self, group: Group) -> None:
         level, most = 0, _MOST_CHILDREN
         while len(group.children) > most:
             level, most = level + 1, _RUN_LENGTH
             children, group.children = group.children, []
             for number, start in enumerate(range(0, len(children), _RUN_LENGTH), start=1):
-                run = Group(f"{group.key}|{level}.{number}", "run", f"part {number}", group.phase)
-                self._adopt(group, run)
-                for child in children[start : start + _RUN_LENGTH]:
-                    child.parent = run
-                    run.children.append(child)
+                members = children[start : start + _RUN_LENGTH]
+                self._add_run(group, f"{level}.{number}", f"part {number}", members)

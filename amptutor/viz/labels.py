@@ -7,9 +7,10 @@ import html
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from amptutor.ir.decisions import Coloring
 from amptutor.viz.scene import Card, Tone, counted, printable, shape_text, tone_of
 from amptutor.viz.theme import LIGHT
 
@@ -46,15 +47,18 @@ PER_OP_MEANINGS = dict.fromkeys(CLASS_MEANINGS, "takes its widest input's dtype"
     "white": "always half",
     "black": "always float32",
 }
+# A class looks like its name in both themes, so these colors are used for nothing else.
+_WHITE, _GRAY, _BLACK = SAME_IN_THE_DARK = "#fefefe", "#b8bec7", "#101214"
 _BADGES = {  # Text color, and the attributes of the box.
-    "white": (LIGHT.ink, f'bgcolor="{LIGHT.paper}" color="{LIGHT.ink}" style="rounded"'),
-    "black": (LIGHT.paper, f'bgcolor="{LIGHT.ink}" color="{LIGHT.ink}" style="rounded"'),
-    "gray": (LIGHT.ink, f'bgcolor="{LIGHT.border}" color="{LIGHT.muted}" style="rounded"'),
+    "white": (_BLACK, f'bgcolor="{_WHITE}" color="{LIGHT.ink}" style="rounded"'),
+    "black": (_WHITE, f'bgcolor="{_BLACK}" color="{LIGHT.ink}" style="rounded"'),
+    "gray": (_BLACK, f'bgcolor="{_GRAY}" color="{LIGHT.muted}" style="rounded"'),
     "clear": (LIGHT.ink, f'color="{LIGHT.muted}" style="rounded"'),
     "unlisted": (SECONDARY, 'color="transparent"'),
 }
 _BARS = {"half": LIGHT.orange, "float32": LIGHT.sky, "other": LIGHT.border}
 _BAR_WIDTH = 150
+BAR_MEANING = "its ops: half, then float32, then others"
 
 
 class Paint(NamedTuple):
@@ -74,6 +78,15 @@ class Overlay:
     title: str
     legend: Sequence[tuple[str, str]]  # A fill and its meaning.
     reveal: Sequence[str] = ()  # Ops whose modules are unfolded, whatever the depth.
+    facts: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)  # By op.
+
+    def paint_of(self, card: Card) -> Paint | None:
+        paints = [self.paints[node.name] for node in card.nodes if node.name in self.paints]
+        return max(paints, key=lambda paint: paint.rank, default=None)
+
+
+def class_meanings(coloring: Coloring) -> Mapping[str, str]:
+    return CLASS_MEANINGS if coloring.algorithm == "sweep" else PER_OP_MEANINGS
 
 
 def escaped(text: str) -> str:
@@ -120,10 +133,10 @@ def _swatch(fill: str, stroke: str, style: str = "rounded") -> str:
     return _chip(text("", size=8), f'bgcolor="{fill}" color="{stroke}" style="{style}"', width=34)
 
 
-def _bar(tones: Counter[Tone]) -> str:
+def _bar(tones: Counter[Tone], width: int = _BAR_WIDTH) -> str:
     cells = [
         f'<td bgcolor="{_BARS[tone]}" height="5" '
-        f'width="{max(2, round(_BAR_WIDTH * tones[tone] / tones.total()))}"></td>'
+        f'width="{max(2, round(width * tones[tone] / tones.total()))}"></td>'
         for tone in FILLS
         if tones[tone]
     ]
@@ -150,6 +163,8 @@ def card_label(card: Card, paint: Paint | None) -> str:
             fate = _cast_chip(row.text) if row.casts else text(row.text, size=8)
             pair = _table([_cell(text(f"{row.label}  ")) + _cell(fate, "right")], padding=0)
             rows.append(_wide(pair))
+        if card.note:
+            rows.append(_wide(text(card.note, color=LIGHT.ink)))
         if card.forced:
             rows.append(_wide(text("kept in float32, as if black", color=REGION, bold=True)))
     if paint and paint.note:
@@ -201,6 +216,7 @@ def legend_label(
         "cast": (_cast_chip("a → b"), "a cast that AMP inserted"),
         "module": (_swatch(LIGHT.panel, LIGHT.border), "a module"),
         "folded": (_swatch(LIGHT.paper, LIGHT.muted, "solid"), "folded; a larger depth opens it"),
+        "bar": (_table([_cell(_bar(Counter(FILLS.keys()), 33))], padding=3), BAR_MEANING),
         "region": (_swatch(LIGHT.paper, REGION, "dashed"), "an auto_cast region"),
         "gradient": (text("   ∂", size=11, color=LIGHT.ink, bold=True), "the gradient of"),
     }

@@ -137,7 +137,7 @@ def plot_ranges(ranges: Ranges, dtype: DType, exponent: int) -> Figure:
     """A row of histograms for each layer, under one for all of them."""
     layers, kinds = _worst_layers(ranges, dtype, exponent), kinds_in(ranges)
     rows = [ranges.total, *layers]
-    figure = new_figure(9, 1.9 + 0.27 * len(rows))
+    figure = new_figure(9, 1.9 + 0.32 * len(rows))
     title = str(dtype) + (f" at a loss scale of {power_of_two(exponent)}" if kinds[1:] else "")
     if len(layers) < len(ranges.layers):
         title += f" (the {len(layers)} of {len(ranges.layers)} layers that lose most)"
@@ -160,7 +160,7 @@ def plot_ranges(ranges: Ranges, dtype: DType, exponent: int) -> Figure:
         n if len(n) <= _LONGEST_NAME else f"…{n[1 - _LONGEST_NAME :]}"
         for n in (r.name for r in rows)
     ]
-    figure.axes[0].set_yticks(np.arange(len(rows)) + 0.55, [literal(name) for name in names])
+    figure.axes[0].set_yticks(np.arange(len(rows)) + 0.68, [literal(name) for name in names])
     figure.axes[0].get_yticklabels()[0].set(fontweight="bold", color=LIGHT.ink)
     keys = {zone.label: zone.color for zone in axis} | {"stays in float32": "border"}
     figure.legend(
@@ -177,17 +177,16 @@ def _draw_row(axes: Axes, row: int, values: Values, dtype: DType, shift: int) ->
     octaves = np.clip(np.arange(LOWEST, HIGHEST + 1) + shift, left, right - 1)
     counts = np.bincount(octaves - left, values.magnitudes.histogram, right - left)
     # A single outlier decides whether a step overflows, so no bar is too low to be seen.
-    heights = np.where(counts > 0, np.maximum(0.8 * counts / max(counts.max(), 1), 0.07), 0)
+    heights = np.where(counts > 0, np.maximum(0.55 * counts / max(counts.max(), 1), 0.07), 0)
     axes.plot([left, right], [floor, floor], color=LIGHT.grid, linewidth=0.6, zorder=0)
     for zone in axis:
         color = getattr(LIGHT, zone.color) if values.is_half else LIGHT.border
         edges, tops = np.arange(zone.start, zone.stop + 1), floor - heights
         if zone.is_lost and values.is_half:
-            axes.fill_between(edges[[0, -1]], floor, row + 0.1, color=color, alpha=0.1, linewidth=0)
+            axes.fill_between(edges[[0, -1]], floor, row + 0.4, color=color, alpha=0.1, linewidth=0)
         part = tops[zone.start - left : zone.stop - left]
         axes.stairs(part, edges, baseline=floor, fill=True, color=color)
-    paper = {"facecolor": LIGHT.paper, "alpha": 0.75, "linewidth": 0, "pad": 0.5}
     shares = lost_shares(values, dtype, shift)
     for text, x, side in zip(shares, (left + 0.5, right - 0.5), ("left", "right"), strict=True):
         if text:
-            axes.text(x, row + 0.5, text, ha=side, va="center", fontsize=8, bbox=paper)
+            axes.text(x, row + 0.38, text, ha=side, va="baseline", fontsize=7.5)

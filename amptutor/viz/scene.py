@@ -108,9 +108,17 @@ class Card:
 
     @property
     def note(self) -> str:
-        """What a part of the update is for."""
+        """What a part of the update is for, or how many ops this one stands for."""
+        if isinstance(self.item, Unit) and self.kind == "op" and len(self.nodes) > 1:
+            if not self.item.repeats_for:
+                return "over all the parameters"
+            return f"alike for {counted(len(self.nodes), self.item.repeats_for)}"
         is_section = self.item.kind == "section"
         return _SECTION_NOTES.get(self.item.label.rstrip("_0123456789"), "") if is_section else ""
+
+    @property
+    def has_bar(self) -> bool:
+        return self.kind == "folded" and self.item.kind != "section" and len(self.tones) > 1
 
     @cached_property
     def tones(self) -> Counter[Tone]:
@@ -134,18 +142,15 @@ class Link(NamedTuple):
     casts: tuple[Node, ...]
 
 
-def _merged(rows: Iterable[Row]) -> list[CardRow]:
-    """Rows that fare alike share a line: "weight, bias"."""
-    alike: dict[tuple[str, bool], list[Row]] = {}
-    for row in rows:
-        alike.setdefault((conversion(row.value, row.casts), row.never_cast), []).append(row)
+def _card_rows(unit: Unit) -> list[CardRow]:
+    """A tensor that AMP could cast has a line of its own, so that casts can be counted."""
+    lines: dict[tuple[str, str], list[Row]] = {}
+    for row in unit.rows:
+        own = "" if row.never_cast else row.value.name
+        lines.setdefault((conversion(row.value, row.casts), own), []).append(row)
     return [
-        CardRow(
-            shortened(", ".join(dict.fromkeys(row.label for row in group))),
-            text,
-            tuple(dict.fromkeys(cast for row in group for cast in row.casts)),
-        )
-        for (text, _), group in alike.items()
+        CardRow(shortened(", ".join(dict.fromkeys(row.label for row in rows))), text, rows[0].casts)
+        for (text, _), rows in lines.items()
     ]
 
 
@@ -181,8 +186,20 @@ class Scene:
             else:
                 links.setdefault((source, target, names), Link(source, target, *wire[2:]))
         self.links = list(links.values())
-        for link in self.links:
-            link.source.hidden_casts.difference_update(cast.name for cast in link.casts)
+        self._show_each_cast_once()
+
+    def _show_each_cast_once(self) -> None:
+        """Ops share casts, and the casts in a picture must add up to the count beside it."""
+        shown = {cast.name for link in self.links for cast in link.casts}
+        for card in self.cards:
+            for place, row in enumerate(card.rows):
+                if row.casts and row.casts[-1].name in shown:
+                    text = f"{row.casts[-1].dtype}, by the same cast"
+                    card.rows[place] = row._replace(text=text, casts=())
+                shown.update(cast.name for cast in row.casts)
+        for card in self.cards:
+            card.hidden_casts -= shown
+            shown |= card.hidden_casts
 
     def card_of(self, name: str) -> Card | None:
         """The card that shows a node, or holds it folded."""
@@ -190,7 +207,7 @@ class Scene:
         return None if unit is None else self._card_of[unit]
 
     def _add_unit(self, unit: Unit, coloring: Coloring) -> None:
-        card = self._card_of[unit] = Card(unit, unit.nodes, rows=_merged(unit.rows))
+        card = self._card_of[unit] = Card(unit, unit.nodes, rows=_card_rows(unit))
         if unit.kind == "op" and (decision := decision_for(unit.nodes[0], coloring)):
             card.op_class = decision.op_class
             card.forced = decision.treated_as == "black" != decision.op_class
@@ -239,6 +256,13 @@ def _size(hierarchy: Hierarchy, levels: dict[Group, int], depth: int) -> int:
         and all(levels.get(outer, 0) <= depth for outer in (*ancestors(group), group))
         for child in group.children
     )
+
+
+def opened_at_first(hierarchy: Hierarchy, focus: Sequence[str] = ()) -> set[str]:
+    """What reads comfortably. With a focus in a large graph, only the way to that."""
+    has_runs = any(group.kind == "run" for group in hierarchy.groups.values())
+    around = opened_around(hierarchy, focus)
+    return around if around and has_runs else around | opened_to(hierarchy, None)
 
 
 def opened_around(hierarchy: Hierarchy, names: Iterable[str]) -> set[str]:

@@ -4,8 +4,11 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from amptutor.ir.decisions import Coloring
+from amptutor.observe.steps import ObservedStep
 from amptutor.viz.geometry import frame_title, lay_out
+from amptutor.viz.labels import Overlay
 from amptutor.viz.scene import Card, Link, Scene, conversion, counted, forward_name, tone_of
+from amptutor.viz.theme import darkened
 
 # The set that each sweep grows, and the sets that still matter when it ends. The first one wins.
 _GROWS = ("reach", "black", "candidate", "half", "half", "half")
@@ -25,6 +28,19 @@ class Chapter(NamedTuple):
     states: dict[str, str] | None  # By op; None once each has its dtype.
     added: frozenset[str] = frozenset()
     tally: str = ""
+    overlay: Overlay | None = None  # Its paints replace the precision fills.
+
+
+def chapters(step: ObservedStep, overlay: Overlay | None) -> list[Chapter]:
+    """A step that was observed as it ran has no coloring to watch, only its result."""
+    if step.policy is not None and overlay is None:
+        return steps_of(step.coloring)
+    sentence = "Each op in the precision that it ran in, and the casts between them."
+    result = [Chapter("Precision", sentence, None)]
+    if overlay is not None:
+        sentence = f"{overlay.title}. A folded box shows the worst op in it."
+        result.append(Chapter("Diagnosis", sentence, None, overlay=overlay))
+    return result
 
 
 def steps_of(coloring: Coloring) -> list[Chapter]:
@@ -54,9 +70,11 @@ def steps_of(coloring: Coloring) -> list[Chapter]:
     return [*steps, Chapter("Casts", sentence, None)]
 
 
-def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
+def film(scene: Scene, step: ObservedStep, overlay: Overlay | None = None) -> dict[str, Any]:
     """All that graph.js needs to draw any step without asking again."""
-    geometry, steps = lay_out(scene), steps_of(coloring)
+    coloring, steps = step.coloring, chapters(step, overlay)
+    paints = {card: overlay.paint_of(card) for card in scene.cards} if overlay else {}
+    geometry = lay_out(scene, {card for card, paint in paints.items() if paint and paint.note})
     bundles: dict[tuple[Card, Card], list[Link]] = {}
     for link in scene.links:
         bundles.setdefault((link.source, link.target), []).append(link)
@@ -66,21 +84,23 @@ def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
         bundle = bundles[source, target]
         casts = {cast.name for link in bundle for cast in link.casts}
         texts = {conversion(link.value, link.casts) for link in bundle if link.value and link.casts}
-        text = texts.pop() if len(texts) == 1 == len(bundle) else counted(len(casts), "cast")
+        new = casts - drawn
+        text = texts.pop() if len(texts) == 1 == len(new) else counted(len(new), "cast")
         links.append(
             {
                 "source": source.item.key,
                 "target": target.item.key,
                 "phase": source.item.phase,
                 "route": route,
-                "cast": "" if not casts else "same cast" if casts <= drawn else text,
+                "cast": text if new else "",
+                "sharesCast": bool(casts and not new),
             }
         )
         drawn |= casts
     several = len(scene.hierarchy.columns) > 1
     return {
         "size": geometry.size,
-        "steps": [{"title": s.title, "sentence": s.sentence, "tally": s.tally} for s in steps],
+        "steps": [_chapter(chapter) for chapter in steps],
         "frames": [
             {"key": frame.key, "kind": frame.kind, "title": frame_title(frame), "box": box}
             for frame, box in geometry.frames.items()
@@ -90,6 +110,21 @@ def film(scene: Scene, coloring: Coloring) -> dict[str, Any]:
             _card(card, steps, coloring) | {"box": box} for card, box in geometry.cards.items()
         ],
         "links": links,
+    }
+
+
+def _paint(fill: str) -> list[str]:
+    return [fill, darkened(fill)]
+
+
+def _chapter(chapter: Chapter) -> dict[str, Any]:
+    legend = chapter.overlay.legend if chapter.overlay else ()
+    return {
+        "title": chapter.title,
+        "sentence": chapter.sentence,
+        "tally": chapter.tally,
+        "isFinished": chapter.states is None,
+        "legend": [[_paint(fill), words] for fill, words in legend],
     }
 
 
@@ -128,7 +163,12 @@ def _looks(card: Card, steps: list[Chapter], coloring: Coloring) -> list[dict[st
     spelled = {"half": str(coloring.dtype), "open": ""}
     looks = []
     for step in steps:
-        if step.states is None:
+        if step.overlay is not None:
+            look = final | {"state": "blank"}
+            if paint := step.overlay.paint_of(card):
+                note = paint.note.strip().replace("\n", ": ")
+                look |= {"state": "painted", "paint": _paint(paint.fill), "note": note}
+        elif step.states is None:
             look = final
         elif card.kind == "folded" and names:
             states = Counter(step.states.get(name, "open") for name in names)

@@ -1,10 +1,11 @@
 """The colors of every picture and widget.
 
 They start from Okabe and Ito's palette, whose hues stay apart under the common kinds of color
-blindness. A static picture cannot know the page that it will lie on, so it brings its own paper
-and uses `LIGHT`. A widget follows the page, through the CSS variables that are made here.
+blindness. A static picture brings its own paper and uses `LIGHT`; an SVG turns dark with its page.
+A widget follows the page, through the CSS variables that are made here.
 """
 
+import colorsys
 from dataclasses import asdict, dataclass
 
 
@@ -71,6 +72,23 @@ def css_variables() -> str:
     return _rule(".amp", LIGHT) + _rule(on_dark_page, DARK)
 
 
+def page_variables() -> str:
+    """The same for a page of our own, which follows the reader's system."""
+    return f"{_rule('.amp', LIGHT)}@media (prefers-color-scheme: dark) {{{_rule('.amp', DARK)}}}"
+
+
+def darkened(color: str) -> str:
+    """A "#rrggbb" color for the dark theme: the same hue, and the opposite lightness."""
+    if color == LIGHT.paper:
+        return DARK.paper
+    hue, lightness, saturation = colorsys.rgb_to_hls(*(n / 255 for n in bytes.fromhex(color[1:])))
+    parts = colorsys.hls_to_rgb(hue, 0.09 + 0.91 * (1 - lightness) ** 1.2, 0.8 * saturation)
+    return "#" + bytes(round(255 * part) for part in parts).hex()
+
+
 def _rule(selector: str, palette: Palette) -> str:
     variables = "".join(f"  --amp-{role}: {color};\n" for role, color in asdict(palette).items())
+    variables += (
+        f"  --amp-darkness: {100 * (palette is DARK)}%;\n"  # For mixing a color's two forms.
+    )
     return f"{selector} {{\n{variables}}}\n"

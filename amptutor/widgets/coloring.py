@@ -11,9 +11,13 @@ import anywidget
 import traitlets
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.policy_code import Names
+from amptutor.diagnosis.report import Report
 from amptutor.observe.plan import Plan
-from amptutor.observe.sources import source_of
+from amptutor.observe.sources import Arguments, source_of
 from amptutor.support.errors import GraphError
+from amptutor.support.names import user_namespaces
+from amptutor.viz import diagnosis
 from amptutor.viz.drawing import Drawing
 from amptutor.viz.engine import GraphvizMissing
 from amptutor.viz.story import film
@@ -21,13 +25,27 @@ from amptutor.widgets.base import StaticPicture, script, stylesheet
 from amptutor.widgets.exploration import Exploration
 
 
+def _start(subject: object, call: Arguments) -> Exploration:
+    if isinstance(subject, Report):
+        if any(call):
+            raise TypeError("A report has its inputs already. Write ColoringExplorer(report).")
+        return Exploration.start(subject.plan._step, diagnosis.overlay(subject))
+    source = source_of(
+        subject,
+        "ColoringExplorer takes an nn.Graph or a diagnosis's report first, but got {}. "
+        "For a model, make a graph with nn.TrainGraph(model, loss_fn, optimizer, amp=...).",
+    )
+    return Exploration.start(source.observe(call))
+
+
 class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
     """Steps through the coloring of `graph` for these inputs, or for its latest call.
 
-    Nothing that is tried here changes the graph: `code` has the lines that would.
+    Nothing that is tried here changes the graph: `code` has the lines that would. Given a
+    diagnosis's report, it opens on the culprit, with each op painted by its error.
     """
 
-    _esm = script("dom.js", "cards.js", "graph.js", "inspector.js", "coloring.js")
+    _esm = script("dom.js", "lettering.js", "cards.js", "graph.js", "inspector.js", "coloring.js")
     _css = stylesheet("graph.css", "coloring.css")
 
     _step = traitlets.Int().tag(sync=True)
@@ -36,17 +54,14 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
     _panels = traitlets.Dict().tag(sync=True)
 
     def __init__(self, graph: object, /, *inputs: Any, **keyword_inputs: Any) -> None:
-        source = source_of(
-            graph,
-            "ColoringExplorer takes an nn.Graph first, but got {}. "
-            "For a model, make one with nn.TrainGraph(model, loss_fn, optimizer, amp=...).",
-        )
-        exploration = Exploration.start(source.observe((inputs, keyword_inputs)))
+        self.comm = None  # A widget whose arguments are refused is still closed when collected.
+        exploration = _start(graph, (inputs, keyword_inputs))
         super().__init__()
         self._exploration, self._answers = exploration, 0
+        self._subject, self._namespaces = graph, user_namespaces()
         self._film: dict[str, Any] = {"steps": []}
         try:
-            self._show(film(exploration.scene, exploration.base.coloring))
+            self._show(film(exploration.scene, exploration.step, exploration.overlay))
         except GraphvizMissing:
             self._show({"steps": [], "table": self._picture_text()})
         self._answer()
@@ -59,13 +74,23 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
 
     @property
     def policy(self) -> Policy:
-        """The policy with the changes tried so far, for `enable_amp`. Markers are not in it."""
+        """The policy with the changes tried so far, for `enable_amp`."""
         return self._exploration.changes.policy(self._exploration.base)
 
     @property
     def code(self) -> str:
-        """The code that makes the changes tried so far."""
-        return self._exploration.changes.code(self._exploration.base)
+        """The code that makes the graph as it is shown here. Empty if it is so already."""
+        changes, base = self._exploration.changes, self._exploration.base
+        config = getattr(self._subject, "config", None)
+        has_moved = config is not None and (  # An earlier paste has changed it.
+            config.amp_dtype is not base.coloring.dtype
+            or (config.amp_dtype is not None and config.policy != base.policy)
+        )
+        if not self._exploration.can_change or not (changes or has_moved):
+            return ""
+        # Looked up each time, since a later cell may have given the name to another graph.
+        names = Names.around(lambda value: value is self._subject, self._namespaces)
+        return changes.code(base, names)
 
     def _act(self, action: str, **arguments: Any) -> None:
         before = self._exploration
@@ -73,7 +98,7 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
             try:
                 after: Exploration = getattr(before, action)(**arguments)
                 if after.scene is not before.scene:
-                    self._show(film(after.scene, after.step.coloring))
+                    self._show(film(after.scene, after.step, after.overlay))
             except (GraphError, ValueError) as error:
                 self._answer(problem=str(error))
             else:
@@ -88,13 +113,17 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
 
     def _answer(self, problem: str = "") -> None:
         self._answers += 1
-        self._panels = self._exploration.panels() | {"problem": problem, "answer": self._answers}
+        self._panels = self._exploration.panels() | {
+            "code": self.code,
+            "problem": problem,
+            "answer": self._answers,
+        }
 
     def _picture(self) -> bytes | None:
         try:
-            drawing = Drawing(self._exploration.step)
+            drawing = Drawing(self._exploration.step, overlay=self._exploration.overlay)
             self._picture_width = drawing.size[0]
-            return drawing.png()
+            return drawing._small_png()
         except GraphvizMissing:
             return None
 

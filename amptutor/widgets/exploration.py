@@ -5,19 +5,22 @@ An `Exploration` never changes. Each action returns the next one, so one that fa
 
 from __future__ import annotations
 
+import glob
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from amptutor.amp.policy import Policy, class_of
+from amptutor.amp.markers import Place
+from amptutor.amp.policy import Policy, class_of, matches
 from amptutor.amp.presets import PRESETS
 from amptutor.ir.decisions import colored_inputs
 from amptutor.observe.steps import ObservedStep
 from amptutor.viz.details import describe
 from amptutor.viz.hierarchy import Group, Hierarchy, Unit, ancestors, walk
-from amptutor.viz.labels import CLASS_MEANINGS, PER_OP_MEANINGS
-from amptutor.viz.scene import Card, Scene, counted, opened_around, opened_to
+from amptutor.viz.labels import BAR_MEANING, Overlay, class_meanings
+from amptutor.viz.scene import Card, Scene, counted, opened_around, opened_at_first
+from amptutor.widgets.search import find
 from amptutor.widgets.what_if import RESULT, WhatIf
 
 _MOST_CARDS = 1200  # A layout of more would keep the learner waiting.
@@ -45,13 +48,22 @@ class Exploration:
     whole_step: bool = False
     selected: str | None = None  # The key of a unit or a group.
     query: str = ""
+    overlay: Overlay | None = None  # A diagnosis's findings.
 
     @staticmethod
-    def start(base: ObservedStep) -> Exploration:
-        hierarchy = Hierarchy(base.stages["colored"])
-        opened = opened_to(hierarchy, None)
+    def start(base: ObservedStep, overlay: Overlay | None = None) -> Exploration:
+        focus = overlay.reveal if overlay else ()
+        hierarchy = Hierarchy(base.stages["colored"], *focus[:1])
+        opened = opened_at_first(hierarchy, focus)
         scene = Scene(hierarchy, base.coloring, opened)
-        return Exploration(base, base, hierarchy, scene, frozenset(map(_family, opened)))
+        families = frozenset(map(_family, opened))
+        start = Exploration(base, base, hierarchy, scene, families, overlay=overlay)
+        return start.reveal(focus[0]) if focus else start
+
+    @property
+    def can_change(self) -> bool:
+        """A diagnosis's measurements hold only for the settings that they were made under."""
+        return self.base.policy is not None and self.overlay is None
 
     # Looking.
 
@@ -74,7 +86,13 @@ class Exploration:
         return self._opening(opened).select(self.hierarchy.unit_of[name].key)
 
     def search(self, query: str) -> Exploration:
-        return replace(self, query=query)
+        """Goes to the first hit, unless the selection is one."""
+        after = replace(self, query=query)
+        return (
+            after
+            if any(unit.key == self.selected for unit in after.matches)
+            else after.next_match(1)
+        )
 
     def next_match(self, by: int) -> Exploration:
         keys = [unit.key for unit in self.matches]
@@ -124,14 +142,18 @@ class Exploration:
         return self._trying(classes={**others.classes, **({op: op_class} if is_change else {})})
 
     def keep(self, entry: str, on: bool) -> Exploration:
-        others = [other for other in self.changes.kept if other != entry]
-        return self._trying(kept=(*others, entry) if on else tuple(others))
+        others = {name: kept for name, kept in self.changes.kept.items() if name != entry}
+        was_on = (
+            glob.escape(entry) in replace(self.changes, kept=others).policy(self.base).keep_fp32
+        )
+        return self._trying(kept=others | ({entry: on} if on != was_on else {}))
 
     def mark(self, op: str, place: int, color: str | None) -> Exploration:
         """Puts a marker on an op's result or on one of its inputs. No color takes it away."""
-        markers = {key: value for key, value in self.changes.markers.items() if key != (op, place)}
-        after = self._trying(markers=markers | ({(op, place): color} if color else {}))
-        return after.reveal(op)
+        key: Place = op if place == RESULT else (op, place)
+        others = {other: value for other, value in self.changes.markers.items() if other != key}
+        is_change = dict(WhatIf().policy(self.base).markers).get(key) != color
+        return self._trying(markers=others | ({key: color} if is_change else {})).reveal(op)
 
     def reset(self) -> Exploration:
         return replace(self, changes=WhatIf())._showing(self.base)
@@ -142,7 +164,8 @@ class Exploration:
 
     def _showing(self, step: ObservedStep) -> Exploration:
         step = step.whole() if self.whole_step else step
-        hierarchy = Hierarchy(step.stages["train_step" if self.whole_step else "colored"])
+        program = step.stages["train_step" if self.whole_step else "colored"]
+        hierarchy = Hierarchy(program, *(self.overlay.reveal[:1] if self.overlay else ()))
         return replace(self, step=step, hierarchy=hierarchy)._opening(self.opened)
 
     def _opening(self, opened: frozenset[str]) -> Exploration:
@@ -169,18 +192,7 @@ class Exploration:
 
     @cached_property
     def matches(self) -> list[Unit]:
-        """The units whose name, op type, class or dtype has each word of the query in it."""
-        words, decisions = self.query.casefold().split(), self.step.coloring.decisions
-
-        def text(unit: Unit) -> str:
-            classes = [
-                decisions[node.name].op_class for node in unit.nodes if node.name in decisions
-            ]
-            nodes = [f"{node.name} {node.op} {node.dtype}" for node in unit.nodes]
-            return " ".join([unit.label, *nodes, *classes]).casefold()
-
-        units = [unit for unit in self._units if unit.nodes] if words else []
-        return [unit for unit in units if all(word in text(unit) for word in words)]
+        return find(self.query, self._units, self.hierarchy, self.step.coloring)
 
     @property
     def _units(self) -> list[Unit]:
@@ -207,12 +219,17 @@ class Exploration:
             "ops": ops,
             "half": [half, half - half_before],
             "casts": [casts, casts - casts_before],
+            "backwardCasts": sum(
+                node.phase == "backward" and self.hierarchy.is_amp_cast(node)
+                for node in self.hierarchy.program.nodes
+            ),
             "ownPolicy": own if base.coloring.dtype else "AMP off",
-            "presets": list(PRESETS) if base.policy else [],
+            "presets": list(PRESETS) if self.can_change else [],
             "preset": self.changes.preset or "",
-            "classes": PER_OP_MEANINGS if coloring.algorithm == "per_op" else CLASS_MEANINGS,
-            "warnings": self.step.warnings,
-            "code": self.changes.code(self.base),
+            "classes": class_meanings(coloring),
+            "barMeaning": BAR_MEANING,
+            "warnings": () if self.overlay else self.step.warnings,  # A report lists its own.
+            "culprit": self.overlay.reveal[0] if self.overlay and self.overlay.reveal else None,
             "selected": self.card.item.key if self.card else None,
             "details": details,
             "lit": self._keys(details["path"] if details else []),
@@ -233,22 +250,34 @@ class Exploration:
         details["canUnfold"] = card.kind == "folded"
         if around is not None:
             details |= {"around": around.label, "aroundKey": around.key}
-        if self.step.policy is None:
+        if self.overlay is not None and card.kind != "folded":
+            details["facts"][:0] = self.overlay.facts.get(name, ())
+        if self.step.policy is None or not self.can_change:
             return details
-        entry = card.item.label if card.item.kind == "module" else name
-        _, added = self.changes.marked(self.base.uncast)
-        if name in added:
-            return details | {"addedMarker": added[name]}
-        if entry is not None:
-            details["keep"] = {"entry": entry, "on": entry in self.changes.kept}
+        if place := self.changes.marked(self.base).places.get(name):
+            return details | {"addedMarker": (place, RESULT) if isinstance(place, str) else place}
+        if name is not None or (card.item.kind == "module" and card.nodes):
+            details["keep"] = self._keep_box(card, name, self.step.policy)
         if name is not None:
-            program = self.base.uncast
+            program = self.step.uncast
             node = program.by_name[name]
             assert node.definition is not None
             floats = colored_inputs(node, program)
             places = [(RESULT, "its result")] if node.dtype.is_floating_point else []
-            for place, (role, value) in enumerate(zip(node.roles, node.inputs, strict=True)):
-                places += [(place, f"its input {role}")] if value in floats else []
+            for number, (role, value) in enumerate(zip(node.roles, node.inputs, strict=True)):
+                places += [(number, f"its input {role}")] if value in floats else []
             op_class = class_of(self.step.policy, node.definition)
             details |= {"opType": node.op, "opClass": op_class, "places": places}
         return details
+
+    def _keep_box(self, card: Card, op: str | None, policy: Policy) -> dict[str, Any]:
+        """`by` names what keeps it in float32 already, where this box could not undo that."""
+        entry = op or card.item.label
+        node = (
+            self.step.uncast.by_name[op] if op else card.nodes[0]._replace(name=entry, module=entry)
+        )
+        entries = [each for each in policy.keep_fp32 if matches(each, node)]
+        by = [f"keep_fp32 has {each!r}" for each in entries if each != glob.escape(entry)]
+        if op and node.region and not node.region.enable:
+            by.append("it is inside auto_cast(enable=False)")
+        return {"entry": entry, "on": bool(entries or by), "by": by[0] if by else ""}

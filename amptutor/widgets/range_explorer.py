@@ -11,6 +11,7 @@ import anywidget
 import numpy as np
 import traitlets
 
+from amptutor.diagnosis.report import Report
 from amptutor.formats.dtypes import HALVES, DType, check_half
 from amptutor.observe.measurements import LOWEST
 from amptutor.observe.ranges import ACTIVATIONS, Layer, Values
@@ -28,7 +29,8 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
 
     The inputs are those of a call of the graph. The step is replayed in float32, so values that
     half would flush to zero can be seen. The graph is not changed, and none of its hooks is called.
-    With AMP off, the explorer shows what turning it on would do.
+    With AMP off, the explorer shows what turning it on would do. In place of a graph and its
+    inputs, it takes the report of a diagnosis.
 
     It opens at the graph's own loss scale and format; `loss_scale` and `dtype` are its controls.
     """
@@ -45,9 +47,10 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
         self.comm = None  # A widget whose arguments are refused is still closed when collected.
         source = source_of(
             graph,
-            "Expected an nn.Graph, but got {}. Wrap a model in "
+            "Expected an nn.Graph or a diagnosis's report, but got {}. Wrap a model in "
             "nn.TrainGraph(model, loss_fn, optimizer), and pass that with a batch.",
         )
+        self._owner = "Step" if isinstance(graph, Report) else "Graph"
         self._ranges = source.ranges((inputs, keyword_inputs))
         own = round(math.log2(self._ranges.loss_scale))
         self._exponents = range(min(own, 0), max(own, _HIGHEST_EXPONENT) + 1)
@@ -98,6 +101,7 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
             "rows": [self._row(layer) for layer in (ranges.total, *ranges.layers)],
             "exponents": [self._exponents[0], self._exponents[-1]],
             "ownScale": ranges.loss_scale,
+            "owner": self._owner,
             "caption": view.caption(ranges),
             "formats": {
                 dtype.name: {

@@ -13,7 +13,7 @@ import graphviz
 import pytest
 
 import amptutor as flow
-from amptutor.viz import drawing, engine
+from amptutor.viz import dot, drawing, engine
 from amptutor.viz.drawing import Drawing, Overlay, Paint
 from amptutor.viz.hierarchy import Hierarchy
 from amptutor.viz.labels import CAST, FILLS
@@ -81,6 +81,67 @@ def test_no_op_and_no_cast_is_lost(resnet, stage, unfolded):
     assert casts == {node.name for node in model if node.op == "cast"}
 
 
+class Tied(flow.nn.Module):
+    """Two calls of one block, so its parameters' casts are shared."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = flow.nn.Sequential(flow.nn.Linear(64, 64), flow.nn.Softmax(dim=-1))
+
+    def forward(self, x):
+        return self.block(self.block(x)) + x
+
+
+@pytest.mark.parametrize("model", [Gated, Tied])
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_the_casts_that_are_drawn_add_up_to_the_count(model, depth):
+    plan = training(model()).explain(X, Y)
+    shown = words(plan.draw(depth=depth))
+    counts = [int(found[1]) for text in shown if (found := re.fullmatch(r"(\d+) casts?", text))]
+    single = sum(bool(re.search(r"float\d+ → float", text)) for text in shown)
+    assert len(plan.casts) in counts  # The legend's.
+    assert single + sum(counts) == 2 * len(plan.casts)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adam"])
+def test_one_parameters_update_stands_for_all(optimizer):
+    def update_cards(layers):
+        model = flow.models.MLP([64] * (layers + 1))
+        groups = [{"params": list(model.parameters()), "clip_grad_max_norm": 1.0}]
+        graph = flow.nn.TrainGraph(
+            model,
+            flow.nn.functional.cross_entropy,
+            getattr(flow.optim, optimizer)(groups, lr=0.1),
+            scaler=flow.amp.GradScaler(),
+            amp=flow.float16,
+        )
+        step = graph.explain(X, Y)._step.whole()
+        program = step.stages["train_step"]
+        hierarchy = Hierarchy(program)
+        scene = Scene(hierarchy, step.coloring, hierarchy.groups)
+        cards = [card for card in scene.cards if (card.item.phase, card.kind) == ("update", "op")]
+        ops = [n.name for n in program.nodes if n.phase == "update" and n.definition]
+        assert sorted(node.name for card in cards for node in card.nodes) == sorted(ops)
+        return cards
+
+    few, many = update_cards(2), update_cards(5)
+    assert [card.label for card in few] == [card.label for card in many]
+    assert {card.note for card in many} == {
+        "",
+        "over all the parameters",
+        "alike for 10 parameters",
+        "alike for 10 uses",
+    }
+
+
+def test_the_layout_asks_no_font(plan, monkeypatch):
+    before = plan.draw().svg()
+    monkeypatch.setattr(dot, "_FONT", "DejaVu Sans Mono")
+    assert plan.draw().svg() == before
+    texts = ElementTree.fromstring(before).findall(".//{*}text")
+    assert texts and all(float(text.get("textLength")) > 0 for text in texts)
+
+
 def test_depth_unfolds_modules_and_the_default_stays_short(resnet):
     assert "model" in boxes(resnet.draw(depth=0))
     names = ["model.conv1/conv2d_0", "model.layer1.0", "model.layer1.0.conv1/conv2d_0"]
@@ -113,7 +174,9 @@ def test_the_training_step_is_three_columns_in_order(resnet):
     titled = [(re.search(r"Forward|Backward|Update", item["label"]), item) for item in objects]
     columns = sorted((float(item["bb"].split(",")[0]), title[0]) for title, item in titled if title)
     assert [title for _, title in columns] == ["Forward", "Backward", "Update"]
-    assert {"scaler", "schedule", "optimizer", "commit", "∂ weight, ∂ bias"} <= set(words(picture))
+    assert {"scaler", "schedule", "optimizer", "commit", "∂ weight", "∂ bias"} <= set(
+        words(picture)
+    )
     assert "scaler/isfinite_0" in boxes(mlp().explain(X, Y).draw(stage="train_step", depth=2))
 
 
@@ -164,8 +227,8 @@ def test_an_overlay_paints_ops_and_the_modules_that_hide_them(resnet):
     overlay = Overlay(paints, title="Errors", legend=[("#ffaaaa", "large")], reveal=[worst])
     picture = Drawing(resnet._step, overlay=overlay)
     fills = {name: box["fillcolor"] for name, box in boxes(picture).items()}
-    assert [fills[worst], fills["model.layer1.0"]] == ["#ffaaaa", "#ffeeaa"]
-    assert fills["model.layer2.0"] == "#ffffff"
+    assert [fills[worst], fills["earlier in model"]] == ["#ffaaaa", "#ffeeaa"]
+    assert fills["later in model"] == "#ffffff"
     assert {"error <9%>", "Errors", "large"} <= set(words(picture))
     assert picture.svg().startswith("<svg") and " id=" not in picture.svg()
 
@@ -216,7 +279,7 @@ def test_without_pygraphviz_a_dot_program_draws_and_else_a_table_says_why(
     echo = "import sys; print('<svg>', sys.argv[1], sys.stdin.read().split()[0])"
     (tmp_path / "dot").write_text(f"#!{sys.executable}\n{echo}")
     (tmp_path / "dot").chmod(0o755)
-    assert plan.draw().svg() == "<svg> -Tsvg digraph\n"
+    assert plan.draw().svg().endswith("> -Tsvg digraph\n")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be without fonts")
@@ -224,7 +287,7 @@ def test_without_system_fonts_matplotlib_lends_its_own_and_nothing_is_printed(tm
     script = (
         "import pathlib, sys; from amptutor.viz import engine\n"
         "engine._FONT_FOLDER = pathlib.Path(sys.argv[1])\n"
-        "sys.stdout.buffer.write(engine.render('digraph { a [fontname=Arial] }', 'pdf'))"
+        "sys.stdout.buffer.write(engine.render('digraph { a [fontname=\"DejaVu Sans\"] }', 'pdf'))"
     )
     environment = {name: value for name, value in os.environ.items() if "FONTCONFIG" not in name}
     done = subprocess.run(

@@ -33,6 +33,10 @@ def places(explorer):
 PRESET = "set_preset", {"name": "oneflow"}
 CLASS = "set_class", {"op": "tanh", "op_class": "black"}
 KEEP = "keep", {"entry": "model.second/linear_0", "on": True}
+MARKERS = (
+    ("mark", {"op": "model/tanh_0", "place": RESULT, "color": "black"}),
+    ("mark", {"op": "model/sigmoid_0", "place": 0, "color": "white"}),
+)
 WHOLE_STEP = "show", {"whole_step": True}
 
 
@@ -61,14 +65,101 @@ class Marked(Gated):
 
 
 def test_markers_act_as_those_in_the_source():
-    explorer = tried(
-        training(Gated()),
-        ("mark", {"op": "model/tanh_0", "place": RESULT, "color": "black"}),
-        ("mark", {"op": "model/sigmoid_0", "place": 0, "color": "white"}),
-    )
+    graph = training(Gated())
+    explorer = tried(graph, *MARKERS)
     assert outcome(explorer.plan) == outcome(training(Marked()).explain(X, Y))
-    assert "# with\nhidden = flow.amp.black_identity(hidden.tanh())\n" in explorer.code
-    assert "# pass the input 'x' of model/sigmoid_0 through the marker" in explorer.code
+    for _ in range(2):
+        exec(explorer.code, {"flow": flow, "graph": graph})
+        assert outcome(graph.explain(X, Y)) == outcome(explorer.plan)
+
+    again = tried(graph, ("reveal", {"name": "model/black_identity_0"}))
+    op, place = again._panels["details"]["addedMarker"]
+    again._act("mark", op=op, place=place, color=None)
+    assert dict(again.policy.markers) == {("model/sigmoid_0", 0): "white"}
+
+
+def test_bad_markers_are_refused_or_warned_of():
+    default = flow.amp.Policy.preset("default")
+    with pytest.raises(ValueError, match="'white' or 'black'"):
+        default.replace(markers={"model/tanh_0": "gray"})
+    with pytest.raises(TypeError, match="takes a dict"):
+        default.replace(markers="model/tanh_0")
+    with pytest.warns(UserWarning, match="markers entry 'nowhere' matches no"):
+        mlp(policy=default.replace(markers={"nowhere": "black"})).explain(X, Y)
+
+
+@pytest.mark.parametrize("amp", [flow.float16, None])
+def test_a_paste_after_undo_gives_what_is_shown(amp):
+    graph = training(Gated(), amp=amp)
+    explorer = tried(graph, CLASS, KEEP)
+    for action, arguments in (("reset", {}), KEEP, ("reset", {}), MARKERS[0], PRESET):
+        exec(explorer.code, {"flow": flow, "graph": graph})
+        assert outcome(graph.explain(X, Y)) == outcome(explorer.plan)
+        explorer._act(action, **arguments)
+
+
+def test_a_policy_far_from_every_preset_is_spelled_out():
+    graph = training(Gated(), policy=flow.amp.Policy(white=["linear"], keep_fp32=["model.last"]))
+    explorer = tried(graph, CLASS)
+    exec(explorer.code, {"flow": flow, "graph": graph})
+    assert graph.config.policy == explorer.policy and "Policy(" in explorer.code
+
+
+@pytest.mark.parametrize(
+    ("naming", "name"),
+    [
+        ("mine = make()", "mine"),
+        ("policy = make()", "policy"),
+        ("runs = {'amp': make()}\nfor each in runs.values(): pass", "runs['amp']"),
+        ("import types\ntrainer = types.SimpleNamespace(step=make())", "trainer.step"),
+    ],
+)
+def test_the_code_uses_the_users_names(naming, name):
+    cell = {"make": lambda: training(Gated()), "Explorer": ColoringExplorer, "X": X, "Y": Y}
+    exec(f"graph = make()\n{naming}\nexplorer = Explorer({name}, X, Y)", cell)
+    explorer, graph = cell["explorer"], eval(name, cell)
+    explorer._act(CLASS[0], **CLASS[1])
+    exec(explorer.code, cell)  # It has not imported amptutor.
+    assert f"\n{name}.config" in explorer.code and eval(name, cell) is graph
+    assert graph.config.policy == explorer.policy != cell["graph"].config.policy
+
+
+def test_the_code_leaves_alone_a_graph_that_has_taken_the_name():
+    cell = {"make": mlp, "Explorer": ColoringExplorer, "X": X, "Y": Y}
+    exec("graph = make()\nexplorer = Explorer(graph, X, Y)\ngraph = make()", cell)
+    cell["explorer"]._act(PRESET[0], **PRESET[1])
+    assert "No variable holds this graph" in cell["explorer"].code
+    with pytest.raises(NameError, match="my_graph"):
+        exec(cell["explorer"].code, cell)
+
+
+def test_the_keep_box_shows_what_is_kept_already():
+    policy = flow.amp.Policy.preset("default").replace(keep_fp32=["model/tanh_0", "model.la*"])
+    explorer = tried(training(WithRegion(), policy=policy))
+
+    def box(name):
+        explorer._act("reveal", name=name)
+        return [explorer._panels["details"]["keep"][field] for field in ("on", "by")]
+
+    assert box("model.first/linear_0") == [False, ""]
+    assert box("model.last/linear_0") == [True, "keep_fp32 has 'model.la*'"]
+    assert box("model.second/linear_0") == [True, "it is inside auto_cast(enable=False)"]
+    explorer._act("keep", entry="model/tanh_0", on=False)
+    assert explorer.policy.keep_fp32 == ("model.la*",)
+
+
+def test_search_knows_pytorchs_words():
+    explorer = tried(training(flow.models.SmallCNN()), inputs=(DIGITS, Y))
+
+    def hits(query):
+        explorer._act("search", query=query)
+        return [unit.nodes[0].name for unit in explorer._exploration.matches]
+
+    norms = [op.name for op in explorer.plan.ops if op.op == "batch_norm"]
+    assert norms and hits("BatchNorm") == hits("nn.BatchNorm2d") == norms
+    assert explorer._panels["details"]["title"] == norms[0]
+    assert hits("half") == hits("fp16") == [op.name for op in explorer.plan.ops if op.dtype.is_half]
+    assert hits("nothing") == []
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

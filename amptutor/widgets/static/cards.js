@@ -2,6 +2,7 @@
 
 const TITLE_HEIGHT = 28;
 const ROW_HEIGHT = 20;
+const BESIDE_TITLE = { op: 140, gradient: 80, value: 72, folded: 92, section: 92 };
 
 function label(x, y, name, words, anchor = "start") {
   return svg("text", { x, y, class: name, "text-anchor": anchor }, words);
@@ -9,7 +10,7 @@ function label(x, y, name, words, anchor = "start") {
 
 function pill(x, y, width, name, words) {
   const shape = svg("rect", { x: x - width / 2, y: y - 8, width, height: 16, rx: 8 });
-  return svg("g", { class: name }, shape, label(x, y, "", words, "middle"));
+  return svg("g", { class: name }, shape, fitted(label(x, y, "", words, "middle"), width - 10, "bold 11px"));
 }
 
 const castWidth = (words) => 14 + 5.7 * words.length;
@@ -20,6 +21,13 @@ function foldSign(x, y, isFolded) {
   const strokes = `M${x - 3.5} ${y}h7` + (isFolded ? `M${x} ${y - 3.5}v7` : "");
   const shape = svg("rect", { x: x - 7, y: y - 7, width: 14, height: 14, rx: 3 });
   return svg("g", { class: "amp-fold-sign" }, shape, svg("path", { d: strokes }));
+}
+
+/** `colors` are a fill for the light theme and one for the dark, or nothing. */
+function paint(element, colors) {
+  const mix = colors && `color-mix(in srgb, ${colors[1]} var(--amp-darkness), ${colors[0]})`;
+  element.style.setProperty("--amp-paint", mix ?? "");
+  return element;
 }
 
 /** A card's element, and the function that gives it the look of a step. */
@@ -44,7 +52,7 @@ function drawCard(card) {
   const title = label(isFolded ? 30 : 11, middle, "amp-title", "");
   if (card.owner) title.append(svg("tspan", { class: "amp-owner" }, `${card.owner} `));
   title.append(card.label);
-  element.append(title);
+  element.append(fitted(title, width - BESIDE_TITLE[card.kind], "bold 13px"));
 
   let state = label(width - (card.opClass ? 68 : 11), middle, "amp-state", "", "end");
   const bar = svg("g", { class: "amp-shares" });
@@ -56,10 +64,15 @@ function drawCard(card) {
     state = label(10, height - 13, "amp-small", "");
     if (card.kind === "folded") element.append(bar);
     if (card.casts && card.kind === "folded") {
-      element.append(castPill(width - 8 - castWidth(card.casts) / 2, height - 13, card.casts));
+      element.append(castPill(width - 8 - castWidth(card.casts) / 2, TITLE_HEIGHT + 15, card.casts));
     }
   }
-  element.append(state);
+  const note = label(11, height - 13, "amp-small amp-note", "");
+  if (card.kind === "folded") {
+    note.setAttribute("y", TITLE_HEIGHT + ROW_HEIGHT + 15);
+    state.setAttribute("y", TITLE_HEIGHT + 15);
+  }
+  element.append(state, note);
   if (card.opClass) {
     element.append(pill(width - 34, middle - 0.5, 52, `amp-class amp-${card.opClass}`, card.opClass));
   }
@@ -70,7 +83,7 @@ function drawCard(card) {
   card.rows.forEach((row, index) => {
     const line = TITLE_HEIGHT + ROW_HEIGHT * index + 7;
     element.append(
-      label(11, line, "amp-small", row.label),
+      fitted(label(11, line, "amp-small", row.label), width - 22 - (row.isCast ? castWidth(row.text) : 6 * row.text.length), "11px"),
       row.isCast
         ? castPill(width - 8 - castWidth(row.text) / 2, line, row.text)
         : label(width - 11, line, "amp-small amp-late", row.text, "end"),
@@ -84,6 +97,10 @@ function drawCard(card) {
     element.dataset.state = look.state;
     element.classList.toggle("amp-new", Boolean(look.isNew));
     state.textContent = card.kind === "section" ? card.note : look.text;
+    if (isFolded) fitted(state, width - 20 - (card.kind === "folded" && card.casts ? castWidth(card.casts) : 0), "11px");
+    note.textContent = card.kind === "section" ? "" : (look.note ?? card.note);
+    fitted(note, width - 22, "bold 11px");
+    paint(element, look.paint);
     const total = (look.shares ?? []).reduce((sum, [, count]) => sum + count, 0);
     let left = 10;
     bar.replaceChildren();
@@ -121,12 +138,14 @@ function drawLink(link, cards) {
     svg("path", { class: "amp-wire", d: `M${points[0]}C${points.slice(1).join(" ")}` }),
     svg("path", { class: "amp-arrow", d: head }),
   );
-  if (!link.cast) return { element, cast: "" };
+  if (!link.cast && !link.sharesCast) return { element, cast: "" };
   // Between neighbors, a cast sits low, under any frame's heading. On a long way, in the middle.
   const [top, bottom] = [points[0][1], tipY].sort((a, b) => a - b);
   const isPassed = ({ phase, box }) => phase === link.phase && box[1] > top && box[1] + box[3] < bottom;
   const level = cards.some(isPassed) ? (top + bottom) / 2 : bottom - (tipY === bottom ? 19 : 15);
-  return { element, cast: castPill(...pointAtHeight(points, level), link.cast) };
+  const [x, y] = pointAtHeight(points, level);
+  if (link.sharesCast) return { element, cast: label(x, y, "amp-small amp-late amp-shared", "by the same cast", "middle") };
+  return { element, cast: castPill(x, y, link.cast) };
 }
 
 /** The point of a chain of cubic curves that comes nearest to a height. */

@@ -10,6 +10,7 @@ const STATE_MEANINGS = {
   reach: "reach: black could spread here",
   candidate: "candidate: leads to a white op",
   open: "undecided",
+  blank: "not measured",
 };
 
 let parsed = { text: null, film: null };
@@ -56,6 +57,10 @@ function stepper(model) {
     if (steps.textContent !== all.map((step) => step.title).join("")) {
       steps.replaceChildren(...all.map((step, index) => button(step.title, () => jump(index))));
     }
+    // A step that was observed as it ran has at most two looks, and nothing to play.
+    play.hidden = previous.hidden = next.hidden = all[0].isFinished;
+    row.hidden = all.length < 2;
+    sentence.classList.toggle("amp-brief", all[0].isFinished);
     [...steps.children].forEach((each, index) => each.setAttribute("aria-pressed", index === current));
     previous.setAttribute("aria-disabled", current === 0);
     next.setAttribute("aria-disabled", current === last());
@@ -75,12 +80,13 @@ function toolbar(canvas, act) {
     class: "amp-field",
     placeholder: "Find name, class, dtype",
     "aria-label": "Search",
-    title: "Enter goes to the next hit",
+    title: "Such as fc1, BatchNorm, black, half or cast. Enter goes to the next hit.",
   });
   search.addEventListener("input", () => act("search", { query: search.value }));
   search.addEventListener("keydown", (event) => {
     if (event.key === "Enter") act("next_match", { by: event.shiftKey ? -1 : 1 });
   });
+  const culprit = button("Culprit", () => act("reveal", { name: culprit.value }), { title: "Go to the culprit" });
   const found = html("span", { class: "amp-muted amp-found-count", role: "status" });
   const zoom = (words, name, factor) =>
     button(words, () => canvas.zoom(factor), { "aria-label": name, title: name });
@@ -88,6 +94,7 @@ function toolbar(canvas, act) {
     "div",
     { class: "amp-row amp-toolbar" },
     switcher,
+    culprit,
     search,
     found,
     html(
@@ -105,6 +112,7 @@ function toolbar(canvas, act) {
     ),
   );
   function show(panels) {
+    [culprit.hidden, culprit.value] = [!panels.culprit, panels.culprit];
     switcher.hidden = !panels.canTrain;
     views.forEach((view, index) => view.setAttribute("aria-pressed", index === +panels.wholeStep));
     if (document.activeElement !== search) search.value = panels.query;
@@ -121,8 +129,17 @@ function legendEntries(film, step, panels) {
   const entries = Object.entries({ half: panels.halfName, ...STATE_MEANINGS })
     .filter(([state]) => states.has(state))
     .map(([state, words]) => entry(swatch("amp-swatch", state), words));
+  const painted = film.steps[step].legend.map(([colors, words]) =>
+    entry(paint(swatch("amp-swatch", "painted"), colors), words),
+  );
+  if (painted.length) {
+    entries.splice(0, entries.length, ...painted);
+    if (states.has("blank")) entries.push(entry(swatch("amp-swatch", "blank"), STATE_MEANINGS.blank));
+  }
+  const barMeaning = film.steps[step].isFinished ? panels.barMeaning : "its ops, by their fills";
   const marks = [
-    [step === film.steps.length - 1 && panels.casts[0], "amp-key-cast", "a cast that AMP inserted"],
+    [looks.some((look) => look.shares), "amp-key-bar", `in a folded box, ${barMeaning}`],
+    [film.steps[step].isFinished && panels.casts[0], "amp-key-cast", "a cast that AMP inserted"],
     [looks.some((look) => look.isNew), "amp-key-new", "added by this sweep"],
     [panels.lit.length > 1, "amp-key-lit", "the path of the color"],
     [panels.matches.length, "amp-key-found", "found"],
@@ -149,7 +166,7 @@ function codeBox(act, afterReset) {
     }
   });
   const reset = button("Undo all changes", () => (act("reset"), afterReset.focus()));
-  const heading = html("span", {}, html("strong", {}, "Code to paste. "), "Your graph has not changed.");
+  const heading = html("span", {}, html("strong", {}, "Code to paste. "), "Run it to make your graph as shown here.");
   const row = html("div", { class: "amp-row" }, heading, copy, reset);
   const element = html("div", { class: "amp-code" }, row, code);
   function show(panels) {
@@ -164,12 +181,14 @@ function render({ model, el }) {
   if (filmOf(model).table) return el.append(html("pre", {}, filmOf(model).table));
 
   let anchors = [];
+  let latestAction = null;
   const act = (action, details = {}) => {
     // What was clicked stays under the pointer. A new view of the whole starts from its top.
     const { selected, details: shown } = model.get("_panels");
     const visible = filmOf(model).cards.map((card) => card.key);
     const isFresh = ["show", "fold_all", "unfold_all"].includes(action);
     anchors = isFresh ? [] : [details.key, action === "fold" && shown?.aroundKey, selected, ...visible];
+    latestAction = action;
     model.send({ action, ...details });
   };
   const canvas = new GraphCanvas(act);
@@ -181,7 +200,8 @@ function render({ model, el }) {
   const main = html("div", { class: "amp-main" }, stage, inspector);
   // A little taller than usual, if that shows all of the graph.
   const needed = Math.ceil(filmOf(model).size[1] * READABLE_SCALE) + 2 * MARGIN + 46;
-  if (needed > 660 && needed < 820) main.style.setProperty("--amp-height", `${needed}px`);
+  if (filmOf(model).steps.at(-1).legend.length) main.style.setProperty("--amp-height", "520px");
+  else if (needed > 660 && needed < 820) main.style.setProperty("--amp-height", `${needed}px`);
   const root = html(
     "div",
     { class: "amp amp-card amp-coloring" },
@@ -191,14 +211,13 @@ function render({ model, el }) {
     problems,
     code.element,
   );
-  // JupyterLab takes arrows and letters as its own shortcuts, unless the focused element says no.
-  root.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
   el.append(root);
 
   let shownPanels = null;
   function update() {
     const [film, step, panels] = [filmOf(model), model.get("_step"), model.get("_panels")];
     if (step >= film.steps.length) return;
+    canvas.selected = panels.selected;
     if (film !== canvas.film) canvas.draw(film, anchors);
     canvas.showStep(step);
     canvas.highlight(panels);
@@ -206,6 +225,9 @@ function render({ model, el }) {
     legend.replaceChildren(...legendEntries(film, step, panels));
     if (panels !== shownPanels) {
       shownPanels = panels;
+      // A click selects what is in sight already. These take the reader somewhere.
+      const zooms = ["search", "next_match", "reveal", "move", "mark"].includes(latestAction);
+      if (latestAction && latestAction !== "select") canvas.showSelected({ zooms });
       tools.show(panels);
       code.show(panels);
       fillInspector(inspector, panels, act, canvas.element);

@@ -1,6 +1,7 @@
 // The explorer's canvas: a film's cards under a camera, worked by mouse, touch or keyboard.
 
 const READABLE_SCALE = 0.8; // Titles are 10 pixels high at this scale.
+const SMALLEST_OVERVIEW = 0.42; // Columns side by side can still be told apart.
 const MARGIN = 10;
 
 /** Like `replaceChildren`, but children that stay are not touched. */
@@ -24,6 +25,7 @@ class GraphCanvas {
       "div",
       { class: "amp-canvas", tabindex: 0, role: "application", "aria-label": "The colored graph" },
       svg("svg", {}, this.world),
+      (this.callout = html("p", { class: "amp-callout", "aria-hidden": true, hidden: "" })),
     );
     this.drawn = new Map();
     this.cards = new Map();
@@ -31,7 +33,7 @@ class GraphCanvas {
     this.links = [];
     this.listen();
     // A notebook builds a view before it has a place on the page, and so before it has a size.
-    this.observer = new ResizeObserver(() => this.isTouched || this.open());
+    this.observer = new ResizeObserver(() => (this.isTouched ? this.placeCallout() : this.open()));
     this.observer.observe(this.element);
   }
 
@@ -71,11 +73,11 @@ class GraphCanvas {
   }
 
   showStep(step) {
-    this.world.classList.toggle("amp-unfinished", step < this.film.steps.length - 1);
+    this.world.classList.toggle("amp-unfinished", !this.film.steps[step].isFinished);
     for (const card of this.cards.values()) card.show(step);
   }
 
-  highlight({ selected, lit, matches }) {
+  highlight({ selected, lit, matches, details }) {
     const [path, found] = [new Set(lit), new Set(matches)];
     this.world.classList.toggle("amp-has-path", path.size > 1);
     for (const [key, { element }] of this.cards) {
@@ -86,8 +88,33 @@ class GraphCanvas {
     for (const { element, source, target } of this.links) {
       element.classList.toggle("amp-lit", path.has(source) && path.has(target));
     }
-    if (selected && selected !== this.selected) this.bringIntoView(this.boxes.get(selected));
     this.selected = selected;
+    this.callout.textContent = details?.reason ?? "";
+    this.placeCallout();
+  }
+
+  /** Where the panel lies under the graph, the reason is repeated beside the selected card. */
+  placeCallout() {
+    const box = this.boxes.get(this.selected);
+    this.callout.hidden = !box || !this.callout.textContent;
+    if (this.callout.hidden) return;
+    const { y, scale } = this.camera;
+    const [top, height] = [y + box[1] * scale, this.callout.offsetHeight];
+    const below = top + box[3] * scale + 10;
+    this.callout.style.top = `${below + height < this.inSight[1][1] ? below : top - height - 10}px`;
+  }
+
+  /** For each axis, the part of the canvas that the page's scrolling has not taken out of sight. */
+  get inSight() {
+    const own = this.element.getBoundingClientRect();
+    let [top, bottom] = [Math.max(own.top, 0), Math.min(own.bottom, innerHeight)];
+    for (let outer = this.element.parentElement; outer; outer = outer.parentElement) {
+      if (outer === document.body || getComputedStyle(outer).overflowY === "visible") continue;
+      const box = outer.getBoundingClientRect();
+      [top, bottom] = [Math.max(top, box.top), Math.min(bottom, box.bottom)];
+    }
+    const [width, height] = this.viewport;
+    return [[0, width], bottom - top > 100 ? [top - own.top, bottom - own.top] : [0, height]];
   }
 
   get viewport() {
@@ -99,12 +126,16 @@ class GraphCanvas {
     return this.viewport.map((room, axis) => (room - 2 * MARGIN) / this.film.size[axis]);
   }
 
-  /** All of the graph if it can be read that way, and else its top. */
+  /** All of the graph if it can be read that way, and else its top. Columns all show. */
   open() {
     if (!this.film || !this.viewport[0]) return;
     const [across, down] = this.fits;
     const isLong = down < 0.6 * READABLE_SCALE; // Shrinking it would not show much more of it.
-    this.center(Math.max(Math.min(across, isLong ? 1 : down, 1.15), READABLE_SCALE));
+    const scale = Math.max(Math.min(across, isLong ? 1 : down, 1.15), READABLE_SCALE);
+    const hasColumns = this.film.frames.some((frame) => frame.kind === "column");
+    const isOverview = hasColumns && across < scale && across >= SMALLEST_OVERVIEW;
+    this.center(isOverview ? across : scale);
+    this.showSelected({ zooms: false, within: this.viewport.map((size) => [0, size]) });
     this.isTouched = false;
   }
 
@@ -128,16 +159,19 @@ class GraphCanvas {
     this.look(this.camera.x + dx, this.camera.y + dy, this.camera.scale);
   }
 
-  bringIntoView(box) {
+  /** Brings the selected card into sight, and with `zooms` to a size at which it can be read. */
+  showSelected({ zooms, within = this.inSight }) {
+    const box = this.boxes.get(this.selected);
     if (!box || !this.viewport[0]) return;
-    const { x, y, scale } = this.camera;
-    const [dx, dy] = [x, y].map((offset, axis) => {
-      const [start, size] = [offset + box[axis] * scale, box[axis + 2] * scale];
-      const isVisible = start >= 0 && start + size <= this.viewport[axis];
-      return isVisible ? 0 : (this.viewport[axis] - size) / 2 - start;
+    const isTiny = zooms && this.camera.scale < READABLE_SCALE - 0.01;
+    const scale = isTiny ? READABLE_SCALE : this.camera.scale;
+    const [x, y] = [this.camera.x, this.camera.y].map((offset, axis) => {
+      const [[from, to], start, size] = [within[axis], box[axis] * scale, box[axis + 2] * scale];
+      const fits = !isTiny && offset + start >= from && offset + start + size <= to;
+      return fits ? offset : (from + to - size) / 2 - start;
     });
     const slack = this.viewport[0] - this.film.size[0] * scale;
-    this.look(dy && slack > 0 ? slack / 2 : x + dx, y + dy, scale);
+    this.look(y !== this.camera.y && slack > 0 ? slack / 2 : x, y, scale);
   }
 
   look(x, y, scale) {
@@ -148,6 +182,7 @@ class GraphCanvas {
     this.camera = { x, y, scale };
     this.isTouched = true;
     this.world.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
+    this.placeCallout();
   }
 
   listen() {

@@ -25,20 +25,21 @@ function counter(name, [count, change], words) {
 function overview(panels, act) {
   const presets = panels.presets.map((name) => [name, name]);
   const own = ["", `the graph's own (${panels.ownPolicy})`];
+  const backward = panels.backwardCasts ? `, ${panels.backwardCasts} backward` : "";
   return [
     html(
       "div",
       { class: "amp-counters", role: "status" },
       counter("half", panels.half, `of ${panels.ops.toLocaleString("en")} ops in ${panels.halfName}`),
-      counter("casts", panels.casts, panels.casts[0] === 1 ? "forward cast" : "forward casts"),
+      counter("casts", panels.casts, `forward ${panels.casts[0] === 1 ? "cast" : "casts"}${backward}`),
     ),
-    html(
+    presets.length > 0 && html(
       "label",
       { class: "amp-setting" },
       "Preset",
       menu("Preset", [own, ...presets], panels.preset, (name) => act("set_preset", { name })),
     ),
-  ];
+  ].filter(Boolean);
 }
 
 function guide(panels) {
@@ -46,6 +47,7 @@ function guide(panels) {
     html("dt", {}, html("span", { class: `amp-class amp-${name}` }, name)),
     html("dd", {}, meaning),
   ]);
+  const invitation = panels.presets.length ? ", and to change it" : "";
   const keys = [
     ["Pan", "drag, or Shift + arrows"],
     ["Zoom", "Ctrl + wheel, or + − 0"],
@@ -53,7 +55,7 @@ function guide(panels) {
     ["Fold", "the boxed signs, or ← →"],
   ];
   return [
-    html("p", { class: "amp-reason" }, "Click an op to see why it has its precision, and to change it."),
+    html("p", { class: "amp-reason" }, `Click an op to see why it has its precision${invitation}.`),
     html("h4", {}, "Classes"),
     html("dl", {}, ...classes),
     html("h4", {}, "In the graph"),
@@ -108,10 +110,11 @@ function experiments(details, panels, act) {
   }
   if (details.keep) {
     const box = html("input", { type: "checkbox", "aria-label": "Keep in float32" });
-    box.checked = details.keep.on;
+    [box.checked, box.disabled] = [details.keep.on, Boolean(details.keep.by)];
     box.addEventListener("change", () => act("keep", { entry: details.keep.entry, on: box.checked }));
     const words = `Keep this ${details.op ? "op" : "module"} in float32`;
     parts.push(html("label", { class: "amp-setting" }, words, box));
+    if (details.keep.by) parts.push(html("p", { class: "amp-muted" }, `Kept already: ${details.keep.by}.`));
   }
   if (details.places?.length) {
     const place = menu("Place of the marker", details.places, details.places[0][0], () => {});

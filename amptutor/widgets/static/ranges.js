@@ -46,13 +46,13 @@ class Histogram {
 }
 
 function render({ model, el }) {
-  const { columns, rows, exponents, ownScale, caption, formats } = model.get("_table");
+  const { columns, rows, exponents, ownScale, owner, caption, formats } = model.get("_table");
   const kinds = Object.keys(columns);
   const [min, max] = exponents;
   const scale = slider("Loss scale", { min, max, format: powerOfTwo }, (k) => store(model, "_exponent", k));
   const ownExponent = Math.round(Math.log2(ownScale));
   const ownLabel = 2 ** ownExponent === ownScale ? powerOfTwo(ownExponent) : `≈ ${powerOfTwo(ownExponent)}`;
-  const own = html("button", { class: "amp-button", type: "button" }, `Graph's scale: ${ownLabel}`);
+  const own = html("button", { class: "amp-button", type: "button" }, `${owner}'s scale: ${ownLabel}`);
   own.addEventListener("click", () => store(model, "_exponent", ownExponent));
   own.hidden = scale.element.hidden = kinds.length < 2;
   const format = radios("Format", Object.keys(formats), (name) => store(model, "_format", name));

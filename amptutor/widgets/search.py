@@ -1,0 +1,52 @@
+"""What the explorer's search box finds. It knows PyTorch's spellings as well as ours."""
+
+import re
+from collections.abc import Iterable
+
+from amptutor.ir.decisions import Coloring
+from amptutor.viz.hierarchy import Hierarchy, Unit
+from amptutor.viz.scene import decision_for
+
+_SPELLINGS = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "crossentropyloss": "crossentropy",
+    "mm": "matmul",
+    "bmm": "matmul",
+}
+
+
+def _plain(text: str) -> str:
+    """`BatchNorm` and `batch_norm` are one word."""
+    return text.casefold().replace("_", "")
+
+
+def _spellings(word: str) -> set[str]:
+    word = re.sub(r"^(torch\.|flow\.)?(nn\.)?(functional\.|f\.)?(?=.)", "", _plain(word))
+    return {word, _SPELLINGS.get(word, word), re.sub(r"(?<=norm)[123]d$", "", word)}
+
+
+def find(query: str, units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> list[Unit]:
+    """The units that have each word of the query in their name, op type, class or dtype."""
+    words = [_spellings(word) for word in query.split()]
+    if not words:
+        return []
+    after_casts = {wire.target for wire in hierarchy.wires if wire.casts}
+
+    def text(unit: Unit) -> str:
+        parts = [unit.label, *(row.label for row in unit.rows)]
+        if unit in after_casts or any(row.casts for row in unit.rows):
+            parts.append("cast")
+        for node in unit.nodes:
+            decision = decision_for(node, coloring)
+            parts += [node.name, node.op, str(node.dtype), "half" * node.dtype.is_half]
+            parts.append(decision.op_class if decision else "")
+        return _plain(" ".join(parts))
+
+    texts = {unit: text(unit) for unit in units if unit.nodes}
+    return [
+        unit
+        for unit, text in texts.items()
+        if all(any(spelling in text for spelling in word) for word in words)
+    ]
