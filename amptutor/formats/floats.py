@@ -1,59 +1,27 @@
 """One number in one format: its bits, what rounding did to it, and its neighbors."""
 
-import ast
 import math
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from amptutor.formats.dtypes import DType, bfloat16, float16, float32
+from amptutor.formats.number_text import Number, nearest_float
 from amptutor.formats.rounding import convert
 
 FORMATS = (float32, bfloat16, float16)
 
-_OPERATORS: dict[type, Callable[..., float]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: math.pow,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
-_NAMES = {"inf": math.inf, "nan": math.nan, "pi": math.pi, "e": math.e}
-_LONGEST_TEXT = 200
 
+def _rounded_to_odd(value: Number) -> float:
+    """A float64 that every narrower format rounds as it would `value` itself.
 
-def parse_number(text: str) -> float:
-    """The float64 value of a number or of plain arithmetic, such as "1 - 1e-4" or "2^-24"."""
-
-    def value(node: ast.expr) -> float:
-        match node:
-            case ast.Constant(value=int() | float() as number):
-                return float(number)
-            case ast.Name(id=name):
-                return _NAMES[name]
-            case ast.UnaryOp(op=op, operand=operand):
-                return _OPERATORS[type(op)](value(operand))
-            case ast.BinOp(left=left, op=op, right=right):
-                return _OPERATORS[type(op)](value(left), value(right))
-        raise ValueError
-
-    if len(text) > _LONGEST_TEXT:
-        raise ValueError(f"A number may have {_LONGEST_TEXT} characters, but this has {len(text)}.")
-    source = text.strip().lower().replace("^", "**").replace("−", "-")
-    try:
-        return float(source)
-    except ValueError:
-        pass
-    try:
-        return value(ast.parse(source, mode="eval").body)
-    except (ArithmeticError, KeyError, SyntaxError, ValueError):
-        raise ValueError(
-            f"Cannot make a number of {text!r}. Write one such as 0.1, 1e-8, 1/3, 2^-24 or inf."
-        ) from None
+    Their numbers and ties are all even float64s, so an odd one lies on the same side of each.
+    """
+    near = nearest_float(value)
+    if isinstance(value, float) or near == value or np.float64(near).view(np.uint64) & 1:
+        return near
+    return math.nextafter(near, math.inf if value > near else -math.inf)
 
 
 @dataclass(frozen=True)
@@ -64,9 +32,9 @@ class Float:
     bits: int
 
     @staticmethod
-    def nearest(value: float, dtype: DType) -> "Float":
+    def nearest(value: Number, dtype: DType) -> "Float":
         """Rounds as the engine does. As under AMP, a half is made from the float32 value."""
-        rounded = convert(np.array([value]), dtype).astype(dtype.numpy)
+        rounded = convert(np.array([_rounded_to_odd(value)]), dtype).astype(dtype.numpy)
         return Float(dtype, int(rounded.view(f"u{dtype.itemsize}")[0]))
 
     @property
@@ -126,7 +94,7 @@ class Float:
 class Rounding:
     """What became of `wanted` in one format."""
 
-    wanted: float
+    wanted: Number
     stored: Float
 
     @property
@@ -145,11 +113,26 @@ class Rounding:
         return "tie" if other and (other.place + value) / 2 == self.wanted else "rounded"
 
     @property
-    def relative_error(self) -> float:
-        return abs(self.stored.value - self.wanted) / abs(self.wanted) if self.wanted else 0.0
+    def relative_error(self) -> Fraction:
+        """Of a finite stored value."""
+        wanted = Fraction(self.wanted)
+        return abs(Fraction(self.stored.value) / wanted - 1) if wanted else wanted
+
+    @property
+    def rounded_once(self) -> Float | None:
+        """The neighbor that is nearer than the stored value, if float32 has made a tie of it."""
+        if self.outcome in ("nan", "exact"):
+            return None
+        direction = 1 if self.wanted > self.stored.value else -1
+        other = self.stored.neighbor(direction)
+        if other is None:
+            return None
+        middle = (other.place + self.stored.place) / 2
+        is_past_middle = self.wanted > middle if direction > 0 else self.wanted < middle
+        return other if is_past_middle else None
 
 
-def roundings(value: float, pattern: Float | None = None) -> list[Rounding]:
+def roundings(value: Number, pattern: Float | None = None) -> list[Rounding]:
     """`value` in each format. A `pattern` is kept as it is, which matters for the many NaNs."""
     return [
         Rounding(

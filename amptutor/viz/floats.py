@@ -2,14 +2,17 @@
 
 import itertools
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Context
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from amptutor.formats.dtypes import float32
 from amptutor.formats.floats import Float, Rounding
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import decimal, power_of_two
@@ -23,8 +26,8 @@ _OUTCOMES = {
     "exact": "Exact.",
     "overflow": "Overflow: too large for this format.",
     "underflow": "Underflow: flushed to zero.",
-    "tie": "A tie, which goes to the neighbor whose last bit is 0. Relative error {error:.2g}.",
-    "rounded": "Rounded. Relative error {error:.2g}.",
+    "tie": "A tie, which goes to the neighbor whose last bit is 0. Relative error {error}.",
+    "rounded": "Rounded. Relative error {error}.",
 }
 
 
@@ -46,7 +49,7 @@ class Description:
 
 def describe(rounding: Rounding) -> Description:
     stored, outcome = rounding.stored, rounding.outcome
-    sentence = _OUTCOMES[outcome].format(error=rounding.relative_error)
+    sentence = _sentence(rounding)
     if stored.is_subnormal:
         digits = len(stored.fields[2].lstrip("0"))
         sentence += (
@@ -68,9 +71,23 @@ def describe(rounding: Rounding) -> Description:
         is_lost=outcome in ("overflow", "underflow"),
         ticks=[(at(number.place), decimal(number.value, 10)) for number in on_line],
         stored_at=at(stored.place) if on_line else None,
-        wanted_at=at(rounding.wanted) if is_near else None,
+        wanted_at=at(float(rounding.wanted)) if is_near else None,
         gaps=[(at(place), label) for place, label in _gaps(on_line)],
     )
+
+
+def _sentence(rounding: Rounding) -> str:
+    if (once := rounding.rounded_once) is not None:
+        between = Float.nearest(rounding.wanted, float32)
+        return (
+            f"Rounded twice, as under AMP: float32 makes it {decimal(between.value, 8)}, a tie. "
+            f"Rounding once would give {decimal(once.value, 8)}."
+        )
+    if rounding.outcome not in ("tie", "rounded"):
+        return _OUTCOMES[rounding.outcome]
+    # The error of 1 + 1e-400 is below the range of a float.
+    error = Context(prec=2).divide(*rounding.relative_error.as_integer_ratio())
+    return _OUTCOMES[rounding.outcome].format(error=f"{float(error) or error.normalize():.2g}")
 
 
 def _gaps(numbers: Sequence[Float]) -> list[tuple[float, str]]:
@@ -122,7 +139,8 @@ def _draw_bits(axes: Axes, shown: Description) -> None:
         label = "±" if field == "sign" else f"{field}: {len(digits)} bits"
         axes.text(start + 0.1, -0.2, label, va="top", fontsize=7, color=LIGHT.muted)
     color = LIGHT.alert if shown.is_lost else LIGHT.ink
-    axes.text(0, -1.5, shown.sentence, fontsize=8.5, color=color)
+    sentence = textwrap.fill(shown.sentence, width=90)
+    axes.text(0, -1.05, sentence, va="top", fontsize=8.5, color=color, in_layout=False)
 
 
 def _draw_line(axes: Axes, shown: Description) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from amptutor.formats.floats import Float, parse_number, roundings
+from amptutor.formats.floats import Float, roundings
+from amptutor.formats.number_text import Number, nearest_float, parse_number
 from amptutor.viz import floats as view
 from amptutor.viz.figures import display_width, to_png
 from amptutor.widgets.base import StaticPicture, script, stylesheet
@@ -38,8 +39,7 @@ class FloatExplorer(StaticPicture, anywidget.AnyWidget):
 
     def __init__(self, value: float | str = 0.1) -> None:
         self.comm = None  # A widget whose arguments are refused is still closed when collected.
-        text = _as_text(value)
-        number = parse_number(text)
+        text, number = _read(value)
         super().__init__()
         self._show(text, number)
         self.on_msg(self._on_message)
@@ -47,15 +47,14 @@ class FloatExplorer(StaticPicture, anywidget.AnyWidget):
     @property
     def value(self) -> float:
         """The number that is shown, before any rounding."""
-        return self._roundings[0].wanted
+        return nearest_float(self._roundings[0].wanted)
 
     @value.setter
     def value(self, value: float | str) -> None:
-        text = _as_text(value)
-        self._show(text, parse_number(text))
+        self._show(*_read(value))
         self._refresh_picture()
 
-    def _show(self, text: str, number: float, pattern: Float | None = None) -> None:
+    def _show(self, text: str, number: Number, pattern: Float | None = None) -> None:
         self._text, self._roundings = text, roundings(number, pattern)
         formats = [
             asdict(view.describe(rounding))
@@ -78,7 +77,7 @@ class FloatExplorer(StaticPicture, anywidget.AnyWidget):
             else stored.neighbor(message["step"])
         )
         if pattern is not None:
-            self._show(_as_text(pattern.value), pattern.value, pattern)
+            self._show(*_read(pattern.value), pattern)
 
     def _picture(self) -> bytes:
         figure = view.plot_floats(self._text, self._roundings)
@@ -90,13 +89,13 @@ class FloatExplorer(StaticPicture, anywidget.AnyWidget):
         return f"{self._text} is " + ", ".join(f"{d.stored} in {d.name}" for d in described)
 
 
-def _as_text(value: object) -> str:
+def _read(value: object) -> tuple[str, Number]:
     if isinstance(value, str):
-        return value
+        return value, parse_number(value)
     is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if isinstance(value, bool) or not is_scalar:
         raise TypeError(f"value must be one number, or text such as '1/3', but got {value!r}.")
     if isinstance(value, int):
-        return str(value)
+        return _read(str(value))
     number = float(value)  # type: ignore[arg-type]
-    return repr(number).removesuffix(".0")
+    return repr(number).removesuffix(".0"), number

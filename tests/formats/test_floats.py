@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import amptutor as flow
-from amptutor.formats.floats import FORMATS, Float, Rounding, parse_number
+from amptutor.formats.floats import FORMATS, Float, Rounding
+from amptutor.formats.number_text import nearest_float, parse_number
+from amptutor.viz.floats import describe
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
@@ -52,15 +54,76 @@ def test_outcomes(wanted, dtype, stored, outcome):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("1/3", 1 / 3), (" 2^-24", 2**-24), ("1 − 1e-4", 0.9999), ("-INF", -math.inf), ("007", 7)],
+    [
+        ("1/3", 1 / 3),
+        (" 2^-24", 2**-24),
+        ("1 − 1e-4", 0.9999),
+        ("-INF", -math.inf),
+        ("007", 7),
+        ("1.005e-03", 0.001005),
+        ("65,504", 65504),
+        ("60,000 + 1,000,000.5", 1060000.5),
+        ("1e-4 × 1e-4", 1e-8),
+        ("3·10⁻⁸", 3e-8),
+        ("2¹⁶ ÷ 4", 16384),
+        ("8^(1/3)", 2),
+        ("1e400 * 1e-400", 1),
+    ],
 )
 def test_reads_arithmetic(text, value):
-    assert parse_number(text) == value
+    assert nearest_float(parse_number(text)) == value
 
 
 @pytest.mark.parametrize(
-    "text", ["", "1 +", "1/0", "9^9^9", "(-1)^0.5", "print(1)", "x", "1j", "1 % 2", "\0", "1" * 999]
+    "text",
+    [
+        "",
+        "1 +",
+        "1/0",
+        "9^9^9",
+        "(-1)^0.5",
+        "print(1)",
+        "x",
+        "1j",
+        "1 % 2",
+        "\0",
+        "1" * 999,
+        "0,001",
+        "1,5",
+        "1e999999999",
+        "0^-1",
+    ],
 )
 def test_refuses_what_is_no_number(text):
     with pytest.raises(ValueError, match="number"):
         parse_number(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "stored", "words"),
+    [
+        ("1e400", flow.float32, math.inf, "Overflow"),
+        ("-10^400", flow.bfloat16, -math.inf, "Overflow"),
+        ("1e-400", flow.float32, 0, "Underflow"),
+        ("1e-200 * 1e-200", flow.float16, 0, "Underflow"),
+        ("1 + 1e-30", flow.float32, 1, "Rounded. Relative error 1e-30."),
+        ("1 + 1e-400", flow.float16, 1, "Rounded. Relative error 1e-400."),
+        ("1/3 * 3", flow.float16, 1, "Exact."),
+        ("2^24 + 1 + 1e-30", flow.float32, 2**24 + 2, "Rounded. "),  # float64 would make it a tie.
+        ("2049.0001", flow.float16, 2048, "it 2049, a tie. Rounding once would give 2050."),
+        ("2048.9999", flow.float16, 2048, "Rounded. "),  # Twice, but to no effect.
+        ("65519.999", flow.float16, math.inf, "it 65520, a tie. Rounding once would give 65504."),
+        ("-257.000001", flow.bfloat16, -256, "Rounding once would give -258."),
+        ("2^-25 + 1e-20", flow.float16, 0, "Rounded twice"),
+        ("65520", flow.float16, math.inf, "Overflow"),
+    ],
+)
+def test_the_sentence_is_true_of_the_number_as_written(text, dtype, stored, words):
+    wanted = parse_number(text)
+    rounding = Rounding(wanted, Float.nearest(wanted, dtype))
+    assert rounding.stored.value == stored
+    assert words in describe(rounding).sentence
+
+
+def test_minus_zero_keeps_its_sign():
+    assert Float.nearest(parse_number("-0.0"), flow.float16).bits == 0x8000
