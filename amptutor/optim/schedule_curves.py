@@ -89,18 +89,27 @@ class ScheduleSettings:
 
     @property
     def code(self) -> str:
-        """Python that makes the combined schedule for an `optimizer`."""
+        """Python that makes the combined `schedule`. It reads none of the user's variables."""
 
         def call(name: str, first: str, arguments: dict[str, Any]) -> str:
             given = [first, *(f"{key}={value!r}" for key, value in arguments.items())]
             text = ", ".join(given).replace("'", '"')
-            text = f"\n    {text}\n" if name == "WarmUpLR" else text
+            text = f"\n        {text}\n    " if name == "WarmUpLR" else text
             return f"flow.optim.lr_scheduler.{name}({text})"
 
-        if self.inner == "none":
-            return f"schedule = {call('WarmUpLR', 'optimizer', self.warmup_arguments)}"
-        inner = call(self.inner, "optimizer", self.inner_arguments)
-        return f"inner = {inner}\nschedule = {call('WarmUpLR', 'inner', self.warmup_arguments)}"
+        example = f"flow.optim.SGD([flow.nn.Parameter(flow.zeros(1))], lr={self.lr!r})"
+        lines = ["import amptutor as flow", "", "def make_schedule(optimizer):"]
+        wrapped = "optimizer"
+        if self.inner != "none":
+            lines.append(f"    inner = {call(self.inner, 'optimizer', self.inner_arguments)}")
+            wrapped = "inner"
+        lines += [
+            f"    return {call('WarmUpLR', wrapped, self.warmup_arguments)}",
+            "",
+            "# To train with it, pass your own optimizer in the place of this one.",
+            f"schedule = make_schedule({example})",
+        ]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

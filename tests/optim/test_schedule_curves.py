@@ -8,10 +8,9 @@ from amptutor.optim.schedule_curves import INNER_SCHEDULERS, ScheduleSettings, s
 
 
 def pasted(settings):
-    model = flow.nn.Linear(in_features=1, out_features=1)
-    names = {"flow": flow, "optimizer": flow.optim.SGD(model.parameters(), lr=settings.lr)}
+    names = {}
     exec(settings.code, names)
-    return model, names["schedule"]
+    return names
 
 
 @pytest.mark.parametrize("inner", INNER_SCHEDULERS)
@@ -26,7 +25,7 @@ def test_the_code_makes_the_curve(inner, method, prefix):
         inner_steps=4,
         steps=10,
     )
-    (_, schedule), rates = pasted(settings), []
+    schedule, rates = pasted(settings)["schedule"], []
     for _ in range(11):
         rates += schedule.get_last_lr()
         schedule.step()
@@ -43,7 +42,8 @@ def test_the_parts_and_the_handover():
 
 def test_the_curve_after_skips_is_that_of_a_real_graph():
     settings = ScheduleSettings(warmup_iters=4, inner_steps=8, skips=3, steps=9)
-    model, schedule = pasted(settings)
+    model = flow.nn.Linear(in_features=1, out_features=1)
+    schedule = pasted(settings)["make_schedule"](flow.optim.SGD(model.parameters(), lr=settings.lr))
     graph = flow.nn.TrainGraph(
         model,
         loss_fn=flow.nn.functional.mse_loss,
