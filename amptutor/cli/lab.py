@@ -5,6 +5,8 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from amptutor.cli.tutorial_copies import Refresh, refresh_copies
+
 HOW_TO = "01_train_with_amp.ipynb"
 _DEFAULT_FOLDER = "amptutor-tutorials"
 
@@ -13,8 +15,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     """Write the subcommand's help."""
     parser.usage = "amptutor lab [DIR] [JUPYTER OPTIONS]"
     parser.description = (
-        "Copy the tutorials to DIR, keeping every file that is already there, and open them in "
-        "JupyterLab. Other options, such as --port 9000 or --no-browser, go to Jupyter."
+        "Copy the tutorials to DIR, and open them in JupyterLab. Copies that you have edited are "
+        "kept, and the others are updated. Other options, such as --port 9000 or --no-browser, go "
+        "to Jupyter."
     )
     parser.add_argument("DIR", nargs="?", help=f"your copy's folder (default: {_DEFAULT_FOLDER})")
 
@@ -25,17 +28,19 @@ def run(arguments: Sequence[str]) -> int:
     from jupyterlab.labapp import LabApp
 
     name, options = split_arguments(arguments, switches={*serverapp.flags, *LabApp.flags})
-    folder = Path(name).expanduser().resolve()
     try:
-        kept = copy_missing(find_tutorials(), folder)
+        folder = Path(name).expanduser().resolve()
+    except RuntimeError as error:
+        raise OSError(f"Cannot find the folder {name}: {error} Give its full path.") from error
+    try:
+        refresh = refresh_copies(find_tutorials(), folder)
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise OSError(
             f"Cannot copy the tutorials to {folder} ({error.strerror}). "
             "Name a folder that you can write to: amptutor lab DIR"
         ) from error
     print(f"Your copy of the tutorials is in {folder}")
-    for path in kept:
-        print(f"  Kept your {path}. Rename or delete it to get the original again.")
+    _report(refresh)
 
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in options:
         # Containers often have no other user, and Jupyter would refuse to start.
@@ -45,6 +50,15 @@ def run(arguments: Sequence[str]) -> int:
     ours = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{HOW_TO}"]
     LabApp.launch_instance(argv=[*ours, *options])  # type: ignore[no-untyped-call]
     return 0
+
+
+def _report(refresh: Refresh) -> None:
+    for path in refresh.updated:
+        print(f"  Updated {path}, which you had not edited.")
+    for path in refresh.edited:
+        print(f"  Kept your {path}. Rename or delete it to get the original again.")
+    for path in refresh.outdated:
+        print(f"  Kept your {path}. There is a newer version: rename or delete yours to get it.")
 
 
 def split_arguments(arguments: Sequence[str], switches: Collection[str]) -> tuple[str, list[str]]:
@@ -70,23 +84,3 @@ def find_tutorials() -> Path:
         if (folder / HOW_TO).is_file():
             return folder
     raise FileNotFoundError(f"The tutorials are missing from {package}. Install amptutor again.")
-
-
-def copy_missing(source: Path, destination: Path) -> list[Path]:
-    """Copy the files that `destination` lacks. Returns those that it has in another version."""
-    kept = []
-    for original in sorted(source.rglob("*")):
-        relative = original.relative_to(source)
-        if original.is_dir() or any(p.startswith((".", "__pycache__")) for p in relative.parts):
-            continue
-        copy = destination / relative
-        if not os.path.lexists(copy):
-            # Half a file would pass for an edited one ever after, so it gets its name when whole.
-            # Only the bytes are copied, since an installed original may be read-only.
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = copy.with_name(f".{copy.name}.{os.getpid()}")
-            unfinished.write_bytes(original.read_bytes())
-            unfinished.replace(copy)
-        elif not copy.is_file() or copy.read_bytes() != original.read_bytes():
-            kept.append(relative)
-    return kept

@@ -4,10 +4,12 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from amptutor.cli import main
-from amptutor.cli.lab import HOW_TO, copy_missing, find_tutorials, split_arguments
+from amptutor.cli.lab import HOW_TO, find_tutorials, split_arguments
+from amptutor.cli.tutorial_copies import refresh_copies
 from tests.browser.jupyterlab import OFFLINE_FLAGS, private_environment, running_server
 
 
@@ -39,14 +41,61 @@ def test_copying_adds_what_is_missing_and_keeps_edits(tmp_path):
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).write_text(name)
         (source / name).chmod(0o444)
-    assert copy_missing(source, mine) == []
+    assert refresh_copies(source, mine) == ([], [], [])
     assert (mine / "a.ipynb").stat().st_mode & 0o200
 
     (mine / "a.ipynb").write_text("my notes")
     (mine / "b.ipynb").unlink()
-    assert copy_missing(source, mine) == [Path("a.ipynb")]
+    assert refresh_copies(source, mine) == ([], [Path("a.ipynb")], [])
     files = {p.relative_to(mine).as_posix(): p.read_text() for p in mine.rglob("*") if p.is_file()}
+    del files[".amptutor-tutorials.json"]
     assert files == {name: name for name in names} | {"a.ipynb": "my notes"}
+
+
+def write_notebook(path, *sources, was_run=False):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    if was_run:
+        cells[0].update(execution_count=7, outputs=[nbformat.v4.new_output("stream", text="1")])
+        notebook.cells.append(nbformat.v4.new_code_cell(""))
+        notebook.metadata.language_info = {"name": "python", "version": "3.99"}
+    path.parent.mkdir(exist_ok=True)
+    nbformat.write(notebook, path)
+
+
+def test_a_new_version_replaces_all_but_edited_copies(tmp_path):
+    source, mine = tmp_path / "source", tmp_path / "mine"
+    edited, run, untouched = paths = [Path(f"{n}.ipynb") for n in ("edited", "run", "untouched")]
+    for path in paths:
+        write_notebook(source / path, "old\nlesson")
+    refresh_copies(source, mine)
+    write_notebook(mine / edited, "old\nlesson", "my_answer = 1")
+    write_notebook(mine / run, "old\nlesson", was_run=True)
+    assert refresh_copies(source, mine) == ([], [edited], [])
+    assert nbformat.read(mine / run, as_version=4).cells[0].execution_count == 7
+
+    for version in ("new", "newer"):
+        for path in paths:
+            write_notebook(source / path, version)
+        assert refresh_copies(source, mine) == ([run, untouched], [], [edited])
+        assert (mine / run).read_bytes() == (source / run).read_bytes()
+    assert "my_answer" in (mine / edited).read_text()
+
+    (mine / ".amptutor-tutorials.json").write_text("[damaged")
+    write_notebook(source / run, "newest")
+    assert refresh_copies(source, mine) == ([], [], [edited, run])
+
+
+def test_a_copy_from_the_first_release_is_known_without_a_record(tmp_path):
+    index = Path("00_index.ipynb")
+    write_notebook(tmp_path / "source" / index, "new")
+    (tmp_path / index).write_bytes((Path(__file__).parent / "first_index.ipynb").read_bytes())
+    assert refresh_copies(tmp_path / "source", tmp_path).updated == [index]
+
+
+def test_an_unknown_users_home_gets_advice(capsys):
+    assert main(["lab", "~no-such-user/course"]) == 1
+    assert "Give its full path" in capsys.readouterr().err
 
 
 def test_a_folder_that_cannot_be_made_gets_advice(tmp_path, capsys):
