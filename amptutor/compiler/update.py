@@ -72,6 +72,7 @@ def append_update(compilation: Compilation) -> Compilation:
         report = {"step": trace.lift(counters.calls), "loss": loss}
         report |= {"loss_scale": scale, "grad_norm": norm}
         report["skipped"] = creation.tensor(False) if finite is None else ~finite
+        report["injected"] = trace.lift(counters.inject)
         lrs, writes = _optimizer_writes(setup, gradients, trace)
         report |= {f"lr/{number}": lr for number, lr in enumerate(lrs)}
 

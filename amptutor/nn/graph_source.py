@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from amptutor.formats.dtypes import float16, float32
 from amptutor.frontend import creation, tracing
@@ -14,11 +14,14 @@ from amptutor.inspection.steps import GraphStep
 from amptutor.nn.debugging import needs_arguments
 from amptutor.observe.events import HookHandle, StepEvent
 from amptutor.observe.ranges import Ranges
-from amptutor.observe.sources import Arguments, StepSource
+from amptutor.observe.sources import Arguments, HeadroomHook, StepSource
+from amptutor.runtime.events import Hook
 from amptutor.support.errors import GraphError
 
 if TYPE_CHECKING:
     from amptutor.nn.graph import Graph
+
+HEADROOM_EVERY = 20  # steps
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,13 @@ class GraphSource(StepSource):
 
     def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle:
         return self.graph.register_step_hook(fn)
+
+    def register_headroom_hook(self, fn: HeadroomHook) -> HookHandle:
+        hooks = self.graph._parts.executor.events.headroom_hooks
+        return self.graph._register(hooks, Hook(fn, HEADROOM_EVERY))
+
+    def register_reset_hook(self, fn: Callable[[int], object]) -> HookHandle:
+        return self.graph._register(self.graph._parts.executor.events.reset_hooks, Hook(fn))
 
     def flush(self) -> None:
         self.graph.flush()
@@ -64,8 +74,8 @@ class GraphSource(StepSource):
         with self.replayer([call]) as replayer:
             return replayer.ranges()
 
-    def trainable(self) -> Graph:
-        return self.graph
+    def trainable(self) -> TrainableGraph:
+        return TrainableGraph(self.graph)
 
     def check_trains(self) -> None:
         if not self.graph.training:
@@ -73,3 +83,31 @@ class GraphSource(StepSource):
                 f"{type(self.graph).__name__} has no optimizer, so it takes no steps to show. "
                 "Call add_optimizer first."
             )
+
+
+@dataclass(frozen=True)
+class TrainableGraph:
+    graph: Graph
+
+    @property
+    def skips_overflows(self) -> bool:
+        scaling = self.graph._members().setup.scaling
+        return scaling is not None and scaling.rule is not None
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.graph(*inputs)
+
+    def flush(self) -> None:
+        self.graph.flush()
+
+    def inject_overflow(self) -> None:
+        self.graph.inject_overflow()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.graph.state_dict()
+
+    def reset(self, state_dict: dict[str, Any]) -> None:
+        self.graph.load_state_dict(state_dict)
+        events = self.graph._parts.executor.events
+        for hook in list(events.reset_hooks.values()):
+            hook.function(events.next_call)

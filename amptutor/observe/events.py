@@ -18,6 +18,17 @@ class StepEvent(NamedTuple):
     skipped: bool
     grad_norm: float  # unscaled, before clipping
 
+    @property
+    def injected(self) -> bool:
+        """Whether `inject_overflow` put an inf into this step's gradients."""
+        return isinstance(self, InjectedStepEvent)
+
+
+class InjectedStepEvent(StepEvent):
+    """A type and not a field, so that code which unpacks an event need not know of it."""
+
+    __slots__ = ()
+
 
 class HookHandle:
     """Removes its hook on `remove()`, or at the end of a `with` block."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import csv
 import os
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
 from amptutor.formats.dtypes import HostArray
 from amptutor.observe import display
-from amptutor.observe.events import HookHandle, Repeatable, StepEvent
+from amptutor.observe.events import HookHandle, InjectedStepEvent, Repeatable, StepEvent
+from amptutor.observe.sources import StepSource
 from amptutor.support.files import replacing
 
 if TYPE_CHECKING:
@@ -37,7 +38,11 @@ def _column(name: str) -> Any:
 
 
 class Recording:
-    """One NumPy array for each field of `StepEvent`, with an entry for each training call."""
+    """One NumPy array for each field of `StepEvent`, with an entry for each training call.
+
+    Steps that the dashboard's Reset takes back are dropped. Those that a graph takes again after
+    loading an earlier state stay in the arrays, and the plot leaves them out as the dashboard does.
+    """
 
     def __init__(self, graph: Recordable) -> None:
         if not hasattr(graph, "register_step_hook"):
@@ -45,8 +50,11 @@ class Recording:
         self._graph = graph
         self._columns: dict[str, array[Any]] = {n: array(_TYPE_CODES.get(n, "d")) for n in _SCALARS}
         self._lrs: list[array[float]] = []
+        self._injected: set[int] = set()  # rows
         self._finished: tuple[int, StepEvent | None] = (0, None)  # whole rows, and the last one
-        self._handle = graph.register_step_hook(Repeatable(self._append))
+        self._handles = [graph.register_step_hook(Repeatable(self._append))]
+        if isinstance(source := getattr(graph, "_step_source", graph), StepSource):
+            self._handles.append(source.register_reset_hook(self._forget_from))
 
     step, updates, loss = _column("step"), _column("updates"), _column("loss")
     loss_scale, next_loss_scale = _column("loss_scale"), _column("next_loss_scale")
@@ -56,6 +64,19 @@ class Recording:
     def lrs(self) -> HostArray:
         """The learning rates by step and group. A group has NaN before it was added."""
         return np.array(self._lrs if len(self) else [], float).T.reshape(len(self), len(self._lrs))
+
+    @property
+    def injected(self) -> HostArray:
+        """`StepEvent.injected` of each recorded step, as a NumPy array."""
+        return np.isin(np.arange(len(self)), [*self._injected])
+
+    def events(self) -> Iterator[StepEvent]:
+        """The recorded steps, as a step hook got them."""
+        injected, lrs = self.injected, self.lrs
+        for row in range(len(injected)):
+            fields = {name: column[row] for name, column in self._columns.items()}
+            fields |= {"skipped": bool(fields["skipped"]), "lrs": tuple(lrs[row].tolist())}
+            yield (InjectedStepEvent if injected[row] else StepEvent)(**fields)
 
     def _append(self, event: StepEvent) -> None:
         """After an interrupt the event comes again, and fills what its row still lacks."""
@@ -70,7 +91,24 @@ class Recording:
         for name, column in self._columns.items():
             if len(column) == count:
                 column.append(getattr(event, name))
+        if event.injected:
+            self._injected.add(count)
         self._finished = (count + 1, event)
+
+    def _forget_from(self, step: int) -> None:
+        earlier = np.flatnonzero(self.step < step)
+        count = int(earlier[-1]) + 1 if earlier.size else 0
+        for column in (*self._columns.values(), *self._lrs):
+            del column[count:]
+        self._injected = {row for row in self._injected if row < count}
+        self._finished = (count, None)
+
+    def _standing(self) -> HostArray:
+        """Whether each row is still part of the run: it is not if the graph later went back."""
+        steps = self.step
+        least_later = np.minimum.accumulate(np.append(steps, np.inf)[::-1])[::-1][1:]
+        standing: HostArray = steps < least_later
+        return standing
 
     def __len__(self) -> int:
         self._graph.flush()
@@ -78,7 +116,8 @@ class Recording:
 
     def stop(self) -> None:
         """Keeps what has been recorded, and records no more."""
-        self._handle.remove()
+        for handle in self._handles:
+            handle.remove()
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +140,11 @@ class Recording:
             writer.writerows(zip(*columns.values(), strict=True))
 
     def __repr__(self) -> str:
-        return f"<Recording of {len(self)} steps, {int(self.skipped.sum())} skipped>"
+        standing = self._standing()
+        story = f"{standing.sum()} steps, {self.skipped[standing].sum()} skipped"
+        if not standing.all():
+            story += f", and {(~standing).sum()} more that a loaded state undid"
+        return f"<Recording of {story}>"
 
 
 def record(graph: Recordable) -> Recording:

@@ -1,11 +1,12 @@
 """A step source is where views and verdicts get their data. The engine is one such source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from amptutor.observe.events import HookHandle, StepEvent
+from amptutor.observe.headroom import HeadroomLog
 from amptutor.observe.ranges import Ranges
 from amptutor.observe.replays import Replayer
 from amptutor.observe.steps import ObservedStep
@@ -17,6 +18,10 @@ HeadroomHook = Callable[[int, Mapping[str, float]], object]
 class Trainable(Protocol):
     """What the dashboard's buttons drive."""
 
+    @property
+    def skips_overflows(self) -> bool:
+        """Whether a step with an inf in its gradients leaves the weights alone."""
+
     def __call__(self, *inputs: Any) -> Any: ...
 
     def flush(self) -> None: ...
@@ -25,11 +30,14 @@ class Trainable(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def reset(self, state_dict: dict[str, Any]) -> None:
+        """Goes back to this state as if the steps since had not been, and tells the reset hooks."""
 
 
 class StepSource(ABC):
     """Every source gives events and observed steps. One that can do more overrides the rest."""
+
+    diagnose_call = "flow.diagnose(graph, *batch)"  # What views advise when a step goes wrong.
 
     @property
     @abstractmethod
@@ -59,6 +67,14 @@ class StepSource(ABC):
         source that measures no ranges never calls the hook.
         """
         return HookHandle(lambda: None)
+
+    def register_reset_hook(self, fn: Callable[[int], object]) -> HookHandle:
+        """Calls `fn(step)` when that step and all later ones are taken back."""
+        return HookHandle(lambda: None)
+
+    def history(self) -> tuple[Iterable[StepEvent], HeadroomLog | None]:
+        """What the source has kept of the steps so far, for a view that joins late."""
+        return (), None
 
     def replayer(self, calls: Sequence[Arguments]) -> AbstractContextManager[Replayer]:
         raise TypeError(f"A {type(self).__name__} cannot run a step again.")

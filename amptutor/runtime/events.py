@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from amptutor.backends.base import Readback, call_atomically
-from amptutor.compiler import probe
+from amptutor.compiler import peaks, probe
 from amptutor.formats.dtypes import HostArray
 from amptutor.ir.program import Program
 from amptutor.kernels.primitives import raise_failed_check
-from amptutor.observe.events import Repeatable, StepEvent
+from amptutor.observe.events import InjectedStepEvent, Repeatable, StepEvent
 from amptutor.runtime.members import Members
 
 
@@ -37,11 +38,27 @@ class ReportLayout:
             for label, place in places.items()
             if label.startswith(probe.LABEL)
         ]
+        self.peaks = [
+            (program.by_name[label.removeprefix(peaks.LABEL)], place.start)
+            for label, place in places.items()
+            if label.startswith(peaks.LABEL)
+        ]
+
+    def headrooms(self, report: HostArray) -> dict[str, float]:
+        """The least of each module's half activations."""
+        least: dict[str, float] = {}
+        for node, place in self.peaks:
+            peak = float(report[place])
+            room = node.dtype.format.largest / peak if peak else math.inf
+            room = 0.0 if math.isnan(room) else room
+            least[node.module] = min(room, least.get(node.module, math.inf))
+        return least
 
     def event(self, report: HostArray) -> StepEvent:
         values, at = report[: self.scalars_end].tolist(), self.at
         lrs = tuple([values[position] for position in self.lrs])
-        return StepEvent(
+        kind = InjectedStepEvent if values[at["injected"]] else StepEvent
+        return kind(
             step=int(values[at["step"]]),
             updates=int(values[at["updates"]]),
             loss=values[at["loss"]],
@@ -61,6 +78,8 @@ class EventQueue:
         self.reports: deque[tuple[ReportLayout, Readback]] = deque()
         self.step_hooks: dict[object, Hook] = {}
         self.tensor_hooks: dict[object, Hook] = {}
+        self.headroom_hooks: dict[object, Hook] = {}
+        self.reset_hooks: dict[object, Hook] = {}
         self.calls_seen = 0
         # If one hook raises, the others still get the event, on the next delivery.
         self._owed: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
@@ -72,6 +91,9 @@ class EventQueue:
 
     def wants_statistics(self) -> bool:
         return any(self.next_call % hook.every == 0 for hook in self.tensor_hooks.values())
+
+    def wants_peaks(self) -> bool:
+        return any(self.next_call % hook.every == 0 for hook in self.headroom_hooks.values())
 
     def deliver(self, *, wait: bool) -> None:
         if self._is_delivering:  # A hook has called the graph, or read a recording.
@@ -114,5 +136,8 @@ class EventQueue:
             owed += [(hook.function, (event,)) for hook in self.step_hooks.values()]
             if layout.scaler is not None:
                 owed.append((layout.scaler._observe, (event.loss_scale, event.skipped)))
+        if layout.peaks:  # After the event, which tells a view if the run has gone back.
+            headrooms = layout.headrooms(values)
+            owed += [(hook.function, (step, headrooms)) for hook in self.headroom_hooks.values()]
         count = partial(setattr, self, "calls_seen", step + 1)
         call_atomically([count, partial(self._owed.extend, owed), self.reports.popleft])

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from amptutor.viz import series
+from amptutor.observe.headroom import HeadroomLog
+from amptutor.viz import headroom, series
 from amptutor.viz.figures import literal, new_figure, style_axes
 from amptutor.viz.series import Curve, Outline, Panel
 from amptutor.viz.theme import LIGHT, SERIES
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
     from amptutor.observe.recording import Recording
 
 # Shapes tell the kinds of skip apart, and dashes tell apart curves that lie on each other.
-_MARKERS = {"calibrating": "v", "probing": "o", "stuck": "X", "injected": "D"}
+_MARKERS = {"calibrating": "v", "probing": "o", "stuck": "X", "injected": "D", "diverging": "^"}
 _DASHES = ("-", (0, (5, 2)), (0, (1.5, 1.5)), (0, (6, 2, 1.5, 2)))
+_RUINED: dict[str, Any] = {"linestyle": ":", "linewidth": 1}
 
 
 def plot_recording(recording: "Recording") -> Figure:
@@ -28,20 +30,49 @@ def plot_recording(recording: "Recording") -> Figure:
 
     In a notebook the figure appears once, wherever in the cell this is called.
     """
-    curve = Curve("", {field: np.asarray(getattr(recording, field)) for field in series.FIELDS})
     figure = new_figure(8, 6, show=True)
     figure.subplots(3, 1, sharex=True, height_ratios=(3, 3, 2))
-    _draw(figure, [series.LOSS, series.SCALE, series.RATE], [series.outline(curve)])
+    _draw(figure, [series.LOSS, series.SCALE, series.RATE], [_outline_of(recording)])
     return figure
 
 
-def plot_outlines(outlines: Sequence[Outline], *, title: str) -> Figure:
-    """All four panels for any number of runs, laid out as the dashboard is."""
-    figure = new_figure(9, 5.2)
+def plot_run(recording: "Recording", headrooms: HeadroomLog, *, title: str) -> Figure:
+    """The dashboard's picture of a run that has no dashboard."""
+    return plot_outlines(
+        [_outline_of(recording)], title=title, room=headroom.view([headrooms], [""])
+    )
+
+
+def plot_outlines(
+    outlines: Sequence[Outline], *, title: str, room: headroom.HeadroomView | None = None
+) -> Figure:
+    """All the panels for any number of runs, laid out as the dashboard is."""
+    figure = new_figure(9, 5.2 if room is None else 7.2)
     figure.suptitle(literal(title), x=0.01, ha="left", fontsize=11, color=LIGHT.ink)
-    figure.subplots(2, 2, sharex=True)
+    grid = figure.add_gridspec(2 if room is None else 3, 2)
+    for place in range(len(series.PANELS)):
+        figure.add_subplot(grid[place], sharex=figure.axes[0] if place else None)
     _draw(figure, series.PANELS, outlines)
+    if room is not None:
+        axes = figure.add_subplot(grid[2, 0], sharex=figure.axes[0])
+        headroom.draw(room, axes, key=figure.add_subplot(grid[2, 1]))
+        _label_steps(axes)
     return figure
+
+
+def _outline_of(recording: "Recording") -> Outline:
+    standing = recording._standing()
+    columns = {field: getattr(recording, field)[standing] for field in series.FIELDS}
+    injected = columns["step"][recording.injected[standing]]
+    return series.outline(Curve("", columns, tuple(injected.tolist())))
+
+
+def _label_steps(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    place = axes.get_subplotspec()
+    if place is not None and place.is_last_row():
+        axes.set_xlabel("Step", color=LIGHT.muted, fontsize=9)
 
 
 def _draw(figure: Figure, panels: Sequence[Panel], outlines: Sequence[Outline]) -> None:
@@ -54,11 +85,7 @@ def _draw(figure: Figure, panels: Sequence[Panel], outlines: Sequence[Outline]) 
         if panel.noisy and windows:
             note = f"bold: mean of {max(windows):,} steps" if len(windows) == 1 else "bold: mean"
             axes.set_title(note, loc="right", fontsize=8, color=LIGHT.muted)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter("{x:,.0f}")
-        place = axes.get_subplotspec()
-        if place is not None and place.is_last_row():
-            axes.set_xlabel("Step", color=LIGHT.muted, fontsize=9)
+        _label_steps(axes)
     if not any(len(outline.curve) for outline in outlines):
         note = "No steps yet. Record the graph first, then train it."
         first = figure.axes[0]
@@ -94,6 +121,8 @@ def _draw_curve(axes: Axes, panel: Panel, outline: Outline, index: int, *, count
         top = np.full((~finite).sum(), 0.98)
         at_top = axes.get_xaxis_transform()
         axes.plot(steps[~finite], top, transform=at_top, **_mark_style("|", color))
+    if outline.ruined_at is not None:
+        axes.axvline(outline.ruined_at, color=color, **_RUINED)
     if panel is series.SCALE:
         for code, kind in enumerate(series.SKIP_MEANINGS, start=1):
             if kind in outline.skip_counts:
@@ -135,6 +164,10 @@ def _add_legend(figure: Figure, panels: Sequence[Panel], outlines: Sequence[Outl
     counts = sum((Counter(outline.skip_counts) for outline in outlines), Counter[str]())
     for kind, count in counts.items():
         entries.append((f"{count:,} skipped: {kind}", _mark_style(_MARKERS[kind], color)))
+    for outline in outlines:
+        if outline.ruined_at is not None:
+            label = f"step {outline.ruined_at:,}: inf injected, not skipped"
+            entries.append((label, {"color": color, **_RUINED}))
     if not all(np.isfinite(each.curve[p.field]).all() for each in outlines for p in panels):
         entries.append(("inf or NaN", _mark_style("|", color)))
     if entries:

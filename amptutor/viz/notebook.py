@@ -42,6 +42,11 @@ def after_this_cell(action: Callable[[], None]) -> None:
     stop = after_each_cell(once)
 
 
+def without_traceback(error: BaseException, message: str) -> None:
+    """Have a notebook show only `message` if `error` ends a cell. It still stops Run All."""
+    vars(error)["_render_traceback_"] = lambda: [message]
+
+
 def show_if_discarded(picture: object, caller: FrameType) -> None:
     """Display what a bare statement in the middle of a cell would throw away.
 

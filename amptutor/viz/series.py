@@ -14,6 +14,7 @@ FIELDS = ("step", "updates", "loss", "loss_scale", "next_loss_scale", "lr", "gra
 
 _MOST_BUCKETS = 512  # About one for each pixel of a panel's width.
 _MOST_MEANS = 100
+_EARLY_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,12 @@ SKIP_MEANINGS = {
     "calibrating": "the scale is still falling from its first value to one that fits",
     "probing": "the scale had grown too large, and backs off",
     "stuck": "overflow even at the lowest scale, so scaling cannot fix it: "
-    "flow.diagnose(graph, *batch) finds the cause",
+    "{diagnose} finds the cause",
     "injected": "you put an inf into the gradients",
+    "diverging": "the loss has more than tripled since the start, or is not finite, so the scale "
+    "is not the cause: lower the learning rate, warm up, or try {diagnose}",
 }
-CALIBRATING, PROBING, STUCK, INJECTED = range(1, 5)
+CALIBRATING, PROBING, STUCK, INJECTED, DIVERGING = range(1, 6)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Outline:
     skip_counts: dict[str, int]  # Of the whole run, for the kinds that occur.
     window: int  # The number of steps in each mean; 1 if the run is too short to need means.
     means: dict[str, NDArray[np.float64]]  # "step" and the noisy fields, window by window.
+    ruined_at: int | None  # The first step with an injected inf that no scaler skipped.
 
 
 def skip_kinds(curve: Curve) -> NDArray[np.uint8]:
@@ -84,6 +88,8 @@ def skip_kinds(curve: Curve) -> NDArray[np.uint8]:
         first_growth = np.argmax(grew) if grew.any() else len(curve)
         kinds[skips[skips < first_growth]] = CALIBRATING
 
+    kinds[skips[_has_diverged(curve)[skips]]] = DIVERGING
+
     # A skip that leaves the scale where it was is at the floor. The whole unbroken run of skips
     # that led there had the same cause, so it is stuck too.
     runs = np.cumsum(np.diff(skips, prepend=skips[0]) > 1)
@@ -94,6 +100,26 @@ def skip_kinds(curve: Curve) -> NDArray[np.uint8]:
     return kinds
 
 
+def _has_diverged(curve: Curve) -> NDArray[np.bool_]:
+    """Whether each step's loss is not finite, or far above where the curve began."""
+    loss = curve["loss"]
+    finite = np.isfinite(loss)
+    if not finite.any():
+        return np.ones(len(curve), dtype=bool)
+    # Until the first update, only the batches differ. A divergence can begin right after it.
+    is_opening = curve["updates"] == (curve["skipped"] == 0)
+    is_opening[:_EARLY_STEPS] |= not is_opening[0]  # The curve has joined a run under way.
+    start = loss[finite & is_opening].max(initial=loss[finite.argmax()])
+    high = ~finite | (loss > start + 2 * abs(start))
+    # The first batch may have been an easy one, which the next ones would show.
+    usual = np.sort(loss[finite][:_EARLY_STEPS])[: _EARLY_STEPS // 4].max()
+    high[_EARLY_STEPS:] &= ~(loss[_EARLY_STEPS:] <= usual + 2 * abs(usual))
+    # One high loss is a hard batch. Two in a row are the weights' doing.
+    beside_high = np.append(high[1:], False) | np.insert(high[:-1], 0, False)
+    diverged: NDArray[np.bool_] = ~finite | (high & beside_high)
+    return diverged
+
+
 def outline(curve: Curve) -> Outline:
     """Thin a curve of any length to a few thousand steps that draw the same picture."""
     kinds = skip_kinds(curve)
@@ -101,12 +127,15 @@ def outline(curve: Curve) -> Outline:
     rows = _visible_rows(curve, kinds)
     window = _bucket_size(len(curve), _MOST_MEANS)
     averaged = ["step", *(panel.field for panel in PANELS if panel.noisy)] if window > 1 else []
+    injected = np.searchsorted(curve["step"], curve.injected)
+    unskipped = injected[curve["skipped"][injected] == 0]
     return Outline(
         curve=replace(curve, columns={field: curve[field][rows] for field in FIELDS}),
         kinds=kinds[rows],
         skip_counts={kind: int(n) for kind, n in zip(SKIP_MEANINGS, counts, strict=True) if n},
         window=window,
         means={field: _finite_means(curve[field], window) for field in averaged},
+        ruined_at=int(curve["step"][unskipped[0]]) if unskipped.size else None,
     )
 
 

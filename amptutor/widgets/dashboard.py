@@ -4,62 +4,77 @@ Python keeps every step, and a few times a second sends the browser an outline o
 does not grow with the run. The browser does the drawing, so training does not wait for it.
 """
 
+import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import anywidget
-import numpy as np
 import traitlets
-from numpy.typing import NDArray
 
 from amptutor.observe.events import StepEvent
 from amptutor.observe.sources import StepSource, source_of
-from amptutor.support.checks import check_number
+from amptutor.support.checks import check_flag, check_number
+from amptutor.viz import headroom as headroom_panel
 from amptutor.viz import series
 from amptutor.viz.curves import plot_outlines
 from amptutor.viz.figures import display_width, to_png
-from amptutor.viz.notebook import after_each_cell, notebook_shell
+from amptutor.viz.notebook import (
+    after_each_cell,
+    after_this_cell,
+    notebook_shell,
+    without_traceback,
+)
 from amptutor.viz.theme import SERIES
 from amptutor.widgets.base import StaticPicture, script, stylesheet
+from amptutor.widgets.dashboard_frames import encode_curve, encode_headroom, encode_legend
 from amptutor.widgets.frame_budget import FrameBudget
 from amptutor.widgets.history import History
 from amptutor.widgets.trainer import Trainer, why_clicks_cannot_arrive
 
 
 class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
-    """Loss, loss scale, gradient norm and learning rate of one graph, or of several overlaid.
+    """Loss, loss scale, gradient norm, learning rate and headroom of one run, or of several.
 
     Display it, then train in any way: it follows each call of its graphs. To get buttons as well,
     let it do the training, with `await dashboard.train(batches)`.
 
-    `names` labels the graphs in the legend; by default each is named for its precision.
+    `names` labels the graphs in the legend; by default each is named for its precision. For
+    `headroom`, a half-precision graph compiles a second step, which measures every 20th call.
     """
 
-    _esm = script("dom.js", "axes.js", "chart.js", "dashboard.js")
+    _esm = script("dom.js", "axes.js", "chart.js", "headroom.js", "dashboard.js")
     _css = stylesheet("dashboard.css")
 
-    _legend = traitlets.Dict(
-        {"panels": [asdict(panel) for panel in series.PANELS], "skips": series.SKIP_MEANINGS}
-    ).tag(sync=True)
+    _legend = traitlets.Dict().tag(sync=True)
     _frame = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, *graphs: object, names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, *graphs: object, names: Sequence[str] | None = None, headroom: bool = True
+    ) -> None:
         self._stop_following: list[Callable[[], None]] = []
         self.comm = None  # A widget whose arguments are refused is still closed when collected.
         self._sources = _sources(graphs)
-        self._histories = [History(name) for name in _names(self._sources, names)]
+        self._given_names = _checked_names(names, len(graphs))
+        check_flag("headroom", headroom)
+        self._histories = [_history_so_far(source, headroom) for source in self._sources]
+        self._is_shown_by_user = False
+        self._last_shown_in: int | None = None  # The cell's execution count.
         self._trainer: Trainer | None = None
         self._outcome = "following"
         self._frames = FrameBudget()
         self._picture_is_stale = False
-        super().__init__(_frame=self._make_frame())
+        super().__init__(_legend=encode_legend(self._sources), _frame=self._make_frame())
         self.on_msg(self._on_message)
         for source, history in zip(self._sources, self._histories, strict=True):
-            handle = source.register_step_hook(partial(self._on_step, history))
-            self._stop_following.append(handle.remove)
+            handles = [
+                source.register_step_hook(partial(self._on_step, history)),
+                source.register_reset_hook(partial(self._on_reset, history)),
+            ]
+            if headroom:
+                handles.append(source.register_headroom_hook(partial(self._on_headroom, history)))
+            self._stop_following += [handle.remove for handle in handles]
         self._stop_following.append(after_each_cell(self._complete))
 
     async def train(
@@ -71,8 +86,8 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         pressed. A small model is done before anyone can click: start it `paused`, or slow it down
         to `steps_per_second`.
 
-        Reset puts the graphs back as they were at this call and starts `batches` again; an
-        iterator, which cannot start again, goes on from where it is.
+        Reset puts the graphs and their recordings back as they were at this call and starts
+        `batches` again; an iterator, which cannot start again, goes on from where it is.
         """
         if self._trainer is not None:
             raise RuntimeError("This dashboard is already training. Press Stop first.")
@@ -87,18 +102,21 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
             check_number("steps_per_second", steps_per_second, above=0)
         self._trainer = trainer = Trainer(
             [source.trainable() for source in self._sources],
-            self._histories,
             batches,
             paused=paused and why_clicks_cannot_arrive() is None,  # Or nobody could resume it.
             steps_per_second=steps_per_second,
             on_change=self._send_frame,
+            on_unseen=self._show_in_this_cell,  # Its output may have been cleared.
         )
         outcome = "interrupted"
         try:
-            if not self._displays and notebook_shell() is not None:
-                self._ipython_display_()  # Or there would be no buttons to press.
+            if not self._is_shown_by_user:
+                self._show_in_this_cell()  # Or there would be no buttons to press.
             await trainer.run()
             outcome = trainer.state
+        except (asyncio.CancelledError, KeyboardInterrupt) as interrupt:
+            without_traceback(interrupt, "Training was interrupted. The steps so far are kept.")
+            raise
         finally:
             self._trainer = None
             self._picture_is_stale = True
@@ -109,11 +127,25 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
                 self._send_frame()
 
     def close(self) -> None:
-        """Stop following the graphs, and take the dashboard off the page."""
+        """Stop following the graphs, and leave only the dashboard's picture on the page."""
+        if self._stop_following and self._displays:
+            after_this_cell(self._complete)
         while self._stop_following:
             self._stop_following.pop()()
         self._on_message(self, {"command": "stop"}, [])
         super().close()
+
+    def _ipython_display_(self) -> None:
+        self._is_shown_by_user = True
+        self._last_shown_in = getattr(notebook_shell(), "execution_count", None)
+        super()._ipython_display_()
+
+    def _show_in_this_cell(self) -> None:
+        """What an earlier `train` displayed does not count: running a cell again clears it."""
+        shell = notebook_shell()
+        if shell is not None and self._last_shown_in != shell.execution_count:
+            self._last_shown_in = shell.execution_count
+            super()._ipython_display_()
 
     def _on_message(self, widget: object, content: dict[str, Any], buffers: object) -> None:
         trainer = getattr(self, "_trainer", None)
@@ -126,6 +158,14 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         self._outcome = "following"
         if self._frames.is_due():
             self._send_frame()
+
+    def _on_headroom(self, history: History, step: int, headrooms: Mapping[str, float]) -> None:
+        history.headroom.add(step, headrooms)
+        self._picture_is_stale = True
+
+    def _on_reset(self, history: History, step: int) -> None:
+        history.forget_from(step)
+        self._picture_is_stale = True
 
     def _flush(self) -> None:
         for source in self._sources:
@@ -146,20 +186,35 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
             self._frame = self._make_frame()
 
     def _make_frame(self) -> dict[str, Any]:
-        trainer = self._trainer
+        trainer, room = self._trainer, self._headroom()
         return {
             "state": trainer.state if trainer else self._outcome,
             "overflowWanted": trainer is not None and trainer.overflow_wanted,
+            "injectable": trainer.injectable if trainer else [],
             "deafBecause": why_clicks_cannot_arrive() if trainer else None,
             "device": self._devices(),
             "curves": [
-                _encode(outline, SERIES[index % len(SERIES)])
+                encode_curve(outline, SERIES[index % len(SERIES)])
                 for index, outline in enumerate(self._outlines())
             ],
+            "headroom": room and encode_headroom(room),
         }
 
     def _outlines(self) -> list[series.Outline]:
-        return [series.outline(history.curve()) for history in self._histories]
+        pairs = zip(self._histories, self._names(), strict=True)
+        return [series.outline(history.curve(name)) for history, name in pairs]
+
+    def _headroom(self) -> headroom_panel.HeadroomView | None:
+        return headroom_panel.view([history.headroom for history in self._histories], self._names())
+
+    def _names(self) -> list[str]:
+        # Asked anew each time: a PyTorch run's precision is not known before its first step.
+        names = self._given_names or [source.precision for source in self._sources]
+        repeated = Counter(names)
+        return [
+            f"{name} (graph {number})" if repeated[name] > 1 else name
+            for number, name in enumerate(names, start=1)
+        ]
 
     def _devices(self) -> str:
         return " and ".join(dict.fromkeys(source.device for source in self._sources))
@@ -168,33 +223,29 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         outlines = self._outlines()
         if not any(len(outline.curve) for outline in outlines):
             return None
-        figure = plot_outlines(outlines, title=f"Training on {self._devices()}")
+        figure = plot_outlines(
+            outlines, title=f"Training on {self._devices()}", room=self._headroom()
+        )
         self._picture_width = display_width(figure)
         return to_png(figure)
 
 
-def _encode(outline: series.Outline, color: str) -> dict[str, Any]:
-    """An outline for the browser. Numbers travel as bytes, since JSON has no inf and no NaN."""
-
-    def packed(columns: dict[str, NDArray[Any]]) -> dict[str, bytes]:
-        return {field: np.asarray(column, "<f8").tobytes() for field, column in columns.items()}
-
-    drawn = ["step", "updates", *(panel.field for panel in series.PANELS)]
-    return {
-        "name": outline.curve.name,
-        "color": color,
-        "rows": packed({"kind": outline.kinds} | {field: outline.curve[field] for field in drawn}),
-        "means": packed(outline.means),
-        "window": outline.window,
-        "skipCounts": outline.skip_counts,
-    }
+def _history_so_far(source: StepSource, with_headroom: bool) -> History:
+    history = History()
+    events, samples = source.history()
+    for event in events:
+        history.add(event)
+    if with_headroom and samples is not None:
+        for step, headrooms in samples:
+            history.headroom.add(step, headrooms)
+    return history
 
 
 def _sources(graphs: Sequence[object]) -> list[StepSource]:
     if not graphs:
         raise TypeError("TrainingDashboard needs a graph to follow: TrainingDashboard(graph).")
     refusal = (
-        "TrainingDashboard follows nn.Graph objects, got {}. "
+        "TrainingDashboard follows nn.Graph objects and watched PyTorch runs, got {}. "
         "Pass each training graph as an argument: TrainingDashboard(first, second)."
     )
     sources = [source_of(graph, refusal) for graph in graphs]
@@ -205,13 +256,7 @@ def _sources(graphs: Sequence[object]) -> list[StepSource]:
     return sources
 
 
-def _names(graphs: Sequence[StepSource], names: Sequence[str] | None) -> list[str]:
-    if names is None:
-        names = [graph.precision for graph in graphs]
-    elif isinstance(names, str) or len(names) != len(graphs):
-        raise ValueError(f"names must be a list of {len(graphs)}, one per graph; got {names!r}.")
-    repeated = Counter(names)
-    return [
-        f"{name} (graph {number})" if repeated[name] > 1 else str(name)
-        for number, name in enumerate(names, start=1)
-    ]
+def _checked_names(names: Sequence[str] | None, count: int) -> list[str] | None:
+    if names is not None and (isinstance(names, str) or len(names) != count):
+        raise ValueError(f"names must be a list of {count}, one per graph; got {names!r}.")
+    return None if names is None else [str(name) for name in names]

@@ -14,10 +14,10 @@ from typing import Any
 
 from amptutor.observe.sources import Trainable
 from amptutor.viz.notebook import notebook_shell
-from amptutor.widgets.history import History
 
 _LISTEN_SECONDS = 0.02  # How long a click may have to wait, beyond the step in progress.
 _PACED_FRAME_SECONDS = 0.1
+_UNSEEN_SECONDS = 3.0  # How long a run that starts paused waits for a view to show its buttons.
 _NO_MORE = object()
 
 
@@ -38,23 +38,25 @@ class Trainer:
     def __init__(
         self,
         graphs: Sequence[Trainable],
-        histories: Sequence[History],
         batches: Iterable[Any],
         *,
         paused: bool,
         steps_per_second: float | None,
         on_change: Callable[[], None],
+        on_unseen: Callable[[], None],
     ) -> None:
         self.state = "paused" if paused else "running"
-        self._graphs, self._histories, self._batches = graphs, histories, batches
+        self._graphs, self._batches = graphs, batches
         self._remaining = iter(batches)
         self._step_seconds = 0.0 if steps_per_second is None else 1 / steps_per_second
-        self._on_change = on_change
+        self._on_change, self._on_unseen = on_change, on_unseen
+        self._unseen_at = time.perf_counter() + _UNSEEN_SECONDS if paused else math.inf
         self._commands: collections.deque[str] = collections.deque()
         self.overflow_wanted = False
         self._flush()
         self._first_states = [graph.state_dict() for graph in graphs]
-        self._first_steps = [history.next_step for history in histories]
+        # An inf would reach the weights of any other, and spoil the comparison for good.
+        self.injectable = [graph.skips_overflows for graph in graphs]
 
     def ask(self, command: str) -> None:
         """Queue a command. JupyterLab may deliver clicks on another thread, so do no more here."""
@@ -67,8 +69,12 @@ class Trainer:
         while self.state in ("running", "paused"):
             now = time.perf_counter()
             if self._commands:
+                self._unseen_at = math.inf
                 self._obey(self._commands.popleft())
                 self._show()
+            elif now >= self._unseen_at:
+                self._unseen_at = math.inf
+                self._on_unseen()
             elif self.state == "paused":
                 await asyncio.sleep(_LISTEN_SECONDS)
             elif now < step_due or now >= listen_due:
@@ -95,7 +101,7 @@ class Trainer:
                 self.state = "paused"
                 self._step()
             case "inject":
-                self.overflow_wanted = True
+                self.overflow_wanted = any(self.injectable)
             case "reset":
                 self._reset()
 
@@ -106,13 +112,10 @@ class Trainer:
             return
         # The graphs are armed only now, so that Stop or Reset cannot leave an overflow behind.
         injecting, self.overflow_wanted = self.overflow_wanted, False
-        if injecting:
-            self._flush()
         inputs = batch if isinstance(batch, tuple | list) else (batch,)
-        for graph, history in zip(self._graphs, self._histories, strict=True):
-            if injecting:
+        for graph, is_injectable in zip(self._graphs, self.injectable, strict=True):
+            if injecting and is_injectable:
                 graph.inject_overflow()
-                history.expect_injected_overflow()
             graph(*inputs)
         if injecting:
             self._show()
@@ -120,9 +123,7 @@ class Trainer:
     def _reset(self) -> None:
         self._flush()  # Or late events of the abandoned run would land on the new curves.
         for graph, state in zip(self._graphs, self._first_states, strict=True):
-            graph.load_state_dict(state)
-        for history, step in zip(self._histories, self._first_steps, strict=True):
-            history.forget_from(step)
+            graph.reset(state)
         self._remaining = iter(self._batches)
         self.overflow_wanted = False
         self.state = "paused"

@@ -33,6 +33,7 @@ from playwright.sync_api import expect, sync_playwright
 ROOT = Path(__file__).resolve().parents[2]
 SCREENSHOTS = ROOT / "build" / "screenshots"
 TIMEOUT_SECONDS = 120
+_WINDOW = {"width": 1280, "height": 1100}
 _CHROMIUM_FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -118,7 +119,7 @@ def running_lab(home):
             executable_path=find_chromium(), args=_CHROMIUM_FLAGS
         ) as browser,
     ):
-        yield Lab(browser.new_page(viewport={"width": 1280, "height": 1100}), server)
+        yield Lab(browser.new_page(viewport=_WINDOW), server)
 
 
 class Lab:
@@ -135,9 +136,7 @@ class Lab:
         page.route(lambda url: not url.startswith(server["url"]), self._refuse)
         page.on("pageerror", self._note_error)
         page.goto(f"{server['url']}lab?token={server['token']}")
-        page.wait_for_function("() => window.jupyterapp !== undefined")
-        page.evaluate("async () => { await jupyterapp.restored; jupyterapp.shell.collapseLeft(); }")
-        self._wait_for_splash()
+        self._wait_for_app()
 
     def open(self, *cells):
         """Open a new notebook with these code cells."""
@@ -156,6 +155,26 @@ class Lab:
         """Start a JupyterLab command, such as "notebook:interrupt-kernel", and don't wait."""
         script = "([name, args]) => { jupyterapp.commands.execute(name, args); }"
         self.page.evaluate(script, [name, arguments])
+
+    def reload(self):
+        """Reload the page. Open notebooks come back as they were last saved."""
+        for notebook in self._notebooks:
+            notebook._panel.evaluate("panel => { panel.context.model.dirty = false; }")
+        self.page.reload()
+        self._wait_for_app()
+        for notebook in self._notebooks:
+            notebook._attach()
+
+    def narrow(self):
+        """A window of 900 px with the file browser open, until the test ends."""
+        self.page.set_viewport_size({"width": 900, "height": 800})
+        self.page.evaluate("() => jupyterapp.shell.activateById('filebrowser')")
+        expect(self.page.locator("#filebrowser")).to_be_visible()
+
+    def widen(self):
+        """Undo `narrow`."""
+        self.page.set_viewport_size(_WINDOW)
+        self.page.evaluate("() => jupyterapp.shell.collapseLeft()")
 
     def set_theme(self, theme):
         """Switch to the "light" or the "dark" theme."""
@@ -186,6 +205,7 @@ class Lab:
         while self._notebooks:
             self._notebooks.pop().close()
         self.set_theme("light")
+        self.widen()
         self.problems.clear()
         return problems
 
@@ -195,6 +215,11 @@ class Lab:
         nbformat.write(content, self.folder / name)
         self._notebooks.append(Notebook(self, name))
         return self._notebooks[-1]
+
+    def _wait_for_app(self):
+        self.page.wait_for_function("() => window.jupyterapp !== undefined")
+        self.page.evaluate("() => jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        self._wait_for_splash()
 
     def _wait_for_splash(self):
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
@@ -213,7 +238,11 @@ class Notebook:
     """An open notebook with a running kernel. `root` is its locator."""
 
     def __init__(self, lab, name):
-        self._lab = lab
+        self._lab, self.path = lab, lab.folder / name
+        self._attach()
+
+    def _attach(self):
+        lab = self._lab
         self._panel = lab.page.evaluate_handle(
             """async (path) => {
                 const panel = await jupyterapp.commands.execute("docmanager:open", { path });
@@ -222,7 +251,7 @@ class Notebook:
                 await panel.sessionContext.session.kernel.info;
                 return panel;
             }""",
-            name,
+            self.path.name,
         )
         self._wait_until("panel.sessionContext.session.kernel.status === 'idle'")
         self.root = lab.page.locator(f'[id="{self._panel.evaluate("panel => panel.id")}"]')
@@ -241,6 +270,49 @@ class Notebook:
                     .finally(() => { panel.finished = true; });
             }"""
         )
+
+    def start(self, index):
+        """Start one code cell and return at once."""
+        self._panel.evaluate(
+            """(panel, index) => {
+                const { content } = panel;
+                const cell = content.widgets.filter((each) => each.model.type === "code")[index];
+                panel.finished = false;
+                jupyterapp.shell.activateById(panel.id);
+                content.deselectAll();
+                content.activeCellIndex = content.widgets.indexOf(cell);
+                jupyterapp.commands.execute("notebook:run-cell")
+                    .finally(() => { panel.finished = true; });
+            }""",
+            index,
+        )
+
+    def run(self, index):
+        """Run one code cell and wait for it."""
+        self.start(index)
+        self.finish()
+
+    def set_source(self, index, source):
+        """Replace a code cell's text, as pasting would."""
+        self._panel.evaluate(
+            """(panel, [index, source]) => {
+                const cells = panel.content.widgets.filter((cell) => cell.model.type === "code");
+                cells[index].model.sharedModel.setSource(source);
+            }""",
+            [index, source],
+        )
+
+    def clear_outputs(self):
+        """Edit > Clear Outputs of All Cells."""
+        self._panel.evaluate("() => jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+
+    def wait_until_saved(self):
+        """Wait until the notebook has no unsaved change."""
+        self._wait_until("!panel.context.model.dirty")
+
+    def restart_kernel(self):
+        """Restart the kernel, with no dialog."""
+        self._panel.evaluate("panel => panel.sessionContext.restartKernel()")
 
     def finish(self, *, allow_errors=False):
         """Wait for Run All to end. Returns the cells' errors, which must be none unless allowed."""

@@ -65,10 +65,10 @@ for x, y in train.batches(batch_size=32, steps=307):
     expect(board).to_contain_text("Training on cpu")
     skips = marks(board, "calibrating") + marks(board, "probing")
     assert skips == notebook.evaluate("int(run.skipped.sum())")
-    for chart in board.locator(".amp-chart").all():
+    for chart in board.locator('.amp-chart:not([data-field="headroom"])').all():
         box = chart.locator(".amp-line").bounding_box()
         assert box["width"] > 350 and box["height"] > 40
-    (saved,) = notebook.content().cells[1].outputs
+    saved, _ = notebook.content().cells[1].outputs
     assert len(saved.data["image/png"]) > 20_000
     lab.screenshots("dashboard", board)
 
@@ -118,7 +118,7 @@ def test_each_button(lab):
     expect(notebook.output(3)).to_contain_text("the next cell")
     expect(board).to_have_attribute("data-state", "stopped")
     expect(board.get_by_role("button")).to_have_count(0)
-    assert notebook.evaluate(f"bool(run.skipped[{paused_at}])")
+    assert notebook.evaluate("run.step.tolist()") == [0]
 
 
 def test_train_shows_the_dashboard_and_an_interrupt_ends_it(lab):
@@ -129,7 +129,7 @@ def test_train_shows_the_dashboard_and_an_interrupt_ends_it(lab):
     expect_at_least_100_steps(board)
     lab.command("notebook:interrupt-kernel")
     (error,) = notebook.finish(allow_errors=True)
-    assert error.ename in ("CancelledError", "KeyboardInterrupt")
+    assert error.traceback == ["Training was interrupted. The steps so far are kept."]
     expect(board).to_have_attribute("data-state", "interrupted")
 
 

@@ -227,7 +227,7 @@ def test_each_control_of_the_floats(notebook):
 
 def test_each_explorer_is_saved_with_a_picture(notebook):
     for cell in notebook.content().cells:
-        (output,) = cell.outputs
+        output, _ = cell.outputs
         assert len(output.data["image/png"]) > 10_000
 
 

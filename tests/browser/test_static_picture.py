@@ -40,7 +40,7 @@ def test_a_widget_is_live_follows_the_theme_and_saves_its_latest_picture(lab):
     lab.set_theme("dark")
     expect(card).to_have_css("background-color", rgb(DARK.paper))
 
-    (output,) = notebook.content().cells[0].outputs
+    output, _ = notebook.content().cells[0].outputs
     png = base64.b64decode(output.data["image/png"])
     width, height = int.from_bytes(png[16:20]), int.from_bytes(png[20:24])
     assert width == 2 * height

@@ -8,8 +8,8 @@ from tests.viz.runs import scripted_run
 
 
 def letters(curve):
-    """A letter for each step: calibrating, probing, stuck, injected, or a dot if it was applied."""
-    return "".join(".cpsi"[kind] for kind in skip_kinds(curve))
+    """A letter for each step: calibrating, probing, stuck, injected, diverging, or a dot."""
+    return "".join(".cpsid"[kind] for kind in skip_kinds(curve))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,23 @@ def test_skips_are_labeled(story, scale):
 def test_an_injected_overflow_is_not_blamed_on_the_scale():
     run = scripted_run([1, 0, 1, 0], scale=8.0, interval=3, injected=(2, 3))
     assert letters(run) == "c.i."
+
+
+@pytest.mark.parametrize(
+    ("story", "losses"),
+    [
+        ("cc.ddd..d..", [14, 15, 15, 66, 64, 66, 68, 18, 120, 120, 2.3]),
+        ("c..c.", [2, 2, 1, 9, 1]),  # One hard batch.
+        ("ccc..", [1, 5, 5, 5, 4]),  # The weights have not moved yet.
+        ("c..c.", [-1, -1, -3, -5, -6]),
+        ("." * 21 + "c.", [0.1, *[1] * 22]),  # The first batch was an easy one.
+        ("c..d.", [2, 2, 1, np.nan, 1]),
+    ],
+)
+def test_a_loss_that_blows_up_is_not_blamed_on_the_scale(story, losses):
+    run = scripted_run([letter != "." for letter in story], scale=2.0**16, interval=50)
+    run["loss"][:] = losses
+    assert letters(run) == story
 
 
 def test_a_curve_that_joins_late_does_not_claim_calibration():

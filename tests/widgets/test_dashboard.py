@@ -127,28 +127,56 @@ def test_reset_repeats_the_run_bit_for_bit_and_keeps_earlier_steps():
     assert board._frame == reference._frame
 
 
-def test_an_injected_overflow_is_skipped_only_with_a_scaler():
-    scaled, unscaled = digits_graph(), digits_graph(scaled=False)
-    board = TrainingDashboard(scaled, unscaled)
+def test_an_overflow_is_injected_only_where_a_scaler_will_skip_it():
+    scaled, unscaled, static = digits_graph(), digits_graph(scaled=False), digits_graph()
+    static.set_grad_scaler(flow.amp.StaticGradScaler(scale_factor=8))
+    board = TrainingDashboard(scaled, unscaled, static)
     batches = TRAIN.batches(batch_size=32, steps=11)
     train_and_press(board, batches, *["step"] * 8, "inject", "resume")
     assert board._frame["curves"][0]["skipCounts"]["injected"] == 1
     assert sent(board, "loss_scale")[9] == sent(board, "loss_scale")[8] / 2
-    assert np.isfinite(weights(scaled)).all()
-    assert board._frame["curves"][1]["skipCounts"] == {}
-    assert not np.isfinite(weights(unscaled)).all()
+    assert all(np.isfinite(weights(graph)).all() for graph in (scaled, unscaled, static))
+
+
+def test_an_overflow_injected_by_code_is_marked_even_if_nothing_skips_it(end_cell):
+    graphs = digits_graph(), digits_graph(scaled=False)
+    board, run = TrainingDashboard(*graphs), flow.record(graphs[1])
+    for step, batch in enumerate(TRAIN.batches(batch_size=32, steps=4)):
+        for graph in graphs:
+            if step == 2:
+                graph.inject_overflow()
+            graph(*batch)
+    end_cell()
+    scaled, unscaled = board._frame["curves"]
+    assert (scaled["skipCounts"]["injected"], scaled["ruinedAt"]) == (1, None)
+    assert (unscaled["skipCounts"], unscaled["ruinedAt"]) == ({}, 2)
+    assert "step 2: inf injected" in run.plot().legends[0].get_texts()[0].get_text()
+
+
+def test_reset_takes_steps_back_from_recordings_that_still_run():
+    graph = digits_graph()
+    board, run, stopped = TrainingDashboard(graph), flow.record(graph), flow.record(graph)
+    batches = TRAIN.batches(batch_size=32, steps=3)
+    asyncio.run(board.train(batches))
+    stopped.stop()
+    train_and_press(board, batches, "inject", "step", "step", "reset", "stop")
+    assert run.step.tolist() == sent(board, "step").tolist() == [0, 1, 2]
+    asyncio.run(board.train(batches))
+    assert (len(run.lrs), run.injected.any(), len(stopped)) == (6, False, 3)
+    assert [event.loss for event in run.events()] == sent(board, "loss").tolist()
 
 
 def test_stop_leaves_no_overflow_behind():
-    graph = digits_graph(scaled=False)
+    graph = digits_graph()
     train_and_press(TrainingDashboard(graph), TRAIN.batches(batch_size=32), "inject", "stop")
-    graph(TRAIN.x[:32], TRAIN.y[:32])
-    assert np.isfinite(weights(graph)).all()
+    with flow.record(graph) as run:
+        graph(TRAIN.x[:32], TRAIN.y[:32])
+    assert run.injected.tolist() == [False]
 
 
 def test_loading_an_earlier_state_rewinds_the_curve(end_cell):
     graph = digits_graph()
-    board = TrainingDashboard(graph)
+    board, run = TrainingDashboard(graph), flow.record(graph)
     batches = TRAIN.batches(batch_size=32, steps=4)
     asyncio.run(board.train(batches))
     state = graph.state_dict()
@@ -157,6 +185,8 @@ def test_loading_an_earlier_state_rewinds_the_curve(end_cell):
     graph(*next(batches))
     end_cell()
     assert sent(board, "step").tolist() == [0, 1, 2, 3, 4]
+    assert run.plot().axes[0].lines[0].get_xdata().tolist() == [0, 1, 2, 3, 4]
+    assert repr(run).startswith("<Recording of 5 steps") and "4 more that a loaded" in repr(run)
 
 
 def test_a_failing_batch_raises_and_the_dashboard_can_train_again():

@@ -9,6 +9,7 @@ const MARKS = {
   probing: "m-3.2,0a3.2,3.2 0 1 0 6.4,0a3.2,3.2 0 1 0 -6.4,0z",
   stuck: "m0,-1.6l2.6,-2.6l1.6,1.6l-2.6,2.6l2.6,2.6l-1.6,1.6l-2.6,-2.6l-2.6,2.6l-1.6,-1.6l2.6,-2.6l-2.6,-2.6l1.6,-1.6z",
   injected: "m0,-5.5l5.5,5.5l-5.5,5.5l-5.5,-5.5z",
+  diverging: "m-4,3h8l-4,-7z",
   nonfinite: "m-0.8,-4h1.6v8h-1.6z",
 };
 const DASHES = ["none", "8 3", "2.5 2.5", "10 3 2.5 3"];
@@ -27,12 +28,13 @@ class Chart {
     this.element = html("figure", { class: "amp-chart", "data-field": panel.field }, caption, this.plot);
   }
 
-  draw(curves, firstStep, lastStep, width) {
+  /** `fixedAxis` is for a panel whose range does not follow from its curves. */
+  draw(curves, firstStep, lastStep, width, fixedAxis = null) {
     const { field, axis, noisy } = this.panel;
     const [left, right] = [MARGIN.left, width - MARGIN.right];
     const [top, bottom] = [MARGIN.top, this.height - MARGIN.bottom];
     const steps = linearAxis(firstStep, lastStep, { count: (right - left) / 75, whole: true });
-    const values = fitAxis(axis, curves.map((curve) => curve.rows[field]));
+    const values = fixedAxis ?? fitAxis(axis, curves.map((curve) => curve.rows[field]));
     const inset = 6; // So that the marks of the first steps clear the axis.
     this.x = (step) => left + inset + steps.place(step) * (right - left - inset);
     this.y = (value) => (Number.isFinite(value) ? bottom - values.place(value) * (bottom - top) : top + 4);
@@ -59,6 +61,10 @@ class Chart {
       parts.push(this.line(curve, averaged.includes(curve) ? curve.means : curve.rows, "amp-line"));
     }
     parts.push(...curves.flatMap((curve) => this.marks(curve)));
+    for (const { ruinedAt, lineStyle } of curves) {
+      if (!Number.isInteger(ruinedAt)) continue;
+      parts.push(svg("path", { class: "amp-ruined", d: `M${this.x(ruinedAt)},${top}V${bottom}`, style: lineStyle }));
+    }
     this.drawing.replaceChildren(...parts);
 
     const windows = [...new Set(averaged.map((curve) => curve.window))];

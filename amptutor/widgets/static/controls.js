@@ -3,10 +3,7 @@
 
 /** The outermost element of a widget. */
 function card(className, ...children) {
-  const element = html("div", { class: `amp amp-card ${className}` }, ...children);
-  // JupyterLab takes the arrow keys for itself, unless the focused element itself has this mark.
-  element.addEventListener("focusin", ({ target }) => target.setAttribute("data-lm-suppress-shortcuts", true));
-  return element;
+  return html("div", { class: `amp amp-card ${className}` }, ...children);
 }
 
 function slider(label, { min, max, step = 1, format = String }, onInput) {

@@ -5,7 +5,7 @@ const BUTTONS = [
   ["pause", "Pause", "Wait before the next step"],
   ["resume", "Resume", "Go on training"],
   ["step", "Step", "Take one step, then pause"],
-  ["inject", "Inject overflow", "Put an inf into the next step's gradients. A scaler skips that step; without one, the inf reaches the weights."],
+  ["inject", "Inject overflow", "Put an inf into the next step's gradients, in each run that has a GradScaler to skip it"],
   ["reset", "Reset", "Go back to the weights and the state at the start, and pause"],
   ["stop", "Stop", "End training, and let the next cell run"],
 ];
@@ -58,9 +58,11 @@ function markIcon(kind, style) {
 class Dashboard {
   constructor(model) {
     this.model = model;
-    ({ panels: this.panels, skips: this.skipMeanings } = model.get("_legend"));
+    const legend = model.get("_legend");
+    ({ panels: this.panels, skips: this.skipMeanings, nonfinite: this.nonfiniteMeaning } = legend);
     this.skipKinds = Object.keys(this.skipMeanings);
     this.charts = this.panels.map((panel) => new Chart(panel, this.skipKinds));
+    this.headroom = new HeadroomPanel(legend.headroom);
     this.pointed = null; // The chart and the step under the pointer or the keyboard's cursor.
 
     this.status = html("span", { class: "amp-status" });
@@ -77,14 +79,14 @@ class Dashboard {
         "aria-label": "Training curves. Press the left and right arrow keys to read the steps.",
       },
       ...this.charts.map((chart) => chart.element),
+      ...this.headroom.elements,
       this.tooltip,
     );
     this.summary = html("div", { class: "amp-summary" });
     this.key = html("div", { class: "amp-key amp-muted" });
     this.element = html(
       "div",
-      // The last attribute keeps JupyterLab's shortcuts away from our keys.
-      { class: "amp amp-card amp-dashboard", "data-lm-suppress-shortcuts": true },
+      { class: "amp amp-card amp-dashboard" },
       html("div", { class: "amp-row amp-header" }, this.status, this.controls),
       this.notice,
       this.grid,
@@ -121,7 +123,9 @@ class Dashboard {
 
     const width = this.charts[0].plot.getBoundingClientRect().width;
     if (width > MARGIN.left + MARGIN.right + 20) {
-      for (const chart of this.charts) chart.draw(this.curves, first, Math.max(steps, first + 10), width);
+      const last = Math.max(steps, first + 10);
+      for (const chart of this.charts) chart.draw(this.curves, first, last, width);
+      this.headroom.draw(frame.headroom, first, last, width);
       this.point(this.pointed);
     }
     this.drawHeader(frame, steps);
@@ -129,19 +133,28 @@ class Dashboard {
     Object.assign(this.element.dataset, { state: frame.state, steps });
   }
 
-  drawHeader({ state, device, deafBecause, overflowWanted }, steps) {
+  drawHeader({ state, device, deafBecause, overflowWanted, injectable }, steps) {
     const count = `${formatCount(steps)} ${steps === 1 ? "step" : "steps"}`;
     const progress = steps || state !== "following" ? count : "waiting for the first step";
     const details = [STATE_NAMES[state], progress].filter(Boolean).map((text) => ` · ${text}`);
     this.status.replaceChildren(html("b", {}, `Training on ${device}`), ...details);
 
     this.controls.hidden = state !== "running" && state !== "paused";
-    const pointless = { pause: state === "paused", resume: state === "running", inject: overflowWanted };
+    const spared = this.curves.filter((_, index) => !injectable[index]).map((curve) => curve.name);
+    const sparesAll = spared.length === this.curves.length;
+    const pointless = { pause: state === "paused", resume: state === "running", inject: overflowWanted || sparesAll };
     for (const [command, button] of Object.entries(this.buttons)) {
       // A button that became truly disabled would drop the keyboard's focus.
       button.setAttribute("aria-disabled", Boolean(deafBecause || pointless[command]));
     }
-    const notice = deafBecause ?? (overflowWanted ? "The next step will get an inf." : "");
+    let notice = deafBecause ?? "";
+    if (overflowWanted) {
+      const but = spared.length ? ` Left alone, with no GradScaler to skip it: ${spared.join("; ")}.` : "";
+      notice = `The next step will get an inf.${but}`;
+    } else if (!notice && sparesAll && !this.controls.hidden) {
+      notice = "Inject overflow is off: no run here has a GradScaler to skip the step.";
+    }
+    this.notice.classList.toggle("amp-urgent", Boolean(deafBecause || overflowWanted));
     if (this.notice.textContent !== notice) this.notice.textContent = notice;
     this.notice.hidden = !notice;
   }
@@ -153,6 +166,9 @@ class Dashboard {
         const counts = Object.entries(curve.skipCounts).map(([kind, count]) =>
           html("span", { class: "amp-count" }, markIcon(kind, curve.markStyle), `${formatCount(count)} ${kind}`),
         );
+        if (curve.ruinedAt !== null) {
+          counts.push(`the inf injected at step ${formatCount(curve.ruinedAt)} reached the weights`);
+        }
         return counts.length ? counts : ["none"];
       }),
     );
@@ -164,8 +180,7 @@ class Dashboard {
       .filter(([kind]) => this.curves.some((curve) => kind in curve.skipCounts))
       .map(([kind, meaning]) => entry(kind, kind, meaning));
     if (this.grid.querySelector('[data-kind="nonfinite"]')) {
-      const meaning = "marked along a panel's top edge; normal on a skip, else try flow.diagnose(graph, *batch)";
-      entries.push(entry("nonfinite", "inf or NaN", meaning));
+      entries.push(entry("nonfinite", "inf or NaN", this.nonfiniteMeaning));
     }
     this.key.replaceChildren(...entries);
   }
@@ -182,7 +197,7 @@ class Dashboard {
         cell("step", formatCount),
         cell("updates", formatCount),
         ...this.panels.map(({ field, axis }) => cell(field, axis === "log2" ? formatScale : formatNumber)),
-        html("td", {}, ...extra(curve, row)),
+        html("td", { "data-title": extraTitle }, ...extra(curve, row)),
       );
     });
     const head = html("tr", { class: "amp-muted" }, ...titles.map((title) => html("th", { scope: "col" }, title)));
@@ -254,15 +269,26 @@ function render({ model, el }) {
   let hadButtons = false;
   const comeIntoView = () => {
     const hasButtons = el.isConnected && !dashboard.controls.hidden;
-    if (hasButtons && !hadButtons) dashboard.element.scrollIntoView({ block: "nearest" });
+    if (hasButtons && !hadButtons) {
+      dashboard.element.scrollIntoView({ block: "nearest" });
+      dashboard.controls.scrollIntoView({ block: "nearest" }); // The window may be too low for all.
+    }
     hadButtons = hasButtons;
   };
   const resizes = new ResizeObserver(redraw);
   resizes.observe(dashboard.charts[0].element);
-  model.on("change:_frame", redraw);
+  // A run that starts paused shows the dashboard again, unless a view answers that it has the buttons.
+  let state = model.get("_frame").state;
+  const onFrame = () => {
+    const before = state;
+    state = model.get("_frame").state;
+    if (state === "paused" && before !== "paused" && el.isConnected) model.send({ command: "seen" });
+    redraw();
+  };
+  model.on("change:_frame", onFrame);
   dashboard.draw();
   return () => {
-    model.off("change:_frame", redraw);
+    model.off("change:_frame", onFrame);
     resizes.disconnect();
     cancelAnimationFrame(request);
   };

@@ -1,0 +1,25 @@
+"""The variant of a compiled step that also reports its peaks, for the steps that are sampled."""
+
+from weakref import WeakKeyDictionary
+
+from amptutor.compiler.peaks import add_peaks
+from amptutor.runtime.compiled_step import CompiledStep
+from amptutor.runtime.members import Members
+from amptutor.runtime.replica import SharedAt
+
+# None for a step that has no half activation.
+_variants: WeakKeyDictionary[CompiledStep, CompiledStep | None] = WeakKeyDictionary()
+
+
+def with_peaks(
+    step: CompiledStep, members: Members, next_call: int, shared_at: SharedAt
+) -> CompiledStep:
+    """It goes on from `step`'s own compilation: `build` might not trace the same way twice."""
+    if step not in _variants:
+        measured = add_peaks(step.compilation)
+        _variants[step] = (
+            None
+            if measured is step.compilation
+            else CompiledStep(measured, members, step.signature, next_call, shared_at)
+        )
+    return _variants[step] or step
