@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 from amptutor.backends.cuda import describe_launches, launches
-from amptutor.backends.cuda.launches import Address, Parameter, define, divisor
+from amptutor.backends.cuda.launches import Address, KernelParameter, define, divisor
 from amptutor.formats.dtypes import float16, float32
 from amptutor.kernels.primitives import Buffer, LaunchPlan, Matmul, Operand
 from amptutor.support.errors import DeviceError
 
 DATA = Buffer(size=64, dtype=float16)
 PARAMETERS = {
-    Parameter("const Pack<__half, 8>*", "data"): Address(DATA, offset=8),
-    Parameter("unsigned", "count"): 7,
-    Parameter("float", "factor"): np.float32(2),
-    Parameter("Divisor", "length"): divisor(3),
+    KernelParameter("const Pack<__half, 8>*", "data"): Address(DATA, offset=8),
+    KernelParameter("unsigned", "count"): 7,
+    KernelParameter("float", "factor"): np.float32(2),
+    KernelParameter("Divisor", "length"): divisor(3),
 }
 FUNCTION = define(kind="test", parameters=tuple(PARAMETERS), body="", files=(), bounds=(128,))
 
@@ -71,7 +71,7 @@ def test_an_impossible_grid_is_refused(grid, block):
 
 
 def test_parameters_stop_at_four_kilobytes():
-    parameters = tuple(Parameter("double", f"p{i}") for i in range(513))
+    parameters = tuple(KernelParameter("double", f"p{i}") for i in range(513))
     define(kind="test", parameters=parameters[:512], body="", files=(), bounds=(32,))
     with pytest.raises(launches.TooManyParametersError):
         define(kind="test", parameters=parameters, body="", files=(), bounds=(32,))
