@@ -24,6 +24,7 @@ from amptutor.support.files import replacing
 
 VERSION = 1
 _VERSION_KEY, _STRUCTURE_KEY = "amptutor.version", "amptutor.structure"
+_CHECKSUM_KEY = "amptutor.crc32"  # Files from before it was added have none.
 _RESERVED_NAME = "__metadata__"
 _LENGTH_BYTES = 8  # A safetensors file opens with the length of its JSON header.
 _READABLE = {"BOOL", "F16", "BF16", "F32", "F64"} | {
@@ -49,7 +50,12 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     except RecursionError:
         raise ValueError("This state contains itself, so it cannot be saved.") from None
     contents = safetensors.numpy.save(
-        arrays, {_VERSION_KEY: str(VERSION), _STRUCTURE_KEY: structure}
+        arrays,
+        {
+            _VERSION_KEY: str(VERSION),
+            _STRUCTURE_KEY: structure,
+            _CHECKSUM_KEY: _header_checksum(structure, arrays),
+        },
     )
 
     def write() -> None:
@@ -66,12 +72,18 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     tracing.refuse_inside_build("amptutor.load was called", "Load before calling the graph.")
     _check_path(path, "load(path)")
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))
     arrays, metadata = _read(file)
-    if _VERSION_KEY not in metadata:
+    if metadata.keys().isdisjoint((_VERSION_KEY, _STRUCTURE_KEY)):
         return {name: creation.tensor(array) for name, array in arrays.items()}
     try:
-        return _decode(json.loads(metadata[_STRUCTURE_KEY]), arrays)
+        structure = metadata[_STRUCTURE_KEY]
+        state = _decode(json.loads(structure), arrays)
+        if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _header_checksum(
+            structure, arrays
+        ):
+            raise ValueError("its numbers, names or shapes are not those that were saved")
+        return state
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{file} is damaged: {problem}. Use another copy.") from None
@@ -84,6 +96,11 @@ def _check_path(path: object, usage: str) -> None:
 
 def _checksum(array: HostArray) -> int:
     return zlib.crc32(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+
+
+def _header_checksum(structure: str, arrays: Arrays) -> str:
+    types = sorted([name, array.dtype.name, array.shape] for name, array in arrays.items())
+    return str(zlib.crc32((structure + json.dumps(types, separators=(",", ":"))).encode()))
 
 
 def _encode(value: Any, keys: tuple[object, ...], arrays: Arrays) -> Any:

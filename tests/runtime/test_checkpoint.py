@@ -356,3 +356,25 @@ def test_todays_keys_are_those_of_version_1():
         return {key: keys(value) for key, value in state.items()} if isinstance(state, dict) else 0
 
     assert keys(full_graph().state_dict()) == keys(flow.load(VERSION_1))
+
+
+def test_no_flipped_bit_loads_as_something_else(tmp_path):
+    path, state = tmp_path / "state", {"lr": 0.125, "w": flow.ones(2, 1), "on": (True, None)}
+    flow.save(state, path)
+    whole = path.read_bytes()
+    for bit in range(8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            assert repr(flow.load(path)) == repr(state), bit
+        except flow.CheckpointError:
+            continue
+
+
+def test_a_long_name_and_a_pipe(tmp_path):
+    flow.save({"a": 1}, file := tmp_path / ("模" * 80))
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        flow.save({"a": 1}, pipe)
+        assert pipe.is_fifo() and len(reader.read()) == len(file.read_bytes())
