@@ -83,10 +83,10 @@ def _micro_batch(names: list[str], types: Sequence[TensorType], steps: int) -> l
 
 def _check_result(result: TreeSpec, setup: Setup, trace: tracing.Trace) -> None:
     for value in static_values(result):
-        if not isinstance(value, int | float | str | DType | None):
+        if not issubclass(type(value), int | float | str | DType | None):
             raise GraphError(
                 f"build returned a {type(value).__name__}. "
-                "Return tensors, alone or in tuples, lists and dicts."
+                "Return tensors, alone or in tuples, lists, dicts and dataclasses."
             )
     trained = set(setup.trained)
     for name in trace.updates:

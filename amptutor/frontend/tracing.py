@@ -33,6 +33,18 @@ MAX_NODES = 200_000
 Result = TypeVar("Result")
 
 
+class LeftoverTracer(GraphError):
+    """Traced code has used a tensor that an earlier trace left behind."""
+
+    def __init__(self, tracer: Tensor) -> None:
+        self.tracer, self.where = tracer, locate(calling_line())
+        super().__init__(
+            f"This tensor ({tracer._name}) was made while a graph was traced, and has no values. "
+            "Return it from build to get them. To carry it from call to call, make it a module's "
+            f"buffer with register_buffer.{self.where}"
+        )
+
+
 class _Current(threading.local):
     trace: Trace | None = None
 
@@ -191,7 +203,8 @@ class Trace:
     def lift(self, tensor: Tensor) -> Tensor:
         if tensor._trace is self:
             return tensor
-        tensor._check_real()
+        if tensor._trace is not None:
+            raise LeftoverTracer(tensor)
         leaf = self.bind(tensor)
         # One leaf stands for all uses, so it cannot be trainable for some and frozen for others.
         is_toggled = tensor._is_state and tensor.requires_grad != leaf.requires_grad

@@ -86,6 +86,9 @@ class Module:
         object.__delattr__(self, name)
         self._buffers.pop(name, None)
 
+    def _guarded_attributes(self) -> dict[str, Any]:
+        return vars(self)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from amptutor.amp.scaler import Scaler
 from amptutor.compiler.setup import Counters, Setup
@@ -27,6 +27,7 @@ from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.events import Hook
 from amptutor.runtime.executor import Executor
 from amptutor.runtime.members import Members, Optimization
+from amptutor.runtime.seeds import GraphSeed
 from amptutor.support.checks import check_integer
 from amptutor.support.errors import GraphError
 from amptutor.support.source import warn
@@ -42,7 +43,12 @@ class _Parts:
         self.counters = Counters.start()
         self.executor = Executor()
         self.has_seed = False
+        self.seed = GraphSeed()
         self.debug_level = -1
+
+    def next_seed(self) -> int:
+        """That of the next call's dropout masks."""
+        return int(self.counters.seed.item()) if self.has_seed else self.seed.value(take=False)
 
 
 class Graph:
@@ -149,14 +155,8 @@ class Graph:
         backend = self._members().backend() or (latest.backend if latest else None)
         return backend.device if backend else "cpu"
 
-    def _user_attributes(self) -> dict[str, Any]:
+    def _guarded_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_graph_parts"}
-
-    def _own_values(self) -> list[object]:
-        """What the graph itself holds. While each is the same object, none has been assigned."""
-        parts = self._parts
-        attributes = [value for value in vars(self).values() if value is not parts]
-        return [*attributes, *parts.optimizations, parts.scaler, *parts.config._values()]
 
     def _members(self) -> Members:
         parts, config = self._parts, self.config
@@ -172,7 +172,7 @@ class Graph:
             fusion=config._fusion,
         )
         attributes = {n: v for n, v in vars(self).items() if isinstance(v, Module | Tensor)}
-        return Members(self.build, attributes, tuple(parts.optimizations), scaler, setup)
+        return Members(self, attributes, tuple(parts.optimizations), scaler, setup)
 
     @property
     def _step_source(self) -> GraphSource:
@@ -180,7 +180,8 @@ class Graph:
 
     def _follow_seed(self) -> None:
         if not self._parts.has_seed:
-            state.write([(self._parts.counters.seed, creation.tensor(creation.randomness.seed))])
+            seed = self._parts.seed.value(take=True)
+            state.write([(self._parts.counters.seed, creation.tensor(seed))])
 
     def _before_running(self, step: CompiledStep) -> None:
         self._follow_seed()
@@ -201,6 +202,23 @@ class Graph:
         display.show_if_discarded(plan, sys._getframe(1))
         return plan
 
+    def recompile(self) -> None:
+        """Traces `build` again at the next call. It is for changes that a graph cannot see."""
+        tracing.refuse_inside_build("recompile was called", "Call it between calls of the graph.")
+        with self._parts.executor.lock:
+            self._parts.executor.forget()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "A graph cannot be copied or pickled. Save graph.state_dict() with amptutor.save, and "
+            "give it to a new graph's load_state_dict."
+        )
+
+    def __del__(self) -> None:
+        # Guards refer back to the graph's attributes, and would keep its memory alive.
+        if parts := self.__dict__.get("_graph_parts"):
+            parts.executor.forget()
+
     def debug(self, v_level: int = 0) -> None:
         """Prints each compilation from the next call on.
 
@@ -210,7 +228,7 @@ class Graph:
         level = int(v_level) - 1 if isinstance(v_level, bool) else v_level
         self._parts.debug_level = check_integer("v_level", level, at_least=-1)
         if level >= 0:
-            self._parts.executor.forget()
+            self.recompile()
 
     def _register(self, hooks: dict[object, Hook], hook: Hook) -> HookHandle:
         """The hook is called for steps that start after it is registered and before its removal."""

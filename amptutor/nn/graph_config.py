@@ -50,15 +50,6 @@ class GraphConfig:
     def _allow(self, fusion: str, mode: bool) -> None:
         self._fusion = self._fusion._replace(**{fusion: check_flag("mode", mode)})
 
-    def _values(self) -> tuple[object, ...]:
-        return (
-            self._amp_dtype,
-            self._policy,
-            self._accumulation_steps,
-            self._data_parallel,
-            self._fusion,
-        )
-
     @property
     def amp_dtype(self) -> DType | None:
         """The half dtype, or None while AMP is off."""

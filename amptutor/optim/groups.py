@@ -34,6 +34,16 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "clip_grad_max_norm": lambda name, value: None if value is None else _not_negative(name, value),
     "clip_grad_norm_type": check_norm_type,
 }
+# PyTorch's and OneFlow's options that would change the update, with the value at which they do not.
+_UNSUPPORTED = {"maximize": False, "differentiable": False, "do_bias_correction": True}
+_CHANGE_NO_RESULT = (
+    "foreach",
+    "fused",
+    "capturable",
+    "contiguous_params",
+    "initial_lr",
+    "param_names",
+)
 
 
 def refuse_reading_lr() -> None:
@@ -61,7 +71,7 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key == "params":
-            return list(self.params)
+            return self.params
         if key == "lr":
             refuse_reading_lr()
             with tracing.outside_regions():
@@ -70,8 +80,8 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
-            raise TypeError("A group's parameters are fixed. Use optimizer.add_param_group.")
-        if key == "lr":
+            self.params = [value] if isinstance(value, Tensor) else list(value)
+        elif key == "lr":
             tracing.refuse_inside_build(
                 "A learning rate was set", "Set it between calls of the graph."
             )
@@ -81,9 +91,23 @@ class ParamGroup(MutableMapping[str, Any]):
         elif key in CHECKS:
             raise ValueError(f"{type(self._optimizer).__name__} has no setting {key!r}.")
         else:
-            if close := difflib.get_close_matches(str(key), self._optimizer.defaults, cutoff=0.75):
-                warn(f"The group's key {key!r} has no effect. Did you mean {close[0]!r}?")
+            self._check_extra(key, value)
             self.extras[key] = value
+
+    def _check_extra(self, key: str, value: object) -> None:
+        """Text is taken for a label, such as the group's name. Anything else may be an option."""
+        name, known = type(self._optimizer).__name__, self._optimizer.defaults
+        if key in _UNSUPPORTED and value != _UNSUPPORTED[key]:
+            raise ValueError(
+                f"{name} does not support {key}={value!r}. Its settings are {', '.join(known)}."
+                + " To maximize, negate the loss." * (key == "maximize")
+            )
+        if key in self.extras or key in _UNSUPPORTED or key in _CHANGE_NO_RESULT:
+            return
+        if close := difflib.get_close_matches(str(key), known, cutoff=0.75):
+            warn(f"The group's key {key!r} has no effect. Did you mean {close[0]!r}?")
+        elif not isinstance(value, str):
+            warn(f"The group's key {key!r} is only stored: {name} has no such setting.")
 
     def __delitem__(self, key: str) -> None:
         del self.extras[key]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from amptutor.formats.dtypes import float64
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
@@ -14,7 +15,7 @@ from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.state import Restoration, saved_entry
 from amptutor.frontend.writes import Writes
 from amptutor.optim.groups import CHECKS, ParamGroup
-from amptutor.optim.update_rule import Settings, UpdateRule, slot_type
+from amptutor.optim.update_rule import Settings, Slots, UpdateRule, slot_type
 from amptutor.support.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -23,18 +24,30 @@ if TYPE_CHECKING:
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
 
+def _check_parameters(params: list[Any]) -> None:
+    for parameter in params:
+        if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+            kind = "a computed tensor" if isinstance(parameter, Tensor) else type(parameter)
+            fix = conversion.pytorch_hint(parameter) or " Pass model.parameters()."
+            raise TypeError(f"An optimizer takes parameters or leaf tensors, but got {kind}.{fix}")
+    if len(set(params)) != len(params):
+        raise ValueError("A parameter is listed twice, and would be updated twice. Keep one.")
+
+
 class Optimizer(ABC):
     """The base of SGD, Adam and AdamW.
 
     The arithmetic and the state are float32 even for half parameters, which are rounded once.
     """
 
+    _all: ClassVar[weakref.WeakSet[Optimizer]] = weakref.WeakSet()
+
     def __init__(self, params: Parameters, defaults: Settings) -> None:
         self.defaults = {**defaults, "clip_grad_max_norm": None, "clip_grad_norm_type": 2.0}
         self.param_groups: list[ParamGroup] = []
         self._schedule: LRScheduler | None = None
         self._drivers: list[weakref.ref[Any]] = []  # the graphs that advance that schedule
-        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self._state: dict[Tensor, Slots] = defaultdict(dict)
         if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
             raise TypeError(
                 f"params must be model.parameters(), or a list of tensors or of groups, "
@@ -45,6 +58,7 @@ class Optimizer(ABC):
             raise ValueError("The optimizer got no parameters. Pass a fresh model.parameters().")
         for group in listed if isinstance(listed[0], Mapping) else [{"params": listed}]:
             self.add_param_group(group)
+        self._all.add(self)
 
     @abstractmethod
     def _slots(self, settings: Settings) -> tuple[str, ...]:
@@ -69,15 +83,7 @@ class Optimizer(ABC):
         given = dict(param_group)
         listed = given.pop("params")
         params = [listed] if isinstance(listed, Tensor) else list(listed)
-        for parameter in params:
-            if not isinstance(parameter, Tensor) or not parameter.is_leaf:
-                kind = "a computed tensor" if isinstance(parameter, Tensor) else type(parameter)
-                fix = conversion.pytorch_hint(parameter) or " Pass model.parameters()."
-                raise TypeError(
-                    f"An optimizer takes parameters or leaf tensors, but got {kind}.{fix}"
-                )
-        if len({*params, *self._parameters()}) != len(params) + len(self._parameters()):
-            raise ValueError("A parameter is listed twice, and would be updated twice. Keep one.")
+        _check_parameters([*self._parameters(), *params])
         group = ParamGroup(self, params, self.defaults | given)
         self._slots(group.settings)  # Settings that contradict each other fail here.
         for parameter in params:
@@ -85,24 +91,57 @@ class Optimizer(ABC):
         self.param_groups.append(group)
 
     @property
-    def state(self) -> dict[Tensor, dict[str, Tensor]]:
-        """Each parameter's moments and counts, by name, from its first step on."""
-        return {parameter: dict(slots) for parameter, slots in self._state.items() if slots}
+    def state(self) -> dict[Tensor, Slots]:
+        """Each parameter's moments and counts, by name, from its first step on. Edits count."""
+        return self._state
+
+    @state.setter
+    def state(self, value: dict[Tensor, Slots]) -> None:
+        self._state = value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_drivers": []}  # A copy is in no graph.
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._all.add(self)
 
     def _parameters(self) -> list[Tensor]:
+        if not all(isinstance(group, ParamGroup) for group in self.param_groups):
+            raise TypeError(
+                "param_groups holds a plain dict. Take it out, and pass it to add_param_group."
+            )
         return [parameter for group in self.param_groups for parameter in group.params]
+
+    def _adopt_parameters(self) -> list[Tensor]:
+        """Before a step, since a group's list of parameters may have been edited."""
+        _check_parameters(parameters := self._parameters())
+        return [state.make_state(parameter) for parameter in parameters]
 
     def _lr(self, group: ParamGroup) -> Tensor:
         return self._schedule._current_lr(group.base_lr) if self._schedule else group.base_lr
 
-    def _state_of(self, parameter: Tensor, settings: Settings) -> dict[str, Tensor]:
+    def _state_of(self, parameter: Tensor, settings: Settings) -> Slots:
         """Made on first use, and moved to wherever the parameter has gone."""
-        owned = self._state.setdefault(parameter, {})
         slots = self._slots(settings)
+        owned = self._state.setdefault(parameter, {}) if slots else {}
         for slot in slots:
             shape, dtype = slot_type(parameter, slot)
-            if slot not in owned:
-                owned[slot] = state.make_state(creation.zeros(shape, dtype=dtype))
+            value = owned.get(slot)
+            if not getattr(
+                value, "_is_state", False
+            ):  # None yet, or one that the user has put here.
+                value = (
+                    creation.zeros(shape, dtype=dtype)
+                    if value is None
+                    else creation.tensor(value, dtype)
+                )
+                if value.shape != shape:
+                    raise ValueError(
+                        f"The optimizer's state {slot!r} must have shape {shape}, but was set to "
+                        f"one of shape {value.shape}. To start it afresh, delete it."
+                    )
+                owned[slot] = state.make_state(value)
             state.relocate(owned[slot], parameter.device, dtype)
         return {slot: owned[slot] for slot in slots}
 
@@ -120,7 +159,7 @@ class Optimizer(ABC):
     def step(self) -> None:
         """Updates the parameters that have a `.grad`. A graph does this by itself."""
         self._refuse_in_graph("step")
-        gradients = {p: p.grad for p in self._parameters() if p.grad is not None}
+        gradients = {p: p.grad for p in self._adopt_parameters() if p.grad is not None}
         with no_grad(), tracing.outside_regions():
             writes = []
             for group in self.param_groups:
@@ -207,6 +246,7 @@ class Optimizer(ABC):
             if slot in wanted
             else (tensor, creation.zeros_like(tensor))
             for slot, tensor in self._state.get(parameter, {}).items()
+            if getattr(tensor, "_is_state", False)
         ]
 
     def __repr__(self) -> str:

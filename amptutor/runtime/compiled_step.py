@@ -8,9 +8,10 @@ from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
 from amptutor.formats.dtypes import HostArray
 from amptutor.frontend import writes
+from amptutor.frontend.dependencies.journal import are_identical
 from amptutor.ranks.world import world
 from amptutor.runtime.events import EventQueue, ReportLayout
-from amptutor.runtime.guards import Guards
+from amptutor.runtime.guards import settings_of
 from amptutor.runtime.inputs import Signature
 from amptutor.runtime.members import Members, bound_arrays
 from amptutor.runtime.replica import Replica, SharedAt
@@ -31,7 +32,7 @@ class CompiledStep:
         program, setup = compilation.program, compilation.setup
         self.compilation = compilation
         self.signature = signature
-        self.guards: Guards = {}
+        self.settings = settings_of(members)
         self.backend = compilation.bindings.backend
         self.tensors = members.bound_tensors(compilation.bindings)
         self._trains = bool(setup.optimizers)
@@ -59,9 +60,12 @@ class CompiledStep:
     def kernels(self) -> str:
         return type(self.executable).__name__.removesuffix("Executable")
 
-    def is_still_bound(self) -> bool:
-        """False once state has moved, as a scaler does that graphs on two devices share."""
-        return all(tensor._array is array for tensor, array in self._memory)
+    def is_still_bound(self, members: Members) -> bool:
+        """False once state was replaced or has moved, as a scaler does that two devices share."""
+        now = members.bound_tensors(self.compilation.bindings).values()
+        return are_identical([*now], [*self.tensors.values()]) and all(
+            t._array is a for t, a in self._memory
+        )
 
     def launch(
         self, inputs: Sequence[DeviceArray | HostArray], events: EventQueue

@@ -1,25 +1,25 @@
 """Runs a graph: finds or compiles the step that fits a call, launches it, and delivers events."""
 
-from __future__ import annotations
-
 import threading
 import weakref
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from amptutor.backends import CPU
 from amptutor.backends.base import Backend
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
 from amptutor.compiler.setup import Setup
-from amptutor.formats.dtypes import HostArray
 from amptutor.frontend import Tensor, tracing
+from amptutor.frontend.dependencies import Dependencies
+from amptutor.frontend.dependencies.journal import Write
 from amptutor.frontend.tensor_base import wrap
 from amptutor.layers.module import Module
 from amptutor.observe.stage import Stage
+from amptutor.runtime import guards
 from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.events import EventQueue, Hook
-from amptutor.runtime.guards import Guards, Watch, first_difference, take_guards
 from amptutor.runtime.inputs import Signature, arrays_for, read_arguments
+from amptutor.runtime.labels import Labels
+from amptutor.runtime.leftovers import give_values
 from amptutor.runtime.members import Members, backend_of
 from amptutor.runtime.replica import SharedAt
 from amptutor.support.errors import GraphError
@@ -27,7 +27,7 @@ from amptutor.support.pytree import unflatten
 from amptutor.support.source import locate, warn
 
 CACHE_SIZE = 8
-WARN_AFTER = 5  # compilations in a row
+WARN_AFTER = 5  # traces in a row
 
 
 class Traceable(Protocol):
@@ -35,11 +35,22 @@ class Traceable(Protocol):
 
     def _members(self) -> Members: ...
 
-    def _own_values(self) -> list[object]: ...
-
-    def _user_attributes(self) -> dict[str, Any]: ...
-
     def _before_running(self, step: CompiledStep) -> None: ...
+
+
+class _Kind(NamedTuple):
+    """A kind of call."""
+
+    signature: Signature
+    observed: bool  # by a tensor hook
+    backend: Backend
+
+
+class _Cached(NamedTuple):
+    kind: _Kind
+    facts: guards.Facts  # the Python state that the trace began in
+    writes: list[Write]  # what it then did to that state
+    step: CompiledStep
 
 
 class Executor:
@@ -49,22 +60,23 @@ class Executor:
         self.pass_hooks: dict[object, Hook] = {}
         self.lock = threading.RLock()
         self.latest: CompiledStep | None = None
-        self._cache: list[CompiledStep] = []  # the most recently chosen last
-        # The steps that are valid while `_watch` sees no change: the path of an ordinary call.
-        self._valid: dict[tuple[Signature, bool, Backend | None], CompiledStep] = {}
-        self._watch: Watch | None = None
-        self._has_model = True
-        self._captured: weakref.WeakValueDictionary[int, Module | Tensor]
-        self._captured = weakref.WeakValueDictionary()
-        self._compilations_in_a_row = 0
-        self._has_warned = False
+        self._cache: list[_Cached] = []  # the most recently chosen last
+        # The path of an ordinary call: a step is valid while its dependencies are unchanged.
+        self._valid: dict[_Kind, tuple[Dependencies, _Cached]] = {}
+        self._labels = Labels()
+        self._captured = weakref.WeakValueDictionary[int, Module | Tensor]()
+        self._traces_in_a_row = 0
+        self._warned_of: set[str] = set()
 
     def call(self, graph: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        signature, data = read_arguments(args, kwargs)
         with self.lock:
-            if trainable := [v for v in data if isinstance(v, Tensor) and v.requires_grad]:
-                _refuse_trained_inputs(trainable, graph._members().setup)
-            step = self._step_for(graph, signature, data)
+            step = None
+            while step is None:
+                signature, data = read_arguments(args, kwargs, self._labels.leave_out_unread)
+                if trainable := [v for v in data if isinstance(v, Tensor) and v.requires_grad]:
+                    _refuse_trained_inputs(trainable, graph._members().setup)
+                observed = bool(self.events.tensor_hooks) and self.events.wants_statistics()
+                step = self._step_for(graph, _Kind(signature, observed, backend_of(data)))
             events, backend = self.events, step.backend
             arrays = step.launch(arrays_for(backend, data), events)
             self.latest = step
@@ -81,73 +93,126 @@ class Executor:
         with self.lock:
             members = graph._members()
             backend = members.backend() or backend_of(data)
-            return tracing.sheltered(lambda: self._compile(members, signature, backend))
+            compilation = tracing.sheltered(
+                lambda: self._compile(members.trace(signature, backend)[0])
+            )
+        for message in compilation.warnings:
+            warn(message)
+        return compilation
 
     def forget(self) -> None:
-        with self.lock:
-            self._valid.clear()
-            self._cache.clear()
+        self._valid, self._cache = {}, []
 
-    def _step_for(
-        self, graph: Traceable, signature: Signature, data: list[Tensor | HostArray]
-    ) -> CompiledStep:
-        own = graph._own_values()
-        if self._watch is None or not self._watch.is_unchanged(own):
-            self._valid.clear()
-            members = graph._members()
-            self._has_model = members.backend() is not None
-            self._watch = Watch(own, members, self._captured.values())
-        observed = bool(self.events.tensor_hooks) and self.events.wants_statistics()
-        key = (signature, observed, None if self._has_model else backend_of(data))
+    def _step_for(self, graph: Traceable, kind: _Kind) -> CompiledStep | None:
+        """None if `build` turns out to need a label of the batch that `kind` leaves out."""
         try:
-            step = self._valid.get(key)
+            valid = self._valid.get(kind)
         except TypeError as error:
             raise TypeError(
-                "A graph takes tensors, arrays, lists, numbers and text, also inside tuples and "
-                f"dicts, but got an {error}."
+                "A graph takes tensors, arrays, lists, numbers and text, also inside tuples, "
+                f"dicts and dataclasses, but got an {error}."
             ) from None
-        if step is None:
-            step = self._valid[key] = tracing.sheltered(lambda: self._find_or_compile(graph, *key))
-        else:
-            self._compilations_in_a_row = 0
-            if step is not self.latest:
-                self._make_most_recent(step)
-        return step
+        if valid is None or not valid[0].is_unchanged():
+            try:
+                return tracing.sheltered(lambda: self._find_or_trace(graph, kind))
+            except Exception:
+                if self._labels.learn_from_failure(kind.signature):
+                    return None
+                raise
+        self._traces_in_a_row = 0
+        if valid[1] is not self._cache[-1]:
+            self._make_most_recent(valid[1])
+        return valid[1].step
 
-    def _make_most_recent(self, step: CompiledStep) -> None:
-        self._cache = [*(other for other in self._cache if other is not step), step][-CACHE_SIZE:]
+    def _make_most_recent(self, cached: _Cached) -> None:
+        self._cache = [*(c for c in self._cache if c is not cached), cached][-CACHE_SIZE:]
 
-    def _guards(self, graph: Traceable) -> Guards:
-        return take_guards(graph._user_attributes(), graph._members(), self._captured.values())
+    def _dependencies(self, members: Members, signature: Signature) -> Dependencies:
+        captured = {f"<{type(each).__name__} {key}>": each for key, each in self._captured.items()}
+        return Dependencies(members.roots(signature) | captured)
 
-    def _find_or_compile(
-        self, graph: Traceable, signature: Signature, observed: bool, backend: Backend | None
-    ) -> CompiledStep:
+    def _find_or_trace(self, graph: Traceable, given: _Kind) -> CompiledStep:
         members = graph._members()
-        backend = backend or members.backend() or CPU
-        guards = self._guards(graph)
-        self._cache = [step for step in self._cache if step.is_still_bound()]
-        for step in self._cache:
-            fits = (step.signature, step.compilation.setup.with_statistics, step.backend)
-            if fits == (signature, observed, backend) and step.guards == guards:
-                self._compilations_in_a_row = 0
-                break
+        kind = given._replace(backend=members.backend() or given.backend)
+        settings, state = guards.settings_of(members), self._dependencies(members, kind.signature)
+        self._cache = [
+            c for c in self._cache if c.step.settings != settings or c.step.is_still_bound(members)
+        ]
+        alike = [c for c in self._cache[::-1] if c.kind == kind and c.step.settings == settings]
+        cached = next((c for c in alike if c.facts == state.facts), None)
+        if cached is not None:
+            self._traces_in_a_row = 0
+            for write in cached.writes:
+                write.put(write.new)
         else:
-            self._count_compilation(signature, guards)
-            compilation = self._compile(members, signature, backend, observed)
-            step = CompiledStep(
-                compilation, members, signature, self.events.next_call, self._shared_at
-            )
-            # Tracing may have met new modules, and may itself have set attributes.
-            step.guards, self._watch = self._guards(graph), None
-            graph._before_running(step)
-        self._make_most_recent(step)
-        self._valid = {key: kept for key, kept in self._valid.items() if kept in self._cache}
-        return step
+            self._count_trace(kind, settings, state)
+            try:
+                cached, state = self._trace(graph, members, kind, state, alike)
+            except BaseException:
+                state.journal.undo()
+                raise
+        self._make_most_recent(cached)
+        kept = {id(each) for each in self._cache}
+        self._valid = {k: v for k, v in self._valid.items() if id(v[1]) in kept and k != given}
+        if not cached.writes:
+            bound = [tensor for tensor in cached.step.tensors.values() if tensor._is_state]
+            guards.watch_settings(state, members, bound)
+            self._valid[given] = state, cached
+        return cached.step
 
-    def _compile(
-        self, members: Members, signature: Signature, backend: Backend, observed: bool = False
-    ) -> Compilation:
+    def _trace(
+        self,
+        graph: Traceable,
+        members: Members,
+        kind: _Kind,
+        before: Dependencies,
+        alike: list[_Cached],
+    ) -> tuple[_Cached, Dependencies]:
+        """The new entry, and the state after it. A step that is compiled already is used again."""
+        try:
+            with self._labels.placeholders(kind.signature) as signature:
+                traced, captured = members.trace(signature, kind.backend, before)
+        except tracing.LeftoverTracer as error:
+            before.journal.undo()
+            return self._without_carried_state(error, before, alike), before
+        self._captured.update({id(each): each for each in captured if not before.has_seen(each)})
+        del captured  # Modules that `build` made on the fly end here.
+        after, writes = before, before.journal.writes()
+        if writes or self._captured:
+            after = self._dependencies(members, kind.signature)
+        if after.facts == before.facts:  # It wrote only what it never reads.
+            writes = []
+        for place in after.tracers if writes else ():
+            give_values(place.value, tuple(members.setup.counters))
+        step = next(
+            (c.step for c in alike if guards.is_same_trace(c.step.compilation.at("trace"), traced)),
+            None,
+        )
+        if step is None:
+            compilation = self._compile(traced.at("trace", with_statistics=kind.observed))
+            for message in compilation.warnings:
+                self._warn_once(message)
+            step = CompiledStep(
+                compilation, members, kind.signature, self.events.next_call, self._shared_at
+            )
+            graph._before_running(step)
+        return _Cached(kind, (before if writes else after).facts, writes, step), after
+
+    def _without_carried_state(
+        self, error: tracing.LeftoverTracer, state: Dependencies, alike: list[_Cached]
+    ) -> _Cached:
+        """The latest call's values are gone, so this runs the step that left the tracer again."""
+        place = next((place for place in state.tracers if place.value is error.tracer), None)
+        if place is None or not alike:
+            raise error
+        self._warn_once(
+            f"build carries {place.path} from call to call, and a graph cannot: every call starts "
+            "from the value that it had before the first. Make it a module's buffer with "
+            f"register_buffer, or pass it in and return it.{error.where}"
+        )
+        return alike[0]._replace(facts=state.facts, writes=[])
+
+    def _compile(self, traced: Compilation) -> Compilation:
         """As far as the whole step. `CompiledStep` goes on from there, for its device."""
 
         def tell_hooks(compilation: Compilation) -> None:
@@ -155,27 +220,35 @@ class Executor:
                 if compilation.shown_as:
                     hook.function(compilation.shown_as, Stage(compilation.program))
 
-        traced, captured = members.trace(signature, backend)
-        self._captured.update({id(each): each for each in captured})
         tell_hooks(traced)
-        compilation = resume(traced.at("trace", with_statistics=observed), "probe", tell_hooks)
-        for message in compilation.warnings:
-            warn(message)
-        return compilation
+        return resume(traced, "probe", tell_hooks)
 
-    def _count_compilation(self, signature: Signature, guards: Guards) -> None:
-        self._compilations_in_a_row += 1
-        if self._compilations_in_a_row < WARN_AFTER or self._has_warned or self.latest is None:
+    def _warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._warned_of:
+            warn(message)
+            self._warned_of.add(topic or message)
+
+    def _count_trace(self, kind: _Kind, settings: guards.Facts, state: Dependencies) -> None:
+        self._traces_in_a_row += 1
+        if self._traces_in_a_row < WARN_AFTER or not self._cache:
             return
-        self._has_warned = True
-        if signature.types != self.latest.signature.types:
-            cause = "the inputs' shapes or dtypes keep changing. Pad batches to a few fixed shapes"
-        elif signature != self.latest.signature:
-            cause = "a Python argument keeps changing. Pass it as a tensor or a NumPy scalar"
+        last = self._cache[-1]
+        if kind.signature.types != last.kind.signature.types:
+            cause = "the inputs' shapes or dtypes keep changing. Pad batches to a few fixed shapes."
+        elif kind.signature != last.kind.signature:
+            cause = (
+                "a Python argument keeps changing. Pass a number as a tensor or a NumPy scalar, "
+                "and a batch as a tuple, a dict or a dataclass."
+            )
         else:
-            changed = first_difference(self.latest.guards, guards) or "the device"
-            cause = f"{changed} keeps changing. Keep a changing value in a buffer or an input"
-        warn(f"This graph compiles again on call after call, which is slow: {cause}.")
+            old, new = [*last.step.settings, *last.facts], [*settings, *state.facts]
+            changed = guards.first_difference(old, new) or "the device"
+            line = state.names.lines.get(changed.partition("[")[0].rpartition(".")[2])
+            cause = f"{changed} keeps changing. Keep a changing value in a buffer or an input."
+            cause += locate(line) if line else ""
+        self._warn_once(
+            f"This graph compiles again on call after call, which is slow: {cause}", "slow"
+        )
 
 
 def _refuse_trained_inputs(inputs: list[Tensor], setup: Setup) -> None:

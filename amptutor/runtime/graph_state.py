@@ -10,8 +10,9 @@ from typing import Any
 from amptutor.amp.scaler import Scaler
 from amptutor.compiler.compilation import Compilation
 from amptutor.frontend import Tensor, creation, state
-from amptutor.frontend.state import Restoration, saved_entry
+from amptutor.frontend.state import Parameter, Restoration, saved_entry
 from amptutor.layers.module import Module
+from amptutor.runtime.frozen_state import listed
 from amptutor.runtime.members import Members
 from amptutor.support.errors import CheckpointError
 from amptutor.support.source import warn
@@ -43,11 +44,18 @@ def _owners(members: Members, scaler: Scaler | None) -> dict[str, Any]:
 
 def warn_of_unsaved_state(compilation: Compilation) -> None:
     """A module that `build` finds in a list or a global has no name to be saved under."""
-    bindings = compilation.bindings
-    if any(bindings.tensors[name] not in bindings.known for name in compilation.program.updates):
+    bindings, program = compilation.bindings, compilation.stages["pruned"]
+    unsaved = [
+        str(tensor._type)
+        for name, tensor in bindings.tensors.items()
+        if name in program.by_name and tensor not in bindings.known
+        if isinstance(tensor, Parameter) or name in program.updates
+    ]
+    if unsaved:
         warn(
-            "This state dict is not complete: build updates buffers of a module that is no "
-            "attribute of the graph. Assign it in __init__, and use nn.ModuleList for a list."
+            "This state dict is not complete: build uses parameters, or updates buffers, of a "
+            f"module that is no attribute of the graph or of its modules ({listed(unsaved)}). "
+            "Assign it in __init__, and use nn.ModuleList for a list."
         )
 
 

@@ -1,5 +1,7 @@
 """Sorts a call's arguments into data, which may change freely, and what a trace depends on."""
 
+import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,28 +18,53 @@ class Signature(NamedTuple):
     types: tuple[TensorType, ...]
 
 
+def _is_numeric(values: Any) -> bool:
+    """Judged by the first element. A list of file names is no tensor."""
+    while isinstance(values, list | tuple) and values:
+        values = values[0]
+    if isinstance(values, np.ndarray | np.generic):
+        return values.dtype.kind not in "OSUM"
+    return isinstance(values, numbers.Number | list | tuple) or hasattr(type(values), "__array__")
+
+
 def _as_data(value: Any) -> Tensor | HostArray | None:
-    if isinstance(value, np.ndarray | Tensor):
+    if isinstance(value, (np.ndarray, Tensor)):
         return value
     if isinstance(value, tuple | dict):
         return None
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not isinstance(value, str):
         return np.asarray(value)
     if isinstance(value, list):
         is_container = any(isinstance(v, dict) or hasattr(v, "requires_grad") for v in value)
         # Stacked, the labels of a pair [x, y] would become floats.
         is_ragged = len({(v.shape, v.dtype.kind) for v in value if isinstance(v, np.ndarray)}) > 1
-        return None if is_container or is_ragged else conversion.host_array(value)
+        return (
+            None
+            if is_container or is_ragged or not _is_numeric(value)
+            else conversion.host_array(value)
+        )
     if conversion.is_foreign(value):
         return conversion.from_dlpack(value)
-    return conversion.host_array(value) if hasattr(value, "__array__") else None
+    return (
+        conversion.host_array(value)
+        if hasattr(type(value), "__array__") and not isinstance(value, str)
+        else None
+    )
+
+
+def with_text_as_lists(key: object, value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OSUM" else value
 
 
 def read_arguments(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    as_field: Callable[[Any, Any], Any] = with_text_as_lists,
 ) -> tuple[Signature, list[Tensor | HostArray]]:
     data: list[Tensor | HostArray] = []
-    spec = flatten((args, kwargs), _as_data, data)
+    positional = tuple([flatten(value, _as_data, data, as_field) for value in args])
+    by_keyword = tuple([flatten(value, _as_data, data, as_field) for value in kwargs.values()])
+    spec = (tuple, None, ((tuple, None, positional), (dict, tuple(kwargs), by_keyword)))
     types = [
         v._type if isinstance(v, Tensor) else TensorType(v.shape, conversion.input_dtype(v))
         for v in data

@@ -1,7 +1,7 @@
 """A graph's live modules, optimizers and scaler, and how compiled programs are tied to them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from amptutor.amp.scaler import Scaler
@@ -13,12 +13,16 @@ from amptutor.compiler.setup import FrozenOptimizer, Setup
 from amptutor.compiler.update import StateSlot
 from amptutor.formats.dtypes import HostArray
 from amptutor.frontend import Tensor, state
+from amptutor.frontend.dependencies import Dependencies
+from amptutor.frontend.dependencies.randomness import Draws
 from amptutor.frontend.tracing import Bindings, Trace
 from amptutor.ir.program import BUFFER, INPUT, PARAMETER, STATE, Node
 from amptutor.layers.module import Module
 from amptutor.optim.optimizer import Optimizer
+from amptutor.runtime.frozen_state import frozen_values, untrained_parameters
 from amptutor.runtime.inputs import Signature, check_signature
 from amptutor.support.errors import DeviceError
+from amptutor.support.pytree import static_values
 
 
 class Optimization(NamedTuple):
@@ -27,17 +31,27 @@ class Optimization(NamedTuple):
 
     def frozen(self) -> FrozenOptimizer:
         optimizer, schedule = self.optimizer, self.optimizer._schedule
+        optimizer._adopt_parameters()
         groups = tuple(map(optimizer._update_rule, optimizer.param_groups))
         return FrozenOptimizer(groups, schedule and schedule._frozen(), self.advances_schedule)
 
 
 @dataclass(frozen=True)
 class Members:
-    build: Callable[..., Any]
+    graph: Any
     attributes: dict[str, Module | Tensor]  # the graph's modules and tensors, by name
     optimizations: tuple[Optimization, ...]
     scaler: Scaler | None  # None also for one that is not enabled
     setup: Setup  # all these as they are now, for the compiler
+
+    def roots(self, signature: Signature) -> dict[str, object]:
+        """Where the Python state that a trace can read begins."""
+        objects = (
+            v for v in static_values(signature.spec) if not isinstance(v, int | float | str | None)
+        )
+        return {"graph": self.graph} | {
+            f"the {type(v).__name__} argument {n}": v for n, v in enumerate(objects)
+        }
 
     def modules(self) -> Iterator[tuple[str, Module]]:
         for name, value in self.attributes.items():
@@ -69,9 +83,31 @@ class Members:
         return next(iter(first_on), None)
 
     def trace(
+        self, signature: Signature, backend: Backend, before: Dependencies | None = None
+    ) -> tuple[Compilation, list[Module | Tensor]]:
+        """The first stage, and the modules and state that `build` captured from elsewhere.
+
+        `build` is Python, and may write to the model. That is undone, unless the caller has taken
+        note of the state `before`.
+        """
+        state = before or Dependencies(self.roots(signature))
+        draws = Draws(place.value for place in state.generators)
+        try:
+            traced, captured = self._capture(signature, backend)
+            warnings = (
+                *traced.warnings,
+                *frozen_values(state, draws),
+                *untrained_parameters(traced),
+            )
+            return replace(traced, warnings=warnings), captured
+        finally:
+            if before is None:
+                state.journal.undo()
+                draws.undo()
+
+    def _capture(
         self, signature: Signature, backend: Backend
     ) -> tuple[Compilation, list[Module | Tensor]]:
-        """The first stage, and the modules and state that `build` captured from elsewhere."""
         check_signature(signature)
         setup, known = self.setup, dict[Tensor, tuple[str, str]]()
         for name, tensor, op in self.tensors():
@@ -84,7 +120,7 @@ class Members:
         trace = Trace(Bindings(backend, known, random_key=key, first_stream=stream))
         for path, module in self.modules():
             trace.module_paths.setdefault(id(module), path)
-        compilation = capture(self.build, setup, *signature, trace)
+        compilation = capture(self.graph.build, setup, *signature, trace)
         modules = [module for key, module in trace.modules.items() if key not in trace.module_paths]
         trace.modules.clear()  # Tracers may keep the trace alive.
         tensors = [t for t in trace.tensors.values() if t._is_state and t not in known]
@@ -110,7 +146,10 @@ class Members:
 
 def backend_of(data: Sequence[Tensor | HostArray]) -> Backend:
     """Where a graph with no parameters runs."""
-    return next((v._backend for v in data if isinstance(v, Tensor) and v._backend is not CPU), CPU)
+    for value in data:
+        if isinstance(value, Tensor) and value._backend is not CPU:
+            return value._backend
+    return CPU
 
 
 def bound_arrays(

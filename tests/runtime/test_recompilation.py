@@ -51,6 +51,7 @@ def test_after_a_change_the_graph_acts_as_a_new_one_with_its_state(change):
     assert graph.state_dict()["graph.counters"]["updates"] == 3
 
 
+@pytest.mark.filterwarnings("ignore:The loss depends on parameters")
 def test_a_new_optimizer_group_or_setting_takes_effect(device):
     model = weights(device, a=[0.0], b=[0.0], c=[0.0])
     sgd = flow.optim.SGD([model.a], lr=1.0)

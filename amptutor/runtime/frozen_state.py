@@ -1,0 +1,72 @@
+"""Warnings of what a graph cannot follow: the host's random numbers, and forgotten parameters."""
+
+from collections.abc import Iterator
+
+from amptutor.compiler.compilation import Compilation
+from amptutor.frontend.dependencies import Dependencies
+from amptutor.frontend.dependencies.randomness import Draws
+from amptutor.frontend.dependencies.walk import LARGEST_WATCHED_ARRAY
+from amptutor.ir.program import Node
+from amptutor.optim.optimizer import Optimizer
+from amptutor.support.source import locate
+
+_MOST_NAMES = 4
+
+
+def frozen_values(dependencies: Dependencies, draws: Draws) -> Iterator[str]:
+    names = dependencies.names
+    lines = {id(place.value): dependencies.line_of(place) for place in dependencies.generators}
+    drawn = [(f"{library}'s generator", lines.get(key)) for key, library in draws.used().items()]
+    drawn += [("a generator with no seed", names.unseeded)] * (names.unseeded is not None)
+    for generator, line in drawn:
+        yield (
+            f"build draws random numbers from {generator}, but it runs only once, so every call "
+            "uses the same ones. Draw with flow.rand, flow.randn or flow.randint, or draw outside "
+            f"and pass the result as an input.{locate(line)}"
+        )
+    for place in dependencies.iterators if "next" in names.loads else ():
+        yield (
+            f"build can take values from the iterator {place.path}, but it runs only once, so "
+            f"every call uses the same ones. Pass each as an input.{locate(names.lines['next'])}"
+        )
+    for place in dependencies.unwatched:
+        yield (
+            f"build reads {place.path}, and the graph will not see edits inside it: it watches "
+            f"arrays on the CPU of up to {LARGEST_WATCHED_ARRAY >> 20} MiB. Make it a buffer, or "
+            f"call graph.recompile() after an edit.{locate(dependencies.line_of(place))}"
+        )
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def untrained_parameters(traced: Compilation) -> Iterator[str]:
+    """Another graph may train them, as in a GAN, so any optimizer counts."""
+    if not traced.setup.optimizers:
+        return
+    program, tensors, known = traced.program, traced.bindings.tensors, traced.bindings.known
+    reached, users = set(program.losses), dict[str, Node]()
+    for node in reversed(program.nodes):
+        if node.name in reached and node.requires_grad:
+            reached.update(node.inputs)
+            users |= dict.fromkeys(node.inputs, node)
+    trained = {
+        parameter for optimizer in list(Optimizer._all) for parameter in optimizer._parameters()
+    }
+    forgotten = [
+        name
+        for name, tensor in tensors.items()
+        if name in users and program.by_name[name].requires_grad and tensor not in trained
+    ]
+    if forgotten:
+        labels = [n if tensors[n] in known else f"a {tensors[n]._type}" for n in forgotten]
+        is_unlisted = any(tensors[name] not in known for name in forgotten)
+        yield (
+            f"The loss depends on parameters that no optimizer trains: {listed(labels)}. "
+            + "model.parameters() misses layers in a plain list or dict: use nn.ModuleList. "
+            * is_unlisted
+            + "Give them to the optimizer, as with add_param_group after swapping a layer, or "
+            f"freeze them with requires_grad_(False).{locate(users[forgotten[0]].source)}"
+        )
