@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from amptutor.formats.dtypes import float16, float32
-from amptutor.frontend import creation, tracing
+from amptutor.frontend import tracing
 from amptutor.inspection.replay import GraphReplayer
 from amptutor.inspection.steps import GraphStep
 from amptutor.nn.debugging import needs_arguments
@@ -67,7 +67,7 @@ class GraphSource(StepSource):
         tracing.refuse_inside_build("diagnose was called", "Call it on the graph, from outside.")
         parts = self.graph._parts
         with parts.executor.lock:
-            seed = parts.counters.seed.item() if parts.has_seed else creation.randomness.seed
+            seed = parts.next_seed()
             yield GraphReplayer(self.graph._members(), seed, calls)
 
     def ranges(self, call: Arguments) -> Ranges:
