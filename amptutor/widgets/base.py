@@ -40,15 +40,20 @@ _SAVED_VIEW = """\
 </style></div>"""
 
 
-def script(*names: str) -> str:
-    """Files of `static/`, joined into one JavaScript module: a widget cannot import a file."""
+def _read(*names: str) -> str:
     folder = resources.files("amptutor.widgets") / "static"
     return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
 
 
+def script(*names: str) -> str:
+    """Files of `static/`, joined into one JavaScript module: a widget cannot import a file."""
+    before, export, after = _read(*names).partition("\nexport default ")
+    return f"{before}\nconst ownExport = {after}\n{_read('host.js')}" if export else before
+
+
 def stylesheet(*names: str) -> str:
     """The theme's colors and the shared styles, followed by these files of `static/`."""
-    return css_variables() + script("shared.css", *names)
+    return css_variables() + _read("shared.css", *names)
 
 
 class StaticPicture:

@@ -41,7 +41,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
     let it do the training, with `await dashboard.train(batches)`.
 
     `names` labels the graphs in the legend; by default each is named for its precision. For
-    `headroom`, a half-precision graph compiles a second step, which measures every 20th call.
+    `headroom`, a half-precision graph compiles a second step, which measures some of the calls.
     """
 
     _esm = script("dom.js", "axes.js", "chart.js", "headroom.js", "dashboard.js")

@@ -33,7 +33,7 @@ def test_it_is_the_largest_half_over_the_peak_that_a_tensor_hook_sees():
     graph.register_tensor_hook(note_peaks, every=20)
     for x, y in flow.data.digits()[0].batches(batch_size=32, steps=41):
         graph(x, y)
-    assert list(samples) == [0, 20, 40]
+    assert list(samples) == [*range(20), 20, 40]
     assert samples[40] == {name: 65504 / peaks[40, name] for name in ("model.fc1", "model.fc2")}
 
 
@@ -45,7 +45,7 @@ def test_measuring_changes_no_bit_and_does_not_run_build_again(device):
         for graph in (watched, plain):
             graph(*batch(seed=step))
     assert bits(watched.state_dict()) == bits(plain.state_dict())
-    assert (list(samples), len(traces)) == ([0, 20], 1) and all(samples.values())
+    assert (list(samples), len(traces)) == ([*range(21)], 1) and all(samples.values())
 
 
 @pytest.mark.parametrize(
