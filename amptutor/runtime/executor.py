@@ -17,6 +17,7 @@ from amptutor.observe.stage import Stage
 from amptutor.runtime import guards
 from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.events import EventQueue, Hook
+from amptutor.runtime.headroom import with_peaks
 from amptutor.runtime.inputs import Signature, arrays_for, read_arguments
 from amptutor.runtime.labels import Labels
 from amptutor.runtime.leftovers import give_values
@@ -78,7 +79,10 @@ class Executor:
                 observed = bool(self.events.tensor_hooks) and self.events.wants_statistics()
                 step = self._step_for(graph, _Kind(signature, observed, backend_of(data)))
             events, backend = self.events, step.backend
-            arrays = step.launch(arrays_for(backend, data), events)
+            launched = step
+            if events.headroom_hooks and events.wants_peaks():
+                launched = with_peaks(step, graph._members(), events.next_call, self._shared_at)
+            arrays = launched.launch(arrays_for(backend, data), events)
             self.latest = step
             # Training may learn of a bad label late, as its update is skipped. Inference may not.
             events.deliver(wait=bool(step.layout.checks) and not step.layout.is_training)
