@@ -30,6 +30,8 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("lr", "momentum", "dampening", "weight_decay", "eps"), _not_negative),
     "nesterov": check_flag,
     "amsgrad": check_flag,
+    "centered": check_flag,
+    "alpha": lambda name, value: check_number(name, value, at_least=0, at_most=1),
     "betas": _betas,
     "clip_grad_max_norm": lambda name, value: None if value is None else _not_negative(name, value),
     "clip_grad_norm_type": check_norm_type,
