@@ -3,7 +3,8 @@
 Import it as OneFlow is imported: `import amptutor as flow`.
 """
 
-from amptutor import _C, amp, boxing, cuda, data, distributed, models, nn, optim, pytorch
+from amptutor import _C, amp, autograd, boxing, cuda, data, distributed, models, nn, optim, pytorch
+from amptutor.amp.autocasting import autocast, get_autocast_dtype, is_autocast_enabled
 from amptutor.cuda import default_device
 from amptutor.diagnosis.diagnose import diagnose
 from amptutor.formats.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
@@ -152,6 +153,8 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "autocast",
+    "autograd",
     "bfloat16",
     "bmm",
     "bool",
@@ -192,6 +195,7 @@ __all__ = [
     "full_like",
     "gather",
     "ge",
+    "get_autocast_dtype",
     "get_rng_state",
     "gt",
     "half",
@@ -201,6 +205,7 @@ __all__ = [
     "int",
     "int32",
     "int64",
+    "is_autocast_enabled",
     "is_grad_enabled",
     "isfinite",
     "isinf",

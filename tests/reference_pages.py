@@ -15,7 +15,11 @@ NOTICE = "This page is written from the code by `python -m tests.reference_pages
 NAMESPACES = (
     *("", ".nn", ".nn.functional", ".nn.init", ".nn.utils", ".amp", "._C", ".optim"),
     *(".optim.lr_scheduler", ".models", ".data", ".cuda", ".distributed", ".boxing.nccl"),
-    *(".widgets",),
+    *(
+        ".autograd",
+        ".cuda.amp",
+        ".widgets",
+    ),
 )
 # What public calls return. Their members are public; the places where they are defined are not.
 RESULTS = {

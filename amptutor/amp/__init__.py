@@ -1,5 +1,6 @@
 """Automatic mixed precision: policies, markers, regions and loss scalers."""
 
+from amptutor.amp.autocasting import autocast, custom_bwd, custom_fwd
 from amptutor.amp.control import auto_cast, black_identity, white_identity
 from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import GradScaler, StaticGradScaler
@@ -9,6 +10,9 @@ __all__ = [
     "Policy",
     "StaticGradScaler",
     "auto_cast",
+    "autocast",
     "black_identity",
+    "custom_bwd",
+    "custom_fwd",
     "white_identity",
 ]

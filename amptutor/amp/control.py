@@ -31,6 +31,14 @@ def black_identity(x: Tensor) -> Tensor:
     return apply(casts.black_identity, x=x)
 
 
+def check_device_type(name: str, device: object) -> str:
+    """Returns "cuda" or "cpu". The device need not be there."""
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cuda", "cpu") or (index and not index.isdecimal()):
+        raise ValueError(f"{name} must be 'cuda' or 'cpu', but got {device!r}.")
+    return kind
+
+
 @functools.cache
 def _eager_policy() -> Policy:
     return Policy.preset("pytorch")
@@ -67,7 +75,7 @@ class auto_cast:
             raise TypeError("auto_cast needs parentheses as a decorator: @auto_cast(enable=True).")
         if isinstance(enable, str):
             raise TypeError(
-                f"auto_cast takes no device. Leave out {enable!r}: auto_cast(dtype=...)."
+                f"auto_cast takes no device. Leave out {enable!r}, or use autocast({enable!r})."
             )
         self._enable = check_flag("enable", enable)
         self._dtype = None if dtype is None else check_half(dtype)
@@ -82,7 +90,11 @@ class auto_cast:
     def __enter__(self) -> Self:
         parent = regions.current.region
         self._outer.setdefault(threading.get_ident(), []).append(parent)
-        regions.current.region = Region(
+        regions.current.region = self._region(parent)
+        return self
+
+    def _region(self, parent: Region | None) -> Region:
+        return Region(
             enable=self._enable,
             dtype=self._dtype or (parent.dtype if parent else None),
             classes={**(parent.classes if parent else {}), **self._classes},
@@ -90,7 +102,6 @@ class auto_cast:
             source=self._source,
             input_dtypes=_eager_input_dtypes,
         )
-        return self
 
     def __exit__(self, *exception: object) -> None:
         regions.current.region = self._outer[threading.get_ident()].pop()

@@ -7,17 +7,23 @@ enough clean steps it grows. The rule is tensor code, which eager mode runs and 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from amptutor.amp.control import check_device_type
 from amptutor.formats.dtypes import float32, float64, int64
 from amptutor.frontend import Tensor, creation, state, tracing
+from amptutor.frontend.backward import SCALE_LOSS
+from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions.elementwise import where
 from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.state import saved_entry
 from amptutor.frontend.writes import Writes
+from amptutor.ir.op import Op, Trait
+from amptutor.ir.program import STATE
 from amptutor.optim.clipping import total_norm
 from amptutor.optim.optimizer import Optimizer
 from amptutor.support.checks import check_flag, check_integer, check_number
@@ -25,6 +31,9 @@ from amptutor.support.errors import CheckpointError
 from amptutor.support.source import warn
 
 STUCK_AFTER = 10
+SCALE_NODE = "scaler/scale"
+# Sets the scale that `build` computes with apart from the one that starts the backward pass.
+_READ_SCALE = Op("get_scale", lambda x: x, traits=Trait.ALIAS)
 
 
 class Rule(NamedTuple):
@@ -106,8 +115,12 @@ class Scaler:
     def is_enabled(self) -> bool:
         return self._enabled
 
-    def get_scale(self) -> float:
-        """The scale that the next step will use."""
+    def get_scale(self) -> Any:
+        """The scale that the next step will use: a float, or inside `build` a scalar tensor."""
+        if self._enabled and (trace := tracing.current.trace) is not None:
+            trace.known.setdefault(self._scale, (SCALE_NODE, STATE))
+            with trace.inside("scaler"):
+                return apply(_READ_SCALE, x=self._scale)
         return float(self._scale.item()) if self._enabled else 1.0
 
     def _scaling(self) -> Scaling:
@@ -137,10 +150,13 @@ class Scaler:
 
     def scale(self, outputs: Any) -> Any:
         """The loss, or each of a sequence of losses, times the scale."""
-        self._refuse_in_graph("scale")
         if isinstance(outputs, list | tuple):
             return type(outputs)(self.scale(output) for output in outputs)
-        return outputs * self._scale.to(outputs.device) if self._enabled else outputs
+        if not self._enabled:
+            return outputs
+        if tracing.current.trace is not None:
+            return apply(SCALE_LOSS, x=outputs, other=self.get_scale())
+        return outputs * self._scale.to(outputs.device)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale. Call it before you clip or look at them."""
@@ -247,14 +263,31 @@ def _setting(name: str) -> Callable[[Any], Any]:
     return lambda scaler: getattr(scaler._rule, name)
 
 
+def _taking_pytorchs_positions(init: Callable[..., None]) -> Callable[..., None]:
+    """PyTorch has both `GradScaler("cuda", 8.0)` and `GradScaler(8.0)`, and `enabled` last."""
+
+    @functools.wraps(init)
+    def either(self: Scaler, *args: Any, **kwargs: Any) -> None:
+        named = {}
+        if args and (isinstance(args[0], str) or type(args[0]).__name__ == "device"):
+            named["device"], args = args[0], args[1:]
+        if len(args) == 5:
+            named["enabled"], args = args[4], args[:4]
+        init(self, *args, **named, **kwargs)
+
+    return either
+
+
 class GradScaler(Scaler):
     """Dynamic loss scaling.
 
     After an overflow, scale = max(scale * backoff_factor, min_scale) and the update is skipped.
     After `growth_interval` clean steps in a row, scale *= growth_factor if that is finite.
     A graph schedules all this; eager code calls `scale`, `step` and `update`.
+    As in PyTorch, a `device` may come first. It changes nothing: the scale follows the model.
     """
 
+    @_taking_pytorchs_positions
     def __init__(
         self,
         init_scale: float = 65536.0,
@@ -264,11 +297,9 @@ class GradScaler(Scaler):
         *,
         min_scale: float = 1.0,
         enabled: bool = True,
+        device: object = "cuda",
     ) -> None:
-        if isinstance(init_scale, str):
-            raise TypeError(
-                f"GradScaler takes no device: it follows the model. Leave out {init_scale!r}."
-            )
+        check_device_type("device", device)
         rule = _checked_rule(init_scale, growth_factor, backoff_factor, growth_interval, min_scale)
         super().__init__(init_scale, rule, check_flag("enabled", enabled))
 

@@ -60,6 +60,15 @@ class Target(NamedTuple):
         return (dtype if self.stores_halves else dtype.compute).itemsize
 
 
+class MemoryUsage(NamedTuple):
+    """A GPU's bytes: those in live arrays, and those that the pool has taken from the driver."""
+
+    allocated: int = 0
+    peak_allocated: int = 0
+    reserved: int = 0
+    peak_reserved: int = 0
+
+
 class Runner(ABC):
     """Runs whole steps. Each back end is one, and Numba is another for the CPU's arrays."""
 

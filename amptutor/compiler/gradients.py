@@ -5,33 +5,15 @@ from collections.abc import Mapping
 
 from amptutor.amp.scaler import half_parameters_message
 from amptutor.compiler.compilation import Compilation
+from amptutor.compiler.replaying import FunctionTaping, replay
 from amptutor.compiler.setup import SCALE, Setup
 from amptutor.frontend import Tensor, autodiff, tracing
-from amptutor.frontend.dispatch import dispatch
 from amptutor.frontend.functions.assembly import cat, stack
 from amptutor.frontend.functions.elementwise import add
-from amptutor.frontend.grad_mode import no_grad, set_grad_enabled
+from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.tracing import NodeMetadata, Trace
-from amptutor.ir.program import INPUT, STATE, Program
+from amptutor.ir.program import INPUT, STATE
 from amptutor.support.errors import GraphError
-
-
-def replay(
-    trace: Trace, program: Program, given: Mapping[str, Tensor], suffix: str = ""
-) -> dict[str, Tensor]:
-    """Sends each op through dispatch again, which also puts it on the tape."""
-    values: dict[str, Tensor] = {}
-    for node in program.nodes:
-        if node.definition is None:
-            values[node.name] = given[node.name] if node.name in given else trace.leaf(node)
-            continue
-        source = values.get(node.origin or "")
-        origin = node.origin if source is None else source._name
-        metadata = NodeMetadata(node.phase, origin, node.source, node.region, node.name + suffix)
-        with trace.inside(node.module, metadata), set_grad_enabled(node.requires_grad):
-            inputs = [values[name] for name in node.inputs]
-            values[node.name] = dispatch(node.definition, node.roles, inputs, node.attributes)
-    return values
 
 
 def differentiate(compilation: Compilation) -> Compilation:
@@ -42,7 +24,7 @@ def differentiate(compilation: Compilation) -> Compilation:
         trace.known[setup.scaling.scale] = (SCALE, STATE)
         trace.known[setup.scaling.clean_steps] = ("scaler/clean_steps", STATE)
     with tracing.active(trace):
-        values = replay(trace, program, {})
+        values = replay(trace, program, {}, run=FunctionTaping(trace, program, setup))
         with trace.inside("scaler" if setup.scaling else "", NodeMetadata("backward")):
             losses = [values[name] for name in program.losses]
             scalars = [loss.reshape(()) if loss.shape else loss for loss in losses]
@@ -50,7 +32,7 @@ def differentiate(compilation: Compilation) -> Compilation:
             scale = setup.scaling.scale if setup.scaling else loss.new_ones(())
             found = autodiff.gradients(loss, trace.lift(scale).to(loss.dtype))
         trained = set(setup.trained)
-        gradients = {p._name: g for p, g in found if bindings.tensors[p._name] in trained}
+        gradients = {p._name: g for p, g in found if bindings.tensors.get(p._name) in trained}
         _check_gradients(gradients, setup)
         result = trace.program(
             outputs=[values[name] for name in program.outputs],

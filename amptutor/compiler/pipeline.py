@@ -13,12 +13,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from amptutor.amp.autocasting import idle_autocasts
 from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import color
 from amptutor.amp.markers import insert_markers
 from amptutor.compiler.averaging import average_over_ranks
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.fusing import fuse, kept_apart
+from amptutor.compiler.grad_calls import expand_grad_calls
 from amptutor.compiler.gradients import accumulate, differentiate
 from amptutor.compiler.probe import add_statistics
 from amptutor.compiler.reference import add_reference, drop_updates
@@ -37,7 +39,9 @@ def _prune(traced: Compilation) -> Compilation:
 
 def _color(pruned: Compilation) -> Compilation:
     coloring = color(pruned.program, pruned.setup.policy, pruned.setup.amp_dtype)
-    return replace(pruned, coloring=coloring, warnings=(*pruned.warnings, *coloring.warnings))
+    idle = idle_autocasts(pruned.program) if coloring.dtype is None else ()
+    warnings = (*pruned.warnings, *coloring.warnings, *idle)
+    return replace(pruned, coloring=coloring, warnings=warnings)
 
 
 def _insert_casts(colored: Compilation) -> Compilation:
@@ -45,7 +49,7 @@ def _insert_casts(colored: Compilation) -> Compilation:
 
 
 def _remove_markers(cast: Compilation) -> Compilation:
-    return replace(cast, program=remove_markers(cast.program))
+    return expand_grad_calls(replace(cast, program=remove_markers(cast.program)))
 
 
 def _lower(step: Compilation) -> Compilation:

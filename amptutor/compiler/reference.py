@@ -39,7 +39,9 @@ def _partner(node: Node, partners: dict[str, Node]) -> Node:
     """The node itself if the reference can share it: it is float32, as was all that led to it."""
     if node.name == SCALE:
         return node._replace(name=REFERENCE_SCALE)
-    inputs = tuple(partners[name].name for name in node.inputs)
+    # A forward pass that reads the scale, as a gradient penalty does, also divides by it again.
+    shared = SCALE if node.phase == "forward" else None
+    inputs = tuple(name if name == shared else partners[name].name for name in node.inputs)
     if inputs == node.inputs and not node.dtype.is_half:
         return node
     name, wide = f"{node.name}\0reference", _widened(node)
@@ -82,6 +84,7 @@ def add_reference(step: Compilation) -> Compilation:
     nodes: list[Node] = []
     partners: dict[str, Node] = {}
     report: dict[str, str] = {}
+    scaled = {SCALE}
     for node in program.nodes:
         if node.name in copies:
             partners[node.name] = program.by_name[node.inputs[0]]
@@ -90,6 +93,10 @@ def add_reference(step: Compilation) -> Compilation:
         node = node._replace(op=INPUT) if node.name in (SEED, STEP, SCALE) else node
         partner = partners[node.name] = _partner(node, partners)
         nodes += [node] if partner is node else [node, partner]
+        if node.phase == "backward" and not scaled.isdisjoint(node.inputs):
+            scaled.add(node.name)
+        elif node.phase == "backward" and SCALE in program.by_name and node.name not in gradients:
+            continue  # A function's backward may also compute values that are no gradients.
         is_gradient = node.phase == "backward" or node.name in gradients
         is_telling = node.dtype.is_floating_point or partner is not node
         if node.name in counted:

@@ -140,7 +140,7 @@ def _auto_cast(tensor: Tensor, dtype: DType) -> Tensor:
     if tensor.dtype is dtype:
         return tensor
     result = dispatch(casts.cast, ("x",), [tensor], (("dtype", dtype),))
-    if result._entry is not None:
+    if isinstance(result._entry, tape.OpEntry):
         shared = tensor._cast_entry and tensor._cast_entry()
         if shared and shared.call == result._entry.call:
             result._entry = shared

@@ -13,7 +13,7 @@ from amptutor.backends import get_backend
 from amptutor.backends.base import Backend, DeviceArray
 from amptutor.formats import dtypes
 from amptutor.formats.dtypes import DType, HostArray, Scalar, Shape
-from amptutor.frontend import autodiff, conversion, dispatch, tape, tracing
+from amptutor.frontend import backward, conversion, dispatch, tape, tracing
 from amptutor.frontend.grad_mode import is_grad_enabled
 from amptutor.frontend.methods import Methods
 from amptutor.frontend.tensor_base import TensorBase, wrap
@@ -99,6 +99,11 @@ class Tensor(TensorBase, Methods):
             )
         if self._entry is not None:
             raise RuntimeError("Only a leaf's requires_grad can be changed. Use .detach().")
+        if self._trace is not None and self._trace is tracing.current.trace:
+            # A node of its own, so that the compiler knows which uses came after this line.
+            name = dispatch.apply(views.detach, x=self)._name
+            self._node = self._trace.nodes[name]._replace(requires_grad=builtins.bool(flag))
+            self._trace.nodes[name] = self._node
         self._requires_grad = builtins.bool(flag)
 
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
@@ -127,10 +132,19 @@ class Tensor(TensorBase, Methods):
             raise ValueError(f"grad must be None or a tensor of type {self._type}, but got {got}.")
         self._grad = None if value is None else value._snapshot()
 
-    def backward(self, gradient: Tensor | None = None, retain_graph: builtins.bool = False) -> None:
-        """Adds this tensor's gradient to `.grad` of each leaf. Inside `build`, marks the loss."""
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: builtins.bool | None = False,
+        create_graph: builtins.bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
+    ) -> None:
+        """Adds this tensor's gradient to `.grad` of each leaf. Inside `build`, marks the loss.
+
+        With `create_graph`, each `.grad` can be differentiated again, and the graph is retained.
+        """
         seed = None if gradient is None else conversion.as_tensor(gradient)
-        autodiff.backward(self, seed, retain_graph)
+        backward.backward(self, seed, retain_graph or create_graph, create_graph, inputs=inputs)
 
     def detach(self) -> Tensor:
         """The present value, cut off from autograd."""
@@ -384,5 +398,8 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
 TensorBase._with_methods = Tensor
 for _operator in ("add", "sub", "mul", "truediv"):
     setattr(Tensor, f"__i{_operator}__", _rebinding(_operator))
-for _op in "add sub mul div pow neg clamp relu masked_fill fill zero uniform normal".split():  # noqa: SIM905
+for _op in (
+    *("add", "sub", "mul", "div", "pow", "neg", "clamp", "round", "relu", "masked_fill"),
+    *("scatter_add", "index_add", "fill", "zero", "uniform", "normal"),
+):
     setattr(Tensor, f"{_op}_", _refusing(f"{_op}_"))

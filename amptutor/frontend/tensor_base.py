@@ -34,7 +34,7 @@ class TensorBase:
         self._trace: tracing.Trace | None = None
         self._requires_grad = False
         self._entry: tape.Entry | None = None
-        self._cast_entry: weakref.ref[tape.Entry] | None = None
+        self._cast_entry: weakref.ref[tape.OpEntry] | None = None
         self._grad: Tensor | None = None
 
 

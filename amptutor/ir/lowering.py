@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from amptutor.formats.dtypes import DType, TensorType, float64
@@ -12,16 +11,6 @@ from amptutor.kernels.kernel_list import KernelList
 from amptutor.kernels.lazy import Lazy
 from amptutor.kernels.primitives import Buffer, Commit, LaunchPlan, Operand
 from amptutor.kernels.strides import dense_strides
-
-
-def lower_call(call: Call, inputs: Sequence[Lazy], dtype: DType) -> Lazy:
-    """The op's result, not yet rounded to `dtype`. Operands arrive in its compute dtype."""
-    if dtype.is_floating_point:
-        inputs = [
-            value if role in call.op.never_cast else value.to(dtype.compute)
-            for role, value in zip(call.roles, inputs, strict=True)
-        ]
-    return call.op.lower(**call.arguments(inputs))
 
 
 class LoweredCall(NamedTuple):
@@ -42,7 +31,7 @@ def _lower_alone(call: Call, attributes_text: str) -> LoweredCall:
     buffers = [Buffer(kind.size, kind.dtype) for kind in call.types]
     inputs = [Lazy.load(kernels, k.shape, b) for k, b in zip(call.types, buffers, strict=True)]
     dtype = call.op.dtype(call)
-    result = lower_call(call, inputs, dtype)
+    result = call.lower(inputs, dtype)
     whole = result.dense(dtype)
     same_as = buffers.index(whole) if whole in buffers and not kernels.checks else None
     launch_plan = _close(kernels, buffers, [], outputs=[(result, dtype)], updates=[], report=[])
@@ -55,7 +44,7 @@ def lower_inline(program: Program, given: dict[str, Lazy]) -> list[Lazy]:
     for node in program.nodes:
         if node.definition is not None:
             inputs = [values[name] for name in node.inputs]
-            result = lower_call(node.call(program.by_name), inputs, node.dtype)
+            result = node.call(program.by_name).lower(inputs, node.dtype)
             values[node.name] = result.stored(node.dtype)
     return [values[name] for name in program.outputs]
 
@@ -75,9 +64,7 @@ def lower_program(program: Program) -> tuple[LaunchPlan, dict[str, Buffer]]:
             continue
         kernels.subject = f"{node.name} at {node.source}" if node.source else node.name
         inputs = [values[name] for name in node.inputs]
-        values[node.name] = lower_call(node.call(program.by_name), inputs, node.dtype).stored(
-            node.dtype
-        )
+        values[node.name] = node.call(program.by_name).lower(inputs, node.dtype).stored(node.dtype)
     is_input = {name: program.by_name[name].op == INPUT for name in buffers}
     launch_plan = _close(
         kernels,

@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 from amptutor.formats import dtypes
 from amptutor.formats.dtypes import DType, Shape, TensorType
+from amptutor.ir.adjoint import adjoint
 from amptutor.kernels.lazy import Lazy
 
 OpClass = Literal["white", "black", "gray", "clear", "unlisted"]
@@ -63,6 +64,15 @@ class Call(NamedTuple):
             else:
                 arguments[role] = value
         return arguments
+
+    def lower(self, inputs: Sequence[Lazy], dtype: DType) -> Lazy:
+        """The op's result, not yet rounded to `dtype`. Operands arrive in its compute dtype."""
+        if dtype.is_floating_point:
+            inputs = [
+                value if role in self.op.never_cast else value.to(dtype.compute)
+                for role, value in zip(self.roles, inputs, strict=True)
+            ]
+        return self.op.lower(**self.arguments(inputs))
 
     @property
     def operands(self) -> list[TensorType]:
@@ -119,9 +129,13 @@ class Op:
     traits: Trait = Trait(0)  # noqa: RUF009
     # The arguments that end up in the result as they are, at least where the other operand is 0.
     fills: tuple[str, ...] = ()
+    # Whether this op computes another's gradient. Its own gradients then come from its kernels.
+    is_gradient: bool = False
 
     @functools.cached_property
     def gradient_ops(self) -> dict[str, GradientOp]:
+        if self.is_gradient:
+            return dict.fromkeys(self.gradients, _higher_order_op(self))
         return {role: _gradient_op(self, rule) for role, rule in self.gradients.items()}
 
     def __repr__(self) -> str:
@@ -148,11 +162,48 @@ def _gradient_op(forward: Op, rule: Lowering) -> GradientOp:
     op = Op(
         f"{forward.name}_grad",
         lower,
-        dtype=lambda call: dict(call.attributes)["input_dtype"],
+        dict.fromkeys(needs | {"grad"}, adjoint),
+        dtype=_input_dtype,
         never_cast=forward.never_cast,
         traits=forward.traits & Trait.REARRANGES,
+        is_gradient=True,
     )
     return GradientOp(op, needs)
+
+
+def _higher_order_op(inner: Op) -> GradientOp:
+    """The gradient of a gradient op, whose inputs are `tensors` and whose other parts come too."""
+
+    def lower(
+        grad: Lazy,
+        tensors: list[Lazy],
+        roles: tuple[str, ...],
+        attributes: Attributes,
+        position: int,
+        input_shape: Shape,
+        input_dtype: DType,
+    ) -> Lazy:
+        def function(x: Lazy) -> Lazy:
+            inputs = [*tensors[:position], x, *tensors[position + 1 :]]
+            return Call(inner, roles, (), attributes).lower(inputs, grad.storage)
+
+        return adjoint(function, tensors[position], grad)
+
+    own_roles = ("grad", "tensors")
+    op = Op(
+        f"{inner.name}_grad",
+        lower,
+        dict.fromkeys(own_roles, adjoint),
+        dtype=_input_dtype,
+        never_cast=own_roles,
+        is_gradient=True,
+    )
+    return GradientOp(op, frozenset(inner.gradients))
+
+
+def _input_dtype(call: Call) -> DType:
+    dtype: DType = dict(call.attributes)["input_dtype"]
+    return dtype
 
 
 def dtype_mismatch(call: Call) -> str | None:

@@ -22,6 +22,7 @@ class Region:
     source: Source
     # In eager code, the dtype that each input of an op is to have. `amp` supplies the rule.
     input_dtypes: Callable[[Region, Call], list[DType]]
+    expects_amp: bool = False  # An enabled `autocast`: a graph without AMP warns of it.
 
 
 class _Current(threading.local):

@@ -44,6 +44,19 @@ def clip(gradients: Sequence[Tensor], norm: Tensor, max_norm: float) -> list[Ten
     ]
 
 
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Clamps each element of each `.grad` to the range from -clip_value to clip_value.
+
+    With a loss scaler, call `scaler.unscale_(optimizer)` first.
+    """
+    is_off = clip_value == math.inf
+    limit = math.inf if is_off else check_number("clip_value", clip_value, at_least=0)
+    with no_grad(), tracing.outside_regions():
+        for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clamp(-limit, limit)
+
+
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

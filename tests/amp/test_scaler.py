@@ -94,7 +94,7 @@ def test_scaling_saves_a_gradient_that_would_underflow(scaler, expected):
         ({"init_scale": math.nan}, ValueError, "init_scale"),
         ({"init_scale": 1e39}, ValueError, "must fit a float32"),
         ({"init_scale": 0.5}, ValueError, "Lower min_scale too"),
-        ({"init_scale": "cuda"}, TypeError, "takes no device"),
+        ({"device": "tpu"}, ValueError, "must be 'cuda' or 'cpu'"),
         ({"growth_factor": 1}, ValueError, "growth_factor .* above 1"),
         ({"backoff_factor": 1}, ValueError, "backoff_factor .* below 1"),
         ({"backoff_factor": 0}, ValueError, "backoff_factor .* above 0"),

@@ -59,7 +59,7 @@ INSIDE_BUILD = {
     ),
     "optimizer.step.*add_optimizer": lambda g, x: g.sgd.step(),
     "optimizer.zero_grad": lambda g, x: g.sgd.zero_grad(),
-    "scaler.scale.*set_grad_scaler": lambda g, x: g.grad_scaler.scale(x),
+    "scaler.update.*set_grad_scaler": lambda g, x: g.grad_scaler.update(),
     "Create layers in __init__": lambda g, x: nn.Linear(4, 4)(x),
     "A module was moved": lambda g, x: g.model.half(),
     "A graph was called": lambda g, x: g(x),

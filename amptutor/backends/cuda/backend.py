@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import cupy
 import numpy as np
 
-from amptutor.backends.base import Backend, Executable, Target, call_atomically
+from amptutor.backends.base import Backend, Executable, MemoryUsage, Target, call_atomically
 from amptutor.backends.cuda import exchange
 from amptutor.backends.cuda.discovery import own_index
 from amptutor.backends.cuda.executable import CudaExecutable
@@ -70,6 +71,19 @@ class CudaBackend(Backend):
     def describe(self) -> str:
         major, minor = self.gpu.capability
         return f"{self.gpu.name} ({self.device}, sm_{major}{minor})"
+
+    @on_gpu
+    def synchronize(self) -> None:
+        self.gpu.stream.synchronize()
+
+    @on_gpu
+    def memory_usage(self, *, reset_peaks: bool = False) -> MemoryUsage:
+        reserved = cupy.get_default_memory_pool().total_bytes()
+        return self.gpu.ledger.read(reserved, reset_peaks=reset_peaks)
+
+    @on_gpu
+    def empty_cache(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
 
     @on_gpu
     def upload(self, array: HostArray, dtype: DType) -> CudaArray:

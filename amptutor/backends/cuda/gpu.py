@@ -15,6 +15,7 @@ from cupy.cuda import runtime
 
 from amptutor.backends.cuda.discovery import Capability, driver_version, install_command
 from amptutor.backends.cuda.launches import COMPILER_OPTIONS, Function, Launch, module_source
+from amptutor.backends.cuda.usage import Ledger
 from amptutor.kernels.primitives import Buffer
 from amptutor.support.errors import DeviceError
 
@@ -26,7 +27,7 @@ CUDA_ERRORS = (
 )
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class CudaArray:
     """Bytes on a GPU. They are freed with the last reference to `memory`."""
 
@@ -47,6 +48,7 @@ class Gpu:
         except CUDA_ERRORS as error:
             raise explain(error, name) from error
         self._kernels: dict[str, Any] = {}
+        self.ledger = Ledger()
 
     def allocate(self, nbytes: int, *, pooled: bool = True) -> CudaArray:
         if pooled:
@@ -56,7 +58,9 @@ class Gpu:
             if nbytes > runtime.memGetInfo()[0]:
                 cupy.get_default_memory_pool().free_all_blocks()
             memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
-        return CudaArray(memory, memory.ptr, nbytes, self)
+        array = CudaArray(memory, memory.ptr, nbytes, self)
+        self.ledger.add(array, nbytes, cupy.get_default_memory_pool().total_bytes())
+        return array
 
     def address_of(self, array: object, nbytes: int) -> int:
         """A kernel would not notice an array of another device or size."""
