@@ -16,13 +16,14 @@ import numpy as np
 from amptutor.backends import CPU
 from amptutor.formats.dtypes import DType, TensorType, promote
 from amptutor.frontend import Tensor, conversion, tracing
+from amptutor.frontend.dependencies import Dependencies
 from amptutor.frontend.dispatch import apply
+from amptutor.frontend.function import sums_to
 from amptutor.frontend.grad_mode import no_grad
 from amptutor.ir.lowering import lower_inline
 from amptutor.ir.op import OP_CLASSES, Call, Op
 from amptutor.ir.program import Program, drop_dead_nodes
 from amptutor.kernels.lazy import Lazy
-from amptutor.kernels.strides import broadcast_shapes
 from amptutor.ops import BUILT_IN, CUSTOM
 from amptutor.support.checks import check_choice
 from amptutor.support.errors import GraphError
@@ -99,6 +100,32 @@ def _trace_body(
     )
 
 
+class _Bodies:
+    """The traced bodies of one op. They go stale with anything that its functions read."""
+
+    def __init__(self, name: str, objects: tuple[object, ...]) -> None:
+        """`objects` are those of the op's arguments that have attributes which may change."""
+        self._name, self._objects = name, objects
+        self._read: Dependencies | None = None
+
+    def current(
+        self, forward: Callable[..., Tensor], backward: Callable[..., Any]
+    ) -> Callable[..., _Body]:
+        if self._read is None or not self._read.is_unchanged():
+            roots = {"forward": forward, "backward": backward, "arguments": self._objects}
+            before, self._read = self._read, Dependencies(roots)
+            if before is None or before.facts != self._read.facts:
+                trace = functools.partial(_trace_body, self._name, forward, backward)
+                self._body_for = functools.lru_cache(256)(trace)
+        return self._body_for
+
+
+def _is_object(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_object, value))
+    return not isinstance(value, Tensor | int | float | str | np.generic | DType | None)
+
+
 def _match_gradients(name: str, returned: Any, args: list[Any]) -> list[Tensor]:
     gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
     inputs = args if len(gradients) == len(args) else [a for a in args if isinstance(a, Tensor)]
@@ -112,20 +139,13 @@ def _match_gradients(name: str, returned: Any, args: list[Any]) -> list[Tensor]:
         if not isinstance(tensor, Tensor) or not tensor.dtype.is_floating_point:
             continue
         gradient = tensor.new_zeros(()).expand(tensor.shape) if gradient is None else gradient
-        if not isinstance(gradient, Tensor) or not _sums_to(gradient.shape, tensor.shape):
+        if not isinstance(gradient, Tensor) or not sums_to(gradient.shape, tensor.shape):
             raise ValueError(
                 f"{name}'s backward must return a tensor of shape {tensor.shape} for input "
                 f"{position}, but returned {gradient!r}.{locate()}"
             )
         matched.append(gradient)
     return matched
-
-
-def _sums_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    try:
-        return broadcast_shapes(shape, target) == shape
-    except ValueError:
-        return False
 
 
 def _is_data(value: object) -> bool:
@@ -163,7 +183,7 @@ def custom_op(
         never_cast=("constants",),
         **fields,
     )
-    body_for = functools.lru_cache(256)(functools.partial(_trace_body, name, forward, backward))
+    bodies = functools.lru_cache(32)(functools.partial(_Bodies, name))
 
     def call(*args: Any, **options: Any) -> Tensor:
         device = next((a.device for a in args if isinstance(a, Tensor) and a.device != "cpu"), None)
@@ -180,6 +200,8 @@ def custom_op(
         inputs = [value for value in values if isinstance(value, Tensor)]
         if not inputs:
             raise TypeError(f"{name} needs a tensor. Make one with amptutor.tensor(...).{locate()}")
+        objects = tuple(filter(_is_object, (*values, *options.values())))
+        body_for = bodies(objects).current(forward, backward)
         body = body_for(kinds, tuple(options.items()), repr(options))
         others = [tensor for tensor in inputs if not tensor.dtype.is_floating_point]
         return apply(

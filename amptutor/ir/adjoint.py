@@ -6,6 +6,7 @@ again, and can be differentiated once more.
 """
 
 import math
+import weakref
 from collections.abc import Callable
 
 from amptutor.formats.dtypes import Shape, int64
@@ -30,6 +31,22 @@ from amptutor.kernels.primitives import (
 )
 from amptutor.kernels.strides import dense_strides
 
+# Buffers that no gradient passes through.
+_DETACHED: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+def detached(x: Lazy) -> Lazy:
+    """A copy that `adjoint` takes for a constant."""
+    copy = _fresh_copy(x)
+    _DETACHED.add(copy.buffer)
+    return Lazy.load(x.kernels, x.shape, copy)
+
+
+def _fresh_copy(x: Lazy) -> Operand:
+    copy = Operand(Buffer(x.size, x.storage), dense_strides(x.shape))
+    x.kernels.write(x.shape, [x.formula], [copy])
+    return copy
+
 
 def adjoint(function: Callable[[Lazy], Lazy], x: Lazy, grad: Lazy) -> Lazy:
     """The gradient of `x`, given the gradient `grad` of `function(x)`."""
@@ -37,8 +54,7 @@ def adjoint(function: Callable[[Lazy], Lazy], x: Lazy, grad: Lazy) -> Lazy:
     if not x.size or not grad.size:
         return zeros
     # No earlier kernel reads this copy, so all that depend on it are emitted from here on.
-    copy = Operand(Buffer(x.size, x.storage), dense_strides(x.shape))
-    kernels.write(x.shape, [x.formula], [copy])
+    copy = _fresh_copy(x)
     start = len(kernels._kernels)
     result = function(Lazy.load(kernels, x.shape, copy)).dense()
     emitted = kernels._kernels[start:]
@@ -46,7 +62,8 @@ def adjoint(function: Callable[[Lazy], Lazy], x: Lazy, grad: Lazy) -> Lazy:
     walk = _Walk(kernels, {copy.buffer})
     for kernel in emitted:
         if not walk.varying.isdisjoint(read(kernel)):
-            walk.varying.update(b for b in written(kernel) if b.dtype.is_floating_point)
+            targets = (buffer for buffer in written(kernel) if buffer not in _DETACHED)
+            walk.varying.update(buffer for buffer in targets if buffer.dtype.is_floating_point)
     walk.send(result, grad)
     for kernel in reversed(emitted):
         if not walk.gradients.keys().isdisjoint(written(kernel)):

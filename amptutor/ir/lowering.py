@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from amptutor.formats.dtypes import DType, TensorType, float64
+from amptutor.ir.adjoint import detached
 from amptutor.ir.op import Call
 from amptutor.ir.program import INPUT, Program
 from amptutor.kernels.kernel_list import KernelList
@@ -45,7 +46,8 @@ def lower_inline(program: Program, given: dict[str, Lazy]) -> list[Lazy]:
         if node.definition is not None:
             inputs = [values[name] for name in node.inputs]
             result = node.call(program.by_name).lower(inputs, node.dtype)
-            values[node.name] = result.stored(node.dtype)
+            stored = result.stored(node.dtype)
+            values[node.name] = detached(stored) if node.op == "detach" else stored
     return [values[name] for name in program.outputs]
 
 

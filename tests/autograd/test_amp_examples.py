@@ -124,3 +124,11 @@ def test_the_spellings_of_the_scaler(make):
 def test_mistakes(mistake, kind, text):
     with pytest.raises(kind, match=text):
         mistake()
+
+
+def test_without_a_gpu_there_is_nothing_to_wait_for_or_to_count(monkeypatch):
+    monkeypatch.setattr(flow.cuda, "is_available", lambda: False)
+    flow.cuda.synchronize()
+    flow.cuda.empty_cache()
+    flow.cuda.reset_peak_memory_stats()
+    assert flow.cuda.memory_allocated() == flow.cuda.max_memory_allocated() == 0

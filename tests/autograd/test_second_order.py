@@ -17,6 +17,7 @@ WITHOUT_A_REFERENCE = {
     "var-var 0-dim": "the variance of one number is NaN",
     "elu-special": "the slope has a kink at 0",
     "elu-special alpha=0.5": "the slope has a kink at 0",
+    "softplus-keeps the threshold": "the slope jumps there",
     "binary_cross_entropy-saturated": "the slope at 0 and 1 is infinite",
     "embedding-empty": "PyTorch raises an error",
 }
@@ -110,8 +111,13 @@ def test_row_in_a_graph(row, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", DIFFERENTIABLE, ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row",
+    [row for row in DIFFERENTIABLE if "rounds" not in row.label and row.name != "mul-special"],
+    ids=lambda row: row.name,
+)
 def test_row_in_half(row, device):
+    """The reference is float32, so rows that are about rounding or overflow are left out."""
     check(row, running.draw_inputs(row, "float16"), eagerly, device, 2e-2)
 
 

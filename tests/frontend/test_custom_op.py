@@ -103,3 +103,50 @@ WEIGHT = nn.Parameter([1.0])
 def test_mistakes(name, forward, backward, message):
     with pytest.raises((TypeError, ValueError, flow.GraphError), match=message):
         flow.custom_op(name, forward, backward)(flow.ones(2))
+
+
+def gain(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("run", [lambda f: f, FunctionGraph], ids=["eager", "graph"])
+@pytest.mark.filterwarnings("ignore:This graph compiles again")
+def test_it_follows_what_its_functions_read(run, monkeypatch):
+    settings, shift, table = {"slope": 1.0}, 0, np.zeros(1, np.float32)
+    op = flow.custom_op(
+        "shifted", lambda x: gain(x) + shift + table, lambda grad, x: grad * settings["slope"]
+    )
+
+    def value_and_slope(x):
+        x = x.detach().requires_grad_()
+        return flow.cat([op(x), *flow.autograd.grad(op(x), x)])
+
+    call, x = run(value_and_slope), flow.ones(1)
+    assert call(x).tolist() == [2, 1]
+    monkeypatch.setitem(globals(), "gain", lambda x: x * 5)
+    assert call(x).tolist() == [5, 1]
+    shift = 10
+    assert call(x).tolist() == [15, 1]
+    table[0] = 100
+    assert call(x).tolist() == [115, 1]
+    settings["slope"] = 3.0
+    assert call(x).tolist() == [115, 3]
+
+
+def test_it_follows_an_object_among_its_arguments():
+    class Settings:
+        factor = 2
+
+    settings, x = Settings(), flow.ones(1)
+    op = flow.custom_op("times", lambda x, s: x * s.factor, lambda grad, x, s: grad * s.factor)
+    assert op(x, settings).item() == 2
+    settings.factor = 3
+    assert op(x, settings).item() == 3
+
+
+def test_second_order_differentiates_its_backward_and_respects_detach():
+    x = flow.tensor([3.0], requires_grad=True)
+    for factor, expected in ((lambda x: x, 18), (lambda x: x.detach(), 9)):
+        cube = flow.custom_op("cube", lambda x: x**3, lambda g, x, f=factor: g * 3 * x * f(x))
+        (slope,) = flow.autograd.grad(cube(x), x, create_graph=True)
+        assert flow.autograd.grad(slope, x)[0].item() == expected
