@@ -39,17 +39,28 @@ _REASON = (
 )
 
 
+def without_idle_casts(program: Program) -> Program:
+    """Gradients read values as they were colored, not copies made for a placeholder's sake."""
+
+    def rewired(node: Node) -> Node:
+        first, *others = node.inputs
+        return node._replace(inputs=(first, *(uncast(program, name).name for name in others)))
+
+    changed = {
+        node.name: rewired(node)
+        for node in program.nodes
+        if node.definition is GRAD_PLACEHOLDER or traced_backward(node)
+    }
+    nodes = (changed.get(node.name, node) for node in program.nodes)
+    return drop_dead_nodes(program.with_nodes(nodes)) if changed else program
+
+
 def expand_grad_calls(compilation: Compilation) -> Compilation:
     _check_scaler(compilation)
-    nodes = compilation.program.nodes
-    names = [node.name for node in nodes if node.definition is GRAD_PLACEHOLDER]
-    if not names and not any(map(traced_backward, nodes)):
-        return compilation
     program = compilation.program
-    program = drop_dead_nodes(program.with_nodes(_past_casts(node, program) for node in nodes))
+    names = [node.name for node in program.nodes if node.definition is GRAD_PLACEHOLDER]
     if not names:
-        return replace(compilation, program=program)
-
+        return compilation
     trace = Trace(compilation.bindings)
     with tracing.active(trace):
         values = replay(trace, program, {}, run=_Expansion(trace, program, compilation.setup))
@@ -83,14 +94,6 @@ def _check_scaler(compilation: Compilation) -> None:
             )
 
 
-def _past_casts(node: Node, program: Program) -> Node:
-    """A function's backward reads values as they were colored, not copies made for its op."""
-    if traced_backward(node) is None:
-        return node
-    output, *others = node.inputs
-    return node._replace(inputs=(output, *(uncast(program, name).name for name in others)))
-
-
 class _Expansion:
     """Runs nodes. The first placeholder of a call walks back for all of them."""
 
@@ -106,7 +109,7 @@ class _Expansion:
     def __call__(self, node: Node, values: Mapping[str, Tensor]) -> Tensor:
         if node.definition is not GRAD_PLACEHOLDER:
             return self._run(node, values)
-        given = [values[uncast(self._program, name).name] for name in node.inputs[1:]]
+        given = [values[name] for name in node.inputs[1:]]
         roots, seeds = given[: len(given) // 2], given[len(given) // 2 :]
         with self._trace.inside(SCOPE, NodeMetadata("forward", roots[0]._name, node.source)):
             if node.name not in self._found:

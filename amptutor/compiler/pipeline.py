@@ -20,7 +20,7 @@ from amptutor.amp.markers import insert_markers
 from amptutor.compiler.averaging import average_over_ranks
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.fusing import fuse, kept_apart
-from amptutor.compiler.grad_calls import expand_grad_calls
+from amptutor.compiler.grad_calls import expand_grad_calls, without_idle_casts
 from amptutor.compiler.gradients import accumulate, differentiate
 from amptutor.compiler.probe import add_statistics
 from amptutor.compiler.reference import add_reference, drop_updates
@@ -45,7 +45,8 @@ def _color(pruned: Compilation) -> Compilation:
 
 
 def _insert_casts(colored: Compilation) -> Compilation:
-    return replace(colored, program=insert_casts(colored.program, colored.coloring))
+    program = insert_casts(colored.program, colored.coloring)
+    return replace(colored, program=without_idle_casts(program))
 
 
 def _remove_markers(cast: Compilation) -> Compilation:
