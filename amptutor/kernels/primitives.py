@@ -1,6 +1,6 @@
 """What back ends implement: five kinds of kernel, an all-reduce, and a fixed list to launch.
 
-Learners see some eighty ops. Each lowers to these few, so a new op needs no new kernel code.
+Learners see about a hundred ops. Each lowers to these few, so a new op needs no new kernel code.
 Kernels read and write flat buffers through strides. They compute in float32 (or float64, or
 integers): loading a half value widens it, and storing to a half buffer rounds once.
 No kernel has a length of 0.

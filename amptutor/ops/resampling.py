@@ -67,13 +67,20 @@ def _antialiasing(anchor: Lazy, old: int, new: int, step: float, mode: str) -> t
     return (first + tap).minimum(end - 1), weights / weights.sum(0, keep=True)
 
 
+def _step(old: int, new: int, factor: float | None, how: Resizing) -> float:
+    """How far apart the new elements lie, counted in old ones."""
+    if how.align_corners:
+        return (old - 1) / (new - 1) if new > 1 else 0.0
+    # PyTorch's CPU kernels have shortcuts for these sizes, and those ignore the factor.
+    is_copied = new == old and (how.antialias or how.mode not in ("bicubic", "nearest-exact"))
+    is_doubled = new == 2 * old and how.mode == "nearest"
+    return old / new if factor is None or is_copied or is_doubled else 1 / factor
+
+
 def _all_taps(anchor: Lazy, shape: Shape, how: Resizing) -> Iterator[Taps]:
     for number, (old, new) in enumerate(zip(shape[2:], how.size, strict=True)):
-        if how.align_corners:
-            step = (old - 1) / (new - 1) if new > 1 else 0.0
-        else:
-            step = 1 / how.scale_factor[number] if how.scale_factor else old / new
-        if old == new and (step == 1 or how.mode != "bicubic"):
+        step = _step(old, new, how.scale_factor[number] if how.scale_factor else None, how)
+        if old == new and (step == 1 or old == 1):
             continue
         weights = None
         if how.mode.startswith("nearest"):

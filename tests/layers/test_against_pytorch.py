@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import amptutor as flow
-from tests.layers.counterparts import assert_same_pass, copy_weights
+from tests.layers.counterparts import assert_same_pass, copy_weights, relative_error
 
 RNG = np.random.default_rng(0)
 MATRIX, OTHER = RNG.standard_normal((2, 6, 40), dtype=np.float32)
@@ -150,6 +150,17 @@ def test_every_layer_is_compared():
     }
     # PyTorch has no Maxout, and the attention has a file of its own.
     assert layers - {name for name, *_ in LAYERS} - containers == {"Maxout", "MultiheadAttention"}
+
+
+def test_a_transposed_convolution_reaches_the_output_size_that_a_call_asks_for():
+    settings = FILTERS | {"kernel_size": 3, "stride": 2, "padding": 1}
+    ours, theirs = (make(library, "ConvTranspose2d", settings) for library in (flow, torch))
+    copy_weights(ours, theirs)
+    for size in ([14, 11], (2, 64, 13, 12)):
+        expected = theirs(torch.tensor(IMAGES), output_size=size)
+        assert relative_error(ours(IMAGES, output_size=size), expected) < 1e-5
+    with pytest.raises(ValueError, match=r"from \(13, 11\) to \(14, 12\), but got \(15, 12\)"):
+        ours(IMAGES, output_size=(15, 12))
 
 
 def test_inplace_leaves_the_input_alone():
