@@ -1,11 +1,20 @@
 """The exercises on the coloring algorithm. Right answers come from the engine itself."""
 
-from collections.abc import Callable, Collection
+import copy
+import itertools
+import random
+from collections.abc import Callable, Collection, Iterator
 
 import amptutor as flow
 from amptutor.amp.sweeps import run_sweeps
 from amptutor.ir.op import OpClass
-from amptutor.lessons.checking import exercise, given, given_as, require
+from amptutor.lessons.checking import (
+    Mistake,
+    exercise,
+    given,
+    given_as,
+    require,
+)
 from amptutor.lessons.graphs import Forward
 
 _WHY = {
@@ -41,7 +50,11 @@ class _Unlisted(_Layers):
 @exercise
 def check_colors(in_half: Collection[str]) -> str:
     """The half ops of the chain."""
-    require(not isinstance(in_half, str), "Give a list of names, with one name in each string.")
+    require(
+        isinstance(in_half, Collection) and not isinstance(in_half, str),
+        "Give a list of names, with one name in each string.",
+    )
+    in_half = [given_as(name, str, "a list of names in quotes").strip().lower() for name in in_half]
     for name in in_half:
         require(name in (*_WHY, "linear"), f"The chain has no op called {name!r}.")
     for op in Forward(_Chain()).explain(flow.ones(4, 4)).ops:
@@ -55,58 +68,77 @@ def check_colors(in_half: Collection[str]) -> str:
 def check_policy(policy: flow.amp.Policy) -> str:
     """A policy under which half flows through abs and clamp."""
     policy = given_as(policy, flow.amp.Policy, "a `flow.amp.Policy`")
-    default = flow.amp.Policy.preset("default")
-    for name in sorted(policy.white):
-        require(name in default.white, f"`{name}` is white, so it is half even between black ops.")
+    require(
+        policy != flow.amp.Policy.preset("default"),
+        "This is still the default policy, in which `abs` is unlisted. `with_class` returns a "
+        "changed copy: assign it.",
+    )
     plan = Forward(_Unlisted(), policy).explain(flow.ones(4, 4))
     for op in plan.ops:
         require(
-            op.op_class not in ("unlisted", "black"),
-            f"`{op.op}` is {op.op_class}, and half cannot pass through it. `with_class` returns a "
-            "changed copy of a policy.",
+            op.op == "linear" or op.op_class != "white",
+            f"`{op.op}` is white, so it would be half even between black ops.",
         )
-    for op in plan.ops:
-        require(op.dtype is flow.float16, f"`{op.name}` is still float32: {op.reason}")
+    # An op that stops half is the cause, and the float32 ops around it only the effect.
+    for op in sorted(plan.ops, key=lambda op: op.op_class not in ("unlisted", "black")):
+        require(op.dtype is flow.float16, f"`{op.op}` runs in float32: {op.reason}")
     before = len(Forward(_Unlisted()).explain(flow.ones(4, 4)).casts)
     return f"The path is open: {len(plan.casts)} casts, where there were {before}."
 
 
-_Graph = dict[str, tuple[OpClass, list[str]]]
-_SWEEP_CASES: list[tuple[_Graph, str]] = [
-    ({"exp": ("black", [])}, "Black ops are the seeds."),
-    ({"mul": ("gray", []), "exp": ("black", ["mul"])}, "Taint needs a black op before it."),
-    ({"exp": ("black", []), "mul": ("gray", ["exp"])}, "A black input taints a gray op."),
-    (
-        {"exp": ("black", []), "mul": ("gray", ["exp"]), "add": ("gray", ["mul"])},
-        "A tainted op taints too: ask whether an input is in your set, not what its class is.",
-    ),
-    (
-        {"exp": ("black", []), "linear": ("white", []), "add": ("gray", ["linear", "exp"])},
-        "One black input is enough, whichever it is.",
-    ),
-    (
-        {"exp": ("black", []), "relu": ("clear", ["exp"]), "linear": ("white", ["relu"])},
-        "Only members of `reach` can be tainted.",
-    ),
-    (
-        {"exp": ("black", []), "relu": ("clear", ["exp"]), "add": ("gray", ["relu"])},
-        "Any member of `reach` can be tainted, a clear op too.",
-    ),
-]
+_Graph = tuple[dict[str, OpClass], dict[str, list[str]]]
+_EXAMPLES: dict[OpClass, str] = {
+    "black": "exp",
+    "gray": "mul",
+    "clear": "relu",
+    "white": "linear",
+    "unlisted": "abs",
+}
+
+
+def _graph(classes: Collection[OpClass], edges: Collection[tuple[int, int]]) -> _Graph:
+    names = [f"{_EXAMPLES[op_class]}_{number}" for number, op_class in enumerate(classes)]
+    inputs = {name: [names[a] for a, b in edges if names[b] == name] for name in names}
+    return dict(zip(names, classes, strict=True)), inputs
+
+
+def _graphs() -> Iterator[_Graph]:
+    """Every graph of up to three ops, so that a counterexample is small, and then larger ones."""
+    for size in (1, 2, 3):
+        pairs = list(itertools.combinations(range(size), 2))
+        for classes in itertools.product(_EXAMPLES, repeat=size):
+            for chosen in itertools.product((False, True), repeat=len(pairs)):
+                yield _graph(classes, list(itertools.compress(pairs, chosen)))
+    yield _graph(["black", "gray", "clear", "gray", "gray"], list(itertools.pairwise(range(5))))
+    generator, pairs = random.Random(0), list(itertools.combinations(range(7), 2))
+    for _ in range(100):
+        yield _graph(generator.choices(list(_EXAMPLES), k=7), generator.sample(pairs, k=8))
 
 
 @exercise
 def check_sweep(black_set: Callable[..., Collection[str]]) -> str:
-    """Sweep 2, on small graphs that each turn on one part of the rule."""
-    for graph, rule in _SWEEP_CASES:
-        classes = {name: op_class for name, (op_class, _) in graph.items()}
-        inputs = {name: sources for name, (_, sources) in graph.items()}
+    """Sweep 2, against the engine's."""
+    graphs = list(_graphs())
+    for classes, inputs in graphs:
         sets = run_sweeps(classes, inputs)
-        answer = given(black_set(classes, inputs, set(sets.reach)))
+        answer = given(black_set(dict(classes), copy.deepcopy(inputs), set(sets.reach)))
         require(answer is not None, "`black_set` returns nothing. Return the set.")
-        require(
-            set(answer) == set(sets.black),
-            f"For `inputs={inputs}` you return `{sorted(answer)}`, and the engine "
-            f"`{sorted(sets.black)}`. {rule}",
-        )
-    return f"It agrees with the engine on {len(_SWEEP_CASES)} graphs."
+        found = set(answer)
+        require(found <= classes.keys(), f"Return names of ops, not `{found - classes.keys()}`.")
+        for name, op_class in classes.items():
+            if (name in found) == (name in sets.black):
+                continue
+            if op_class == "black":
+                why = "is missing. Black ops are the seeds."
+            elif name not in found:
+                cause = sets.black[name].cause
+                why = f"is missing. It is in `reach`, and its input `{cause}` is in your set."
+            elif name not in sets.reach:
+                why = "does not belong. Only members of `reach` can be tainted."
+            else:
+                why = "does not belong. It is in `reach`, but no input of it is black or tainted."
+            raise Mistake(
+                f"For `classes={classes}` and `inputs={inputs}` you return `{sorted(found)}`. "
+                f"`{name}` {why}"
+            )
+    return f"It agrees with the engine on {len(graphs):,} graphs."

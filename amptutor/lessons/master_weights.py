@@ -4,7 +4,11 @@ import math
 from collections.abc import Callable
 
 import amptutor as flow
-from amptutor.lessons.checking import exercise, given_as, require
+from amptutor.lessons.checking import (
+    exercise,
+    given_number,
+    require,
+)
 
 
 @exercise
@@ -14,6 +18,7 @@ def check_lost_update(update: float) -> str:
     def is_lost(size: float) -> bool:
         return bool((flow.tensor(1.0, dtype=flow.bfloat16) + size).item() == 1)
 
+    update = given_number(update)
     require(update > 0, "Give a positive size.")
     require(
         not math.isclose(update, 2**-7, rel_tol=0.03),
@@ -30,30 +35,41 @@ def check_lost_update(update: float) -> str:
 @exercise
 def check_master_loop(descend: Callable[..., flow.Tensor]) -> str:
     """Gradient descent that computes in float16 and accumulates in float32."""
-    seen = []
+    seen: list[float] = []
 
-    def run(start: float, slope: float, lr: float) -> float:
+    def run(start: float, slope: Callable[[float], float], lr: float, steps: int) -> float:
         def gradient_at(weight: flow.Tensor) -> flow.Tensor:
-            require(weight.dtype is flow.float16, f"`gradient_at` was given {weight.dtype}.")
+            kind = getattr(weight, "dtype", type(weight).__name__)
+            require(kind is flow.float16, f"`gradient_at` was given {kind}, not a float16 tensor.")
             seen.append(weight.item())
-            return flow.tensor(slope, dtype=flow.float16)
+            return flow.tensor(slope(weight.item()), dtype=flow.float16)
 
-        result = descend(flow.tensor(start), gradient_at, lr, 100)
-        return float(given_as(result, flow.Tensor, "a tensor").item())
+        result = descend(flow.tensor(start), gradient_at, lr, steps)
+        require(result is not None, "`descend` returns nothing. Return the weight.")
+        return given_number(result)
 
-    final = run(start=1.0, slope=1.0, lr=1e-4)
+    # The tolerances leave room for one rounding to float16, at the very end.
+    final = run(start=1.0, slope=lambda weight: 1, lr=1e-4, steps=100)
+    require(len(seen) == 100, f"In 100 steps, the calls of `gradient_at` number {len(seen)}.")
     require(
         final != 1,
-        "After 100 steps of 0.0001 the weight is still 1: each difference is rounded to float16.",
+        "After 100 steps of 0.0001 the result is still 1. In float16, 1 − 0.0001 rounds to 1.",
     )
-    require(math.isclose(final, 0.99, abs_tol=1e-3), f"The weight ends at {final:.4f}, not 0.99.")
+    require(math.isclose(final, 0.99, abs_tol=5e-4), f"The weight ends at {final:.4f}, not 0.99.")
     require(
         len(set(seen)) > 1,
         "The master moves, but `gradient_at` saw the same weight every time. Cast in each step.",
     )
+    final = run(start=2.0, slope=lambda weight: weight, lr=0.1, steps=10)
     require(
-        math.isclose(run(start=0.0, slope=1e-4, lr=1e-4), -1e-6, rel_tol=0.01),
-        "Almost. With a gradient of 0.0001, `lr * gradient` underflows in float16 before it "
-        "reaches the master. Widen the gradient first.",
+        math.isclose(final, 2 * 0.9**10, rel_tol=2e-3),
+        f"Where the gradient equals the weight, 10 steps from 2 with `lr=0.1` end at {final:.4f}, "
+        f"not {2 * 0.9**10:.4f}.",
     )
-    return "The passes run in float16, and the small updates add up in float32."
+    final = run(start=0.0, slope=lambda weight: 1e-4, lr=1e-4, steps=100)
+    require(
+        math.isclose(final, -1e-6, rel_tol=0.05),
+        f"Almost. With a gradient of 0.0001, 100 steps from 0 end at {final:.2g}, not -1e-06. In "
+        "float16, `lr * gradient` would underflow: widen the gradient first.",
+    )
+    return "The passes run in float16, and the small updates add up all the same."

@@ -7,7 +7,14 @@ import numpy as np
 
 import amptutor as flow
 from amptutor.formats.floats import Float
-from amptutor.lessons.checking import exercise, given, given_as, require
+from amptutor.lessons.checking import (
+    Mistake,
+    exercise,
+    given_as,
+    given_number,
+    require,
+    returned_tensor,
+)
 
 _ROUNDING_HINTS = {
     2049: "Above 2048 the gap is 2, and a tie goes to the neighbor whose last bit is 0.",
@@ -22,16 +29,19 @@ _PATTERN = Float(flow.float16, 0b1_10001_0110000000)
 @exercise
 def check_rounding(in_float16: Mapping[float, float]) -> str:
     """What float16 makes of five numbers."""
+    given_as(in_float16, dict, "a dict")
     for number, hint in _ROUNDING_HINTS.items():
         require(number in in_float16, f"Give a value for {number} too.")
-        is_right = in_float16[number] == flow.tensor(float(number)).half().item()
-        require(is_right, f"{number} does not become {in_float16[number]}. {hint}")
+        answer = given_number(in_float16[number])
+        is_right = answer == flow.tensor(float(number)).half().item()
+        require(is_right, f"{number} does not become {answer:g}. {hint}")
     return "Nearest, ties to even, and both ends of the range."
 
 
 @exercise
 def check_bits(value: float) -> str:
     """The value of a float16 bit pattern."""
+    value = given_number(value)
     right, (significand, exponent) = _PATTERN.value, _PATTERN.factors
     slips = {
         abs(right): "The size is right. Now look at the sign bit.",
@@ -47,25 +57,37 @@ def check_bits(value: float) -> str:
     return f"−{significand} × 2^{exponent}. Click those bits into the explorer to see it."
 
 
-_VECTORS: list[tuple[list[float], list[float], str]] = [
-    ([3, 4], [0.6, 0.8], "Divide by the square root of the sum of the squares."),
-    ([300, 400], [0.6, 0.8], "300² is past float16's range, and x / inf is 0."),
-    ([0, 0], [0, 0], "In float16 an epsilon of 1e-12 is zero, and 0 / 0 is NaN."),
-    ([3e-4, 4e-4], [0.6, 0.8], "Their squares are tiny: they underflow, or a large epsilon wins."),
-    ([48000, 64000], [0.6, 0.8], "Even the length, 80,000, is past the range. Cast back last."),
+# Each vector, and why a result of zeros, infs or NaNs would come of it.
+_VECTORS: list[tuple[list[float], str]] = [
+    ([3, 4], ""),
+    ([-3, 4, 12], ""),
+    ([300, 400], "300² is past float16's range, and x / inf is 0."),
+    ([0, 0], "0 / 0 is NaN. An epsilon prevents that only in float32: in float16, 1e-12 is zero."),
+    ([3e-5, 4e-5], "Squares as small as these are zero in float16."),
+    ([3e-4, 4e-4], ""),
+    ([48000, 64000], "Even the length, 80,000, is past float16's range. Cast back last."),
 ]
 
 
 @exercise
 def check_normalize(normalize: Callable[[flow.Tensor], flow.Tensor]) -> str:
     """A float16 vector divided by its length, at any size."""
-    for vector, expected, hint in _VECTORS:
-        answer = given(normalize(flow.tensor(vector, dtype=flow.float16)))
-        result = given_as(answer, flow.Tensor, "a tensor")
+    for vector, why_lost in _VECTORS:
+        x = flow.tensor(vector, dtype=flow.float16)
+        stored = x.float().numpy()
+        length = float(np.linalg.norm(stored))
+        expected = stored / (length or 1)
+        result = returned_tensor(normalize(x), "normalize")
         found = result.float().numpy()
-        require(
-            np.allclose(found, expected, atol=2e-3),
-            f"For {vector} it returns {np.round(found, 3)}, not {expected}. {hint}",
-        )
+        if found.shape != expected.shape or not np.allclose(found, expected, atol=5e-3):
+            if why_lost and not (np.isfinite(found).all() and found.any()):
+                hint = why_lost
+            elif 0 < length < 1:
+                hint = f"Its length is only {length:.1g}: mind tiny squares, and a large epsilon."
+            else:
+                hint = "Divide by the square root of the sum of the squares."
+            raise Mistake(
+                f"For {vector} it returns {found.round(3)}, not {expected.round(3)}. {hint}"
+            )
         require(result.dtype is flow.float16, f"It returns {result.dtype}. Cast the result back.")
-    return "Half at the ends and float32 in between: what AMP does for a black op."
+    return "It takes and returns float16, and is right for long, short and zero vectors."

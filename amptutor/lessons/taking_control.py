@@ -1,11 +1,19 @@
 """The exercises on regions, `keep_fp32` and markers."""
 
+import warnings
 from collections.abc import Callable, Collection
 
 import numpy as np
 
 import amptutor as flow
-from amptutor.lessons.checking import exercise, require
+from amptutor.lessons import attention
+from amptutor.lessons.checking import (
+    Mistake,
+    exercise,
+    given_as,
+    require,
+    returned_tensor,
+)
 from amptutor.lessons.graphs import Forward
 
 _GAINS = (10, 100, 100, 2, 0.001, 1)  # by which each layer of the sealed model multiplies
@@ -15,26 +23,20 @@ _GAINS = (10, 100, 100, 2, 0.001, 1)  # by which each layer of the sealed model 
 def check_region(attend: Callable[..., flow.Tensor]) -> str:
     """Attention whose scores overflow unless they are computed in float32, or scaled first."""
     graph = Forward(attend)
-    large = flow.full((3, 64), 40.0)
-    value = flow.arange(6).reshape(3, 2).float()
-    products = [op for op in graph.explain(large, large, value).ops if op.op == "matmul"]
-    require(len(products) == 2, "Keep both matmuls.")
+    value = np.random.default_rng(seed=1).standard_normal((attention.KEYS, 2), dtype=np.float32)
+    for kind, query, key in attention.queries_and_keys():
+        result = returned_tensor(graph(query, key, value), "attend")
+        expected = attention.right_weights(query, key) @ value
+        wrong = f"For {kind}, the result is no longer `softmax(query @ keyᵀ / 8) @ value`."
+        attention.require_close(result, expected, graph, query, key, value, wrong=wrong)
+    matmuls = attention.matmuls_of(graph.explain())
+    require(matmuls, "The result is right, but there is no matmul left to run in half.")
     require(
-        graph(large, large, value).isfinite().all().item(),
-        f"The result is still NaN. The scores are inf as they leave `{products[0].name}`, and no "
-        "later op can bring them back.",
+        matmuls[-1].dtype is flow.float16,
+        f"The result is right, but the last matmul, `{matmuls[-1].name}`, runs in float32. It is "
+        "safe in half.",
     )
-    small = flow.tensor(np.random.default_rng(0).normal(size=(3, 64)), dtype=flow.float32)
-    expected = (small @ small.transpose(0, 1) / 8).softmax(dim=-1) @ value
-    require(
-        np.allclose(graph(small, small, value).numpy(), expected.numpy(), atol=5e-3),
-        "The result is finite, but no longer softmax(query @ keyᵀ / 8) @ value.",
-    )
-    require(
-        products[1].dtype is flow.float16,
-        "The result is right, but the region also holds the last product, which is safe in half.",
-    )
-    return "The scores survive, and the last product is still half."
+    return "The scores survive, and the last matmul is still half."
 
 
 def sealed_model() -> flow.nn.Module:
@@ -45,13 +47,31 @@ def sealed_model() -> flow.nn.Module:
     return model
 
 
+def _keeping(entries: list[str]) -> Forward:
+    return Forward(sealed_model(), flow.amp.Policy.preset("default").replace(keep_fp32=entries))
+
+
+def _matches_an_op(entry: str) -> bool:
+    with warnings.catch_warnings(action="ignore"):
+        plan = _keeping([entry]).explain(flow.ones(1, 8))
+    return not any("keep_fp32 entry" in warning for warning in plan.warnings)
+
+
 @exercise
 def check_keep_fp32(keep: Collection[str]) -> str:
     """The layers that write or read a value beyond 65,504, and no others."""
-    graph = Forward(sealed_model(), flow.amp.Policy.preset("default").replace(keep_fp32=keep))
+    entries = [keep] if isinstance(keep, str) else list(keep)
+    for entry in entries:
+        given_as(entry, str, 'a list of paths in quotes, such as `["model.fc1"]`')
+        if not _matches_an_op(entry):
+            require(
+                not _matches_an_op(f"model.{entry}"),
+                f"A path starts at the graph, which holds the MLP as `model`. Write "
+                f"`model.{entry}`, not `{entry}`.",
+            )
+            raise Mistake(f"`{entry}` matches no op. The layers are `model.fc1` to `model.fc6`.")
+    graph = _keeping(entries)
     plan = graph.explain(flow.ones(1, 8))
-    for warning in plan.warnings:
-        require("keep_fp32 entry" not in warning, warning)
     outputs = np.cumprod(_GAINS)
     layers = [op for op in plan.ops if op.op == "linear"]
     for op, reads, writes in zip(layers, [1, *outputs[:-1]], outputs, strict=True):
@@ -66,18 +86,26 @@ def check_keep_fp32(keep: Collection[str]) -> str:
 @exercise
 def check_marker(tail: Callable[..., flow.Tensor]) -> str:
     """gelu and mul in half, and tanh not, by one white marker."""
-    ops = Forward(tail).explain(flow.ones(2, 2), flow.ones(2, 2)).ops
-    markers = sum(op.op == "white_identity" for op in ops)
+    graph = Forward(tail)
+    x, weight = map(flow.tensor, np.random.default_rng(0).standard_normal((2, 4, 4), np.float32))
+    result = returned_tensor(graph(x, weight), "tail").float().numpy()
+    expected = (flow.nn.functional.gelu(x @ weight) * 0.5).tanh().numpy()
+    ops = graph.explain().ops
+    types = [op.op for op in ops]
     require(
-        markers, "The graph has no `flow.amp.white_identity`. Mark a value, and use the result."
+        "tanh" in types
+        and result.shape == expected.shape
+        and np.allclose(result, expected, atol=5e-3),
+        "The result is no longer `tanh(gelu(x @ weight) * 0.5)`.",
     )
-    require(markers == 1, "One marker is enough.")
-    by_type = {op.op: op for op in ops}
-    require({"gelu", "mul", "tanh"} <= by_type.keys(), "Keep `gelu`, `mul` and `tanh`.")
-    for name in ("gelu", "mul"):
-        require(
-            by_type[name].dtype is flow.float16,
-            f"`{name}` is still float32: it has a white op before it, but none after it.",
-        )
-    require(by_type["tanh"].dtype is flow.float32, "`tanh` is half too. Mark an earlier value.")
+    require(
+        "white_identity" in types,
+        "The graph has no `flow.amp.white_identity`. Mark a value, and use the result.",
+    )
+    markers = types.count("white_identity") + types.count("black_identity")
+    require(markers == 1, f"The graph has {markers} markers, and one is enough.")
+    *before, tanh = ops[: types.index("tanh") + 1]
+    for op in before:
+        require(op.dtype is flow.float16, f"`{op.op}` is still float32: {op.reason}")
+    require(tanh.dtype is flow.float32, f"`tanh` is half too: {tanh.reason}")
     return "The marker closes the half stretch just before `tanh`."

@@ -5,18 +5,25 @@ from collections.abc import Callable
 import numpy as np
 
 import amptutor as flow
-from amptutor.lessons.checking import exercise, given_as, require
+from amptutor.formats.dtypes import HostArray
+from amptutor.lessons.checking import (
+    exercise,
+    given_as,
+    given_number,
+    require,
+)
 
 
 @exercise
-def check_scaler(scale: float, updates: int) -> str:
+def check_scaler(scale: float, updates: float) -> str:
     """The state after clean, clean, overflow, clean, overflow, clean, clean."""
+    scale, updates = given_number(scale), given_number(updates)
     require(
         scale != 512,
         "That scale has grown once, or backed off only once. Each overflow backs off, and also "
         "restarts the count of clean steps: are there ever 3 in a row?",
     )
-    require(scale == 256, f"The scale is not {scale!r}. Go through the table step by step.")
+    require(scale == 256, f"The scale is not {scale:g}. Go through the table step by step.")
     require(updates != 7, "The scale is right, but a step that overflows applies no update.")
     require(updates == 5, "The scale is right. Now count the steps that were not skipped.")
     return "Two overflows cost two updates, and left the scale at a quarter."
@@ -24,7 +31,7 @@ def check_scaler(scale: float, updates: int) -> str:
 
 @exercise
 def check_conversion(make_graph: Callable[[flow.nn.Module], flow.nn.Graph]) -> str:
-    """A graph with float16 AMP, a dynamic scale, and 4 linear steps from half the rate."""
+    """A graph with float16 AMP, a dynamic scale, and 4 linear steps from half the `lr`."""
     model = flow.models.MLP(sizes=[64, 16, 10])
     graph = given_as(make_graph(model), flow.nn.Graph, "a subclass of `flow.nn.Graph`")
     dtype = graph.config.amp_dtype
@@ -36,26 +43,38 @@ def check_conversion(make_graph: Callable[[flow.nn.Module], flow.nn.Graph]) -> s
         "`self.set_grad_scaler`.",
     )
 
-    run = flow.record(graph)
+    run, before = flow.record(graph), _weights(model)
     graph.inject_overflow()
     for x, y in flow.data.digits()[0].batches(batch_size=32, steps=40):
         graph(x, y)
+    require(
+        any(op.op == "linear" and op.dtype is flow.float16 for op in graph.explain().ops),
+        "AMP is on, but a policy or a region keeps every layer in float32.",
+    )
     require(
         run.skipped[0],
         "The check caused an overflow, and your scaler let it into the weights. Only an enabled "
         "`GradScaler` looks for overflows.",
     )
-    rates = run.lr[~run.skipped][:6]
-    require(len(rates) == 6, "Nearly every step overflowed. Lower `init_scale`.")
+    lrs = run.lr[~run.skipped]
+    require(len(lrs) >= 6, "Nearly every step overflowed. Lower `init_scale`.")
     require(
-        rates[0] != rates[-1],
-        "The scaler works, but the rate never changes. Pass a `WarmUpLR` to `add_optimizer` as "
-        "`lr_sch`.",
+        not np.array_equal(_weights(model), before),
+        "The weights of the `model` that your graph was given did not move.",
     )
-    require(rates[0] != rates[1], "The rate jumps instead of climbing: see `warmup_method`.")
     require(
-        np.allclose(rates / rates[-1], [0.5, 0.625, 0.75, 0.875, 1, 1]),
-        f"The first rates are {', '.join(f'{rate:.4g}' for rate in rates)}. They should start at "
-        "half the full rate (`warmup_factor`) and reach it after 4 updates (`warmup_iters`).",
+        len(set(lrs)) > 1,
+        f"The scaler works, but the learning rate stays at {lrs[0]:.4g} for {len(lrs)} updates. "
+        "`add_optimizer` takes a linear `WarmUpLR` as `lr_sch`.",
+    )
+    require(lrs[0] != lrs[1], "The learning rate jumps instead of climbing: see `warmup_method`.")
+    require(
+        np.allclose(lrs[:6] / lrs[5], [0.5, 0.625, 0.75, 0.875, 1, 1]),
+        f"The first learning rates are {', '.join(f'{lr:.4g}' for lr in lrs[:6])}. They should "
+        "start at half of `lr` (`warmup_factor`) and reach it after 4 updates (`warmup_iters`).",
     )
     return "It runs in float16, survives an overflow, and warms up."
+
+
+def _weights(model: flow.nn.Module) -> HostArray:
+    return np.concatenate([weight.numpy().ravel() for weight in model.parameters()])

@@ -6,7 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import amptutor as flow
-from amptutor.lessons.checking import exercise, given, require
+from amptutor.lessons.checking import (
+    exercise,
+    given,
+    given_numbers,
+    require,
+)
 from amptutor.optim.lr_scheduler import LRScheduler, WarmUpLR
 
 
@@ -16,56 +21,64 @@ def _optimizer(lr: float) -> tuple[flow.Tensor, flow.optim.SGD]:
 
 
 def _lrs(schedule: LRScheduler, count: int) -> list[float]:
-    rates = []
+    lrs = []
     for _ in range(count):
-        rates.append(schedule.get_last_lr()[0])
+        lrs.append(schedule.get_last_lr()[0])
         schedule.step()
-    return rates
+    return lrs
 
 
 @exercise
 def check_rates(rates: Sequence[float]) -> str:
-    """The rates of a graph's first four updates, when its second and third calls are skipped."""
+    """The learning rates of a graph's four updates, when its second and third calls are skipped."""
+    lrs = given_numbers(rates)
     by_position = _lrs(WarmUpLR(_optimizer(lr=0.8)[1], warmup_factor=0.25, warmup_iters=3), 6)
-    require(len(rates) == 4, f"Six calls less two skips are four updates; you gave {len(rates)}.")
-    require(math.isclose(rates[0], by_position[0]), "The first rate is `lr` × `warmup_factor`.")
+    require(len(lrs) == 4, f"Six calls less two skips are four updates; you gave {len(lrs)}.")
     require(
-        not np.allclose(rates, np.delete(by_position, [1, 2])),
-        "Those are the rates if skipped calls advance the schedule. What does a graph's count?",
+        np.isclose(lrs[0], by_position[0]), "The first learning rate is `lr` × `warmup_factor`."
     )
     require(
-        np.allclose(rates, by_position[:4]),
-        "The line reaches the full rate after `warmup_iters` updates, in equal steps.",
+        not np.allclose(lrs, np.delete(by_position, [1, 2])),
+        "That is what you get if skipped calls advance the schedule. What does a graph's count?",
+    )
+    require(
+        np.allclose(lrs, by_position[:4]),
+        "The line reaches `lr` after `warmup_iters` updates, in equal steps.",
     )
     return "Skips delay the warm-up, and take nothing from it."
 
 
 @exercise
 def check_schedule(make_schedule: Callable[[flow.optim.SGD], LRScheduler]) -> str:
-    """Ten linear steps from a tenth up to the full rate, then a cosine that ends at step 100."""
-    schedule = given(make_schedule(_optimizer(lr=1)[1]))
+    """Ten linear steps from a tenth of `lr` up to `lr`, then a cosine that ends at step 100."""
+    schedule = given(make_schedule(_optimizer(lr=0.5)[1]))
     require(isinstance(schedule, LRScheduler), "`make_schedule` should return a scheduler.")
-    rates = np.array(_lrs(schedule, 111))
-    peak = int(rates.argmax())
-    require(peak > 0, "The rate starts at its peak. Return the `WarmUpLR`, not the inner schedule.")
-    require(math.isclose(rates[0], 0.1), f"It starts at {rates[0]:.3g} of the rate, not at 0.1.")
-    require(peak == 10, f"The peak is at step {peak}, not at step 10: see `warmup_iters`.")
+    factors = np.array(_lrs(schedule, 101)) / 0.5
+    peak = int(factors.argmax())
+    require(peak > 0, "It starts at its peak, so what you return has no warm-up.")
     require(
-        math.isclose(rates[peak], 1),
-        f"It peaks at {rates[peak]:.3g} of the rate, as the cosine has been falling since step 0. "
-        "Make the cosine wait.",
+        np.isclose(factors[0], 0.1), f"It starts at {factors[0]:.3g} × `lr`, not at 0.1 × `lr`."
     )
-    require(np.allclose(rates[:11], np.linspace(0.1, 1, 11)), "It jumps: see `warmup_method`.")
+    require(peak == 10, f"The peak is at step {peak}, not at step 10.")
     require(
-        rates[100] < 1e-9,
-        f"At step 100 the rate is still {rates[100]:.3g}. The cosine now starts 10 steps late.",
+        np.isclose(factors[peak], 1),
+        f"It peaks at {factors[peak]:.3g} × `lr`. An inner schedule runs from step 0, unless the "
+        "warm-up tells it to wait.",
     )
-    cosine = (1 + np.cos(np.pi * np.minimum(np.arange(101) / 90, 1))) / 2
     require(
-        np.allclose(rates[10:], cosine),
-        "From step 10 it should follow half a cosine, reach 0 at step 100, and stay there.",
+        np.allclose(factors[:11], np.linspace(0.1, 1, 11)),
+        "It does not climb in a straight line: see `warmup_method`.",
     )
-    return "Up to the full rate, and down to zero right on time."
+    require(
+        factors[100] < 1e-7,
+        f"At step 100 it is still at {factors[100]:.3g} × `lr`. How many steps does the warm-up "
+        "leave for the way down?",
+    )
+    require(
+        np.allclose(factors[10:], (1 + np.cos(np.linspace(0, np.pi, 91))) / 2, atol=1e-6),
+        "From step 10 it should follow half a cosine, and reach 0 at step 100, not before.",
+    )
+    return "Up to the full learning rate, and down to zero right on time."
 
 
 @exercise
@@ -79,17 +92,20 @@ def check_eager_step(finish_step: Callable[..., object]) -> str:
         (math.inf, "The update was skipped, and the schedule moved on all the same."),
         (1.0, "A clean step after a skip did not advance the schedule by one."),
         (1.0, "This step was clean, and the scale grew. A scale that changes is not yet a skip."),
+        (math.nan, "An update was skipped just after the scale grew, and the schedule moved on."),
+        (math.inf, "A second update in a row was skipped, and the schedule moved on."),
+        (1.0, "A clean step after two skips did not advance the schedule by one."),
     ]
     for gradient, mistake in steps:
-        position, rate, before = schedule.last_step, schedule.get_last_lr()[0], weight.item()
-        scale, is_clean = scaler.get_scale(), math.isfinite(gradient)
+        position, lr, before = schedule.last_step, schedule.get_last_lr()[0], weight.item()
+        state, is_clean = scaler.state_dict(), math.isfinite(gradient)
         optimizer.zero_grad()
         scaler.scale((weight * gradient).sum()).backward()
         given(finish_step(optimizer, scaler, schedule))
         require(
-            math.isclose(before - weight.item(), rate if is_clean else 0, abs_tol=1e-6),
+            math.isclose(before - weight.item(), lr if is_clean else 0, abs_tol=1e-6),
             "The update is wrong. Call `scaler.step(optimizer)` once, before the schedule moves.",
         )
-        require(is_clean or scaler.get_scale() < scale, "The scale did not back off.")
+        require(scaler.state_dict() != state, "The scaler did not move on. Keep `scaler.update()`.")
         require(schedule.last_step == position + is_clean, mistake)
     return "The schedule now counts updates, as a graph's does."

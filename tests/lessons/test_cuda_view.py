@@ -3,7 +3,7 @@
 import re
 
 import amptutor as flow
-from amptutor.lessons.cuda_view import CudaView
+from amptutor.lessons.cuda_view import CudaView, commented
 
 
 def view(*, amp, batch_size=64):
@@ -19,6 +19,24 @@ def test_the_table_numbers_every_launch_once():
     numbers = [n for first, last in spans for n in range(int(first), int(last or first) + 1)]
     assert numbers == list(range(1, len(half.launches) + 1))
     assert repr(half).count("matmul (tensor cores)") == half.tensor_core_launches == 2
+
+
+def test_each_launch_is_named_by_its_ops_and_the_table_is_narrow():
+    lines = repr(view(amp=flow.float16)).splitlines()
+    matmuls = [line.split("  ")[-1] for line in lines if "matmul" in line]
+    assert matmuls == ["linear", "∂ linear"]
+    text = "\n".join(lines)
+    places = [text.index(op) for op in ("cast", " mse_loss", "∂ mse_loss", "optimizer")]
+    assert places == sorted(places) and "a copy" not in text
+    assert max(map(len, lines)) <= 66
+
+
+def test_comments_leave_the_kernel_as_it_was():
+    source = view(amp=flow.float16).launches[0].source
+    lines = commented(source).splitlines()
+    assert [line for line in lines if not line.lstrip().startswith("//")] == source.splitlines()
+    rounding = next(number for number, line in enumerate(lines) if "narrow<" in line)
+    assert "Round to float16" in lines[rounding - 1]
 
 
 def test_state_is_the_float32_weight_and_its_momentum():
