@@ -76,11 +76,11 @@ class Lesson:
         self.variables = {"__name__": "__main__", "display": lambda *shown: None}
         self.constants, self._unused = constants, set(constants)
         self.cells = [cell for cell in code_of(path) if only is None or only in tags(cell)]
-        self.outputs = [self.run(cell) for cell in self.cells]
+        self.outputs = [self.run_cell(cell) for cell in self.cells]
         assert not self._unused, f"{path.name} does not set {sorted(self._unused)}"
         self.printed = "".join(self.outputs)
 
-    def run(self, cell):
+    def run_cell(self, cell):
         """Runs one cell, and returns what it prints."""
         tree = ast.parse(cell.source)
         self._unused -= _replace_constants(tree, self.constants)
@@ -103,7 +103,8 @@ class Lesson:
 
 @functools.cache
 def run_lesson(path, seed):
-    return Lesson(path, SEED=seed)
+    is_paced = any("STEPS_PER_SECOND =" in cell.source for cell in code_of(path))
+    return Lesson(path, SEED=seed, **({"STEPS_PER_SECOND": None} if is_paced else {}))
 
 
 @functools.cache

@@ -9,32 +9,55 @@ import amptutor as flow
 
 
 def converted(
-    dtype="float16", scaler="flow.amp.GradScaler()", warmup="warmup_factor=0.5, warmup_iters=4"
+    dtype="float16",
+    scaler="flow.amp.GradScaler()",
+    warmup="WarmUpLR(sgd, warmup_factor=0.5, warmup_iters=4)",
+    policy="'default'",
+    first="pass",
 ):
     return f"""
 def MyGraph(model):
+    {first}
     sgd = flow.optim.SGD(model.parameters(), lr=0.05)
-    warmup = {warmup and f"flow.optim.lr_scheduler.WarmUpLR(sgd, {warmup})"}
-    loss = flow.nn.functional.cross_entropy
-    return flow.nn.TrainGraph(model, loss, sgd, amp=flow.{dtype}, scaler={scaler}, lr_sch=warmup)
+    warmup = {warmup and f"flow.optim.lr_scheduler.{warmup}"}
+    settings = dict(amp=flow.{dtype}, scaler={scaler}, lr_sch=warmup, policy={policy})
+    return flow.nn.TrainGraph(model, flow.nn.functional.cross_entropy, sgd, **settings)
 """
 
 
+RIGHT_ANSWERS = {
+    "check_scaler": [
+        "scale, updates = 1024 * 0.5 * 0.5, 7 - 2",
+        "scale, updates = '256', '5'",
+        "scale, updates = flow.tensor(2.0**8), 5.0",
+    ],
+    "check_conversion": [
+        converted(),
+        converted(warmup="LinearLR(sgd, start_factor=0.5, total_iters=4)"),
+        converted(scaler="flow.amp.GradScaler(init_scale=2.0**24, growth_interval=5)"),
+        converted(policy="'pytorch'"),
+    ],
+}
 WRONG_ANSWERS = {
     "check_scaler": [
         ("scale, updates = 512, 5", "restarts the count"),
         ("scale, updates = 1024, 5", "not 1024"),
+        ("scale, updates = 5, 256", "not 5"),
         ("scale, updates = 256, 7", "applies no update"),
+        ("scale, updates = 256, 2", "not skipped"),
     ],
     "check_conversion": [
         ("", "AMP is still off"),
         (converted(dtype="bfloat16"), "in bfloat16"),
         (converted(scaler=None), "no scaler"),
         (converted(scaler="flow.amp.StaticGradScaler(scale_factor=8)"), "let it into the weights"),
+        (converted(scaler="flow.amp.GradScaler(enabled=False)"), "scaler"),
         (converted(scaler="flow.amp.GradScaler(init_scale=2.0**90)"), "Lower `init_scale`"),
-        (converted(warmup=None), "never changes"),
-        (converted(warmup="warmup_method='constant'"), "jumps"),
-        (converted(warmup="warmup_factor=0.5, warmup_iters=5"), "0.025, 0.03, 0.035"),
+        (converted(policy="flow.amp.Policy()"), "every layer in float32"),
+        (converted(first="model = flow.models.MLP(sizes=[64, 10])"), "did not move"),
+        (converted(warmup=None), "stays at 0.05"),
+        (converted(warmup="WarmUpLR(sgd, 0.5, 10, 'constant')"), "jumps"),
+        (converted(warmup="WarmUpLR(sgd, 0.5, 5)"), "0.025, 0.03, 0.035"),
     ],
 }
 

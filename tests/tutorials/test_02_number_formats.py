@@ -11,6 +11,20 @@ pytestmark = pytest.mark.slow
 
 RIGHT = "in_float16 = {2049: 2048, 2051: 2052, 65519: 65504, 70000: float('inf'), 1e-8: 0}"
 WIDE = "def normalize(x):\n    w = x.float()\n    return "
+LENGTH = "(w * w).sum().sqrt()"
+RIGHT_ANSWERS = {
+    "check_rounding": [
+        f"{RIGHT} | {{70000: 'inf'}}",
+        f"{RIGHT} | {{2049: 2.0**11, 65519: '65,504', 70000: np.inf, 1e-8: 0.0}}",
+        "in_float16 = {n: flow.tensor(float(n)).half() for n in in_float16}",
+    ],
+    "check_bits": ["value = -5.5", "value = -11 / 2", "value = '−5.5'"],
+    "check_normalize": [
+        WIDE + "(w / w.norm().clamp(min=1e-12)).half()",
+        WIDE + "(w * (w.square().sum() + 1e-20).rsqrt()).to(x.dtype)",
+        WIDE + f"(w / {LENGTH}).half() if w.abs().max() > 0 else x",
+    ],
+}
 WRONG_ANSWERS = {
     "check_rounding": [
         (f"{RIGHT} | {{2049: 2050}}", "last bit is 0"),
@@ -18,16 +32,22 @@ WRONG_ANSWERS = {
         (f"{RIGHT} | {{65519: float('inf')}}", "midpoint"),
         (f"{RIGHT} | {{70000: 65504}}", "does not stop"),
         (f"{RIGHT} | {{1e-8: 2**-24}}", "nearer"),
+        (f"{RIGHT} | {{70000: 'nan'}}", "does not become nan"),
+        (f"{RIGHT} | {{70000: 'overflow'}}", "should be one number"),
     ],
     "check_bits": [
         ("value = 5.5", "sign bit"),
         ("value = -1.375 * 2**17", "bias"),
         ("value = -1.5", "leading 1"),
         ("value = 7", "Read the exponent"),
+        ("value = -1.011 * 4", "the fraction as"),
     ],
     "check_normalize": [
         ("", "past float16's range"),
-        (WIDE + "(w / (w * w).sum().sqrt()).half()", "0 / 0"),
+        (WIDE + f"(w / {LENGTH}).half()", "0 / 0 is NaN. An epsilon prevents that"),
+        (WIDE + f"(w.abs() / ({LENGTH} + 1e-12)).half()", "For [-3, 4, 12]"),
+        (WIDE + "(w / (w.sum() + 1e-12)).half()", "square root of the sum"),
+        (WIDE + "None", "returns nothing"),
         (WIDE + "(w / ((w * w).sum().sqrt() + 1e-4)).half()", "large epsilon"),
         (WIDE + "x / ((w * w).sum().sqrt() + 1e-7).half()", "Cast back last"),
         (WIDE + "w / ((w * w).sum().sqrt() + 1e-12)", "Cast the result back"),
@@ -63,4 +83,4 @@ def test_a_running_sum_sticks_and_a_sum_op_rounds_once(lesson):
 
 
 def test_a_half_norm_is_finite_and_wrong(lesson):
-    assert (lesson.in_half.tolist(), lesson.mended.tolist()) == ([0, 0], [1, -1])
+    assert (lesson.in_half.tolist(), lesson.fixed.tolist()) == ([0, 0], [1, -1])

@@ -20,30 +20,85 @@ def black_set(classes, inputs, reach):
 """
 
 
+CLEAR = "default.with_class('abs', 'clear').with_class('clamp', 'clear')"
+RIGHT_ANSWERS = {
+    "check_colors": [
+        "in_half = {'relu', 'reshape', 'gelu'}",
+        "in_half = ('linear', 'gelu', 'linear', 'reshape', 'linear', 'relu')",
+        "in_half = 'GELU, reshape, ReLU'.split(',')",
+    ],
+    "check_policy": [
+        f"my_policy = {CLEAR}",
+        "my_policy = flow.amp.Policy.preset('pytorch')",
+        "my_policy = default.replace(gray=[*default.gray, 'abs', 'clamp'])",
+        "my_policy = flow.amp.Policy(white=['linear'], gray=['abs', 'clamp', 'add'])",
+    ],
+    "check_sweep": [
+        sweep("name in reach and black.intersection(inputs[name])"),
+        """
+def black_set(classes, inputs, reach):
+    def is_black(name):
+        return classes[name] == "black" or name in reach and any(map(is_black, inputs[name]))
+    return list(filter(is_black, classes))
+""",
+        """
+def black_set(classes, inputs, reach):
+    black = {name for name in classes if classes[name] == "black"}
+    while tainted := {name for name in reach if black & set(inputs[name])} - black:
+        black |= tainted
+        reach -= tainted
+    return black
+""",
+    ],
+}
 WRONG_ANSWERS = {
     "check_colors": [
         ("in_half = ['gelu', 'reshape', 'relu', 'mul']", "`mul`. It is gray"),
         ("in_half = ['gelu', 'dropout', 'reshape', 'relu']", "just before it"),
         ("in_half = ['gelu', 'relu']", "Is it in the reach?"),
+        ("in_half = ['transpose', 'gelu', 'reshape', 'relu']", "either of its neighbors"),
         ("in_half = ['tanh']", "no op called 'tanh'"),
         ("in_half = 'gelu'", "a list of names"),
     ],
     "check_policy": [
         ("default.with_class('abs', 'clear')", "returns a changed copy"),
-        ("my_policy = default.with_class('abs', 'clear')", "`clamp` is unlisted"),
+        ("my_policy = default.with_class('abs', 'clear')", "clamp is unlisted"),
         ("my_policy = default.with_class('abs', 'white')", "`abs` is white"),
+        ("my_policy = flow.amp.Policy.preset('all_half')", "`abs` is white"),
+        (f"my_policy = {CLEAR}.with_class('add', 'black')", "add is black"),
+        ("my_policy = flow.amp.Policy(gray=['abs', 'clamp', 'add'])", "linear is unlisted"),
         ("my_policy = 'oneflow'", "should be a `flow.amp.Policy`"),
     ],
     "check_sweep": [
         ("def black_set(classes, inputs, reach): pass", "returns nothing"),
-        (sweep("False"), "A black input taints"),
-        (sweep("name in reach"), "needs a black op before it"),
-        (sweep("any(classes[n] == 'black' for n in inputs[name])"), "A tainted op taints too"),
-        (sweep("inputs[name] and inputs[name][0] in black"), "whichever it is"),
+        ("black_set = lambda classes, inputs, reach: set()", "Black ops are the seeds"),
+        (sweep("False"), "its input `exp_0` is in your set"),
+        (sweep("name in reach"), "no input of it is black"),
+        (sweep("name in reach and inputs[name]"), "no input of it is black"),
+        (sweep("name in reach and black"), "no input of it is black"),
+        (sweep("name in reach and 'black' in map(classes.get, inputs[name])"), "input `mul_1` is"),
+        (sweep("name in reach and inputs[name] and black >= set(inputs[name])"), "is missing"),
         (sweep("black & set(inputs[name])"), "Only members of `reach`"),
-        (sweep("classes[name] == 'gray' and black & set(inputs[name])"), "a clear op too"),
+        (sweep("classes[name] == 'gray' and black & set(inputs[name])"), "`relu_1` is missing"),
     ],
 }
+
+
+def test_one_gray_op_gets_two_precisions(lesson):
+    tanhs = [op for op in lesson.first_plan.ops if op.op == "tanh"]
+    assert [(op.op_class, str(op.dtype)) for op in tanhs] == [
+        ("gray", "float16"),
+        ("gray", "float32"),
+    ]
+
+
+def test_the_counts_of_casts_are_those_of_the_pictures(lesson):
+    plans = (lesson.first_plan, lesson.plan, lesson.attention_plan, lesson.stopped, lesson.fixed)
+    assert [len(plan.casts) for plan in plans] == [4, 7, 7, 6, 4]
+
+
+def test_taint_passes_a_clear_op_only_on_its_way_to_a_gray_one(lesson):
+    assert lesson.reshapes == {True: flow.float32, False: flow.float16}
 
 
 def test_each_sweep_has_the_part_that_the_text_gives_it(lesson):
@@ -66,10 +121,11 @@ def test_three_readers_share_one_cast(lesson):
 
 def test_an_unlisted_op_costs_two_casts(lesson):
     assert [op.dtype for op in lesson.stopped.ops[1:3]] == [flow.float32] * 2
-    assert {op.dtype for op in lesson.mended.ops} == {flow.float16}
-    assert len(lesson.stopped.casts) - len(lesson.mended.casts) == 2
+    assert {op.dtype for op in lesson.fixed.ops} == {flow.float16}
+    assert len(lesson.stopped.casts) - len(lesson.fixed.casts) == 2
 
 
 def test_the_backward_pass_mirrors_the_casts(lesson):
-    dtypes = [str(node.dtype) for node in lesson.backward]
-    assert dtypes == ["float32", "float16", "float16", "float32"]
+    step = lesson.step.stages["train_step"]
+    dtypes = [str(node.dtype) for node in step if node.phase == "backward"]
+    assert dtypes == ["float32", "bfloat16", "bfloat16", "float32"]

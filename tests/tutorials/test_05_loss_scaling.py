@@ -19,37 +19,70 @@ def next_state(scale, clean_steps, overflowed):
 """
 
 
+def resume(saved, *loads):
+    return "\n    ".join([f"save = lambda graph: {saved}\ndef load(graph, saved):", *loads])
+
+
+WEIGHTS_AND_SCALER = "(graph.model.state_dict(), graph.grad_scaler.state_dict())"
+LOAD_WEIGHTS = "graph.model.load_state_dict(saved[0])"
+RIGHT_ANSWERS = {
+    "check_scale": [
+        "scale = 2048.0",
+        "scale = '2,048'",
+        "scale = 2 ** np.floor(np.log2(65504 / 20))",
+    ],
+    "check_rule": [
+        rule(),
+        rule(overflow="[scale / 2 if scale >= 2 else 1, 0]", due="clean_steps + 1 >= 3"),
+        """
+def next_state(scale, clean_steps, overflowed):
+    count = np.where(overflowed, 0, clean_steps + 1)
+    factor = np.where(overflowed, 0.5, np.where(count == 3, 2, 1))
+    return np.maximum(scale * factor, 1), count % 3
+""",
+    ],
+    "check_resume": [
+        "save, load = flow.nn.Graph.state_dict, flow.nn.Graph.load_state_dict",
+        resume("{'graph': graph.state_dict()}", "graph.load_state_dict(saved['graph'])"),
+        resume("flow.save(graph.state_dict(), 'run')", "graph.load_state_dict(flow.load('run'))"),
+    ],
+}
 WRONG_ANSWERS = {
     "check_scale": [
         ("scale = 16", "still flushed"),
         ("scale = 65536", "overflows"),
+        ("scale = 4096", "overflows"),
         ("scale = 3000", "power of two"),
-        ("scale = 32", "room for a higher scale"),
+        ("scale = 1024", "room for a higher scale"),
     ],
     "check_rule": [
         (rule(overflow="scale, 0"), "halves"),
         (rule(overflow="scale / 2, 0"), "min_scale"),
+        (rule(overflow="scale / 2 if scale > 1 else 1, 0"), "min_scale"),
         (rule(overflow="max(scale / 2, 1), clean_steps"), "restarts the count"),
         (rule(growth="scale * 2, 3"), "starts again"),
-        (rule(due="clean_steps == 1"), "only the second"),
+        (rule(growth="min(scale * 2, 65536), 0"), "doubles"),
+        (rule(due="clean_steps == 1"), "only clean step 2"),
+        (rule(due="clean_steps == 3"), "third clean step"),
+        ("next_state = lambda scale, clean_steps, overflowed: scale", "Return a pair"),
     ],
     "check_resume": [
-        ("", "batches away"),
-        ("load = lambda graph, checkpoint: None", "weights are not back"),
+        ("", "the resumed run starts at 16,384"),
+        (resume("graph.state_dict()", "pass"), "weights are not back"),
+        (resume("graph", "graph.load_state_dict(saved.state_dict())"), "when `save` was called"),
         (
-            """
-save = lambda graph: (graph.model.state_dict(), graph.grad_scaler.state_dict())
-def load(graph, checkpoint):
-    graph.model.load_state_dict(checkpoint[0])
-    graph.grad_scaler.load_state_dict(checkpoint[1])
-""",
+            resume(WEIGHTS_AND_SCALER, LOAD_WEIGHTS, "graph.grad_scaler.update(saved[1]['scale'])"),
+            "counts clean steps",
+        ),
+        (
+            resume(WEIGHTS_AND_SCALER, LOAD_WEIGHTS, "graph.grad_scaler.load_state_dict(saved[1])"),
             "optimizer has state",
         ),
     ],
 }
 
 
-def test_unscaled_float16_fails_in_silence_and_a_scaler_cures_it(lesson):
+def test_unscaled_float16_fails_in_silence_and_a_scaler_fixes_it(lesson):
     assert lesson.unscaled_accuracy < 0.3 and np.isfinite(lesson.unscaled_run.loss).all()
     assert min(lesson.float32_accuracy, lesson.scaled_accuracy) > 0.85
     assert abs(lesson.float32_accuracy - lesson.scaled_accuracy) < 0.08
@@ -80,7 +113,7 @@ def test_a_fixed_scale_that_is_too_high_ruins_the_model(lesson):
 
 
 def test_the_scaler_calibrates_and_then_probes(lesson):
-    skipped = lesson.run.skipped[:800]
+    skipped = lesson.run.skipped
     first_growth = np.argmax(lesson.run.next_loss_scale > lesson.run.loss_scale)
     assert skipped[:2].all() and 5 <= skipped[first_growth:].sum() <= 30
 
@@ -91,7 +124,7 @@ def test_a_skip_changes_only_the_scaler_and_the_count_of_calls(lesson):
     assert len(lesson.before) > 3 * 14  # The weights and both moments were among those compared.
 
 
-def test_no_scale_cures_a_forward_overflow_and_bfloat16_does(lesson):
+def test_no_scale_fixes_a_forward_overflow_and_bfloat16_does(lesson):
     assert lesson.stuck_run.skipped.all() and lesson.stuck_run.loss_scale[-1] == 1
     assert lesson.report.verdict == "forward_overflow" and lesson.report.culprit.op == "linear"
     assert not lesson.bfloat16_run.skipped.any()

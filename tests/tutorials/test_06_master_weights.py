@@ -9,27 +9,46 @@ import amptutor as flow
 pytestmark = pytest.mark.slow
 
 
-def loop(update, before="pass"):
+def loop(update, before="pass", result="weight"):
     return f"""
 def descend(weight, gradient_at, lr, steps):
     {before}
     for _ in range(steps):
         weight = weight - {update}
-    return weight
+    return {result}
 """
 
 
+WIDE = "lr * gradient_at(weight.half()).float()"
+RIGHT_ANSWERS = {
+    "check_lost_update": [
+        "largest_lost_update = 1 / 256",
+        "largest_lost_update = 0.004",
+        "largest_lost_update = np.float32(0.0078125) / 2",
+    ],
+    "check_master_loop": [
+        loop(WIDE, result="weight.half()"),
+        loop("lr * gradient_at(weight.to(flow.float16)).item()", result="weight.item()"),
+        loop("gradient_at(weight.half()).double() * lr", before="weight = weight.double()"),
+    ],
+}
 WRONG_ANSWERS = {
     "check_lost_update": [
         ("largest_lost_update = 2**-7", "the whole gap"),
+        ("largest_lost_update = 2**-9", "so are larger updates"),
         ("largest_lost_update = 2**-11", "so are larger updates"),
         ("largest_lost_update = 0.1", "no longer 1"),
+        ("largest_lost_update = -8", "a positive size"),
     ],
     "check_master_loop": [
         ("", "still 1"),
         (loop("lr * gradient_at(weight)"), "was given float32"),
         (loop("lr * gradient_at(copy).float()", "copy = weight.half()"), "Cast in each step"),
-        (loop("lr * gradient_at(weight.half())"), "Widen the gradient first"),
+        (loop("lr * gradient", "gradient = gradient_at(weight.half()).float()"), "number 1"),
+        (loop("lr * gradient_at(weight.half())"), "widen the gradient first"),
+        (loop("(lr * gradient_at(weight.half())).float()"), "widen the gradient first"),
+        (loop(f"-{WIDE}"), "ends at 1.0100"),
+        (loop(WIDE, result="None"), "returns nothing"),
     ],
 }
 
@@ -52,7 +71,8 @@ def test_nearly_all_half_weights_are_frozen(lesson):
 
 
 def test_a_weight_is_half_only_between_its_two_casts(lesson):
-    life = [(node.phase, str(node.dtype)) for node in lesson.life]
+    step = lesson.step.stages["train_step"]
+    life = [(node.phase, str(node.dtype)) for node in step if node.shape == (10, 64)]
     assert list(dict.fromkeys(life)) == [
         ("forward", "float32"),
         ("forward", "bfloat16"),
@@ -60,6 +80,11 @@ def test_a_weight_is_half_only_between_its_two_casts(lesson):
         ("backward", "float32"),
         ("update", "float32"),
     ]
+
+
+def test_the_half_copy_climbs_stairs_where_the_converted_weight_stands_still(lesson):
+    assert len(set(lesson.converted[:, lesson.chosen])) == 1
+    assert len(set(lesson.master)) > 90 and 4 <= len(set(lesson.half_copy)) < 50
 
 
 def test_each_format_has_its_own_weakness(lesson):

@@ -8,9 +8,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def schedule(decay_steps=90, **changes):
+def schedule(inner="CosineDecayLR(optimizer, decay_steps=90)", **changes):
     settings = {"warmup_factor": 0.1, "warmup_iters": 10, "warmup_prefix": True} | changes
-    inner = f"CosineDecayLR(optimizer, decay_steps={decay_steps})"
     return f"make_schedule = lambda optimizer: WarmUpLR({inner}, **{settings})"
 
 
@@ -20,27 +19,57 @@ def finish(*lines):
 
 
 STEP, UPDATE = "scaler.step(optimizer)", "scaler.update()"
+SCHEDULERS = "flow.optim.lr_scheduler"
+RIGHT_ANSWERS = {
+    "check_rates": [
+        "rates = np.linspace(0.2, 0.8, 4, dtype=np.float32)",
+        "rates = tuple(0.8 * (0.25 + 0.75 * t / 3) for t in range(4))",
+        "rates = flow.tensor([1, 2, 3, 4]) / 5",
+    ],
+    "check_schedule": [
+        schedule(),
+        schedule(f"{SCHEDULERS}.CosineAnnealingLR(optimizer, T_max=90)"),
+        "make_schedule = lambda sgd: WarmUpLR(CosineDecayLR(sgd, 90), 0.1, 10, 'linear', True)",
+    ],
+    "check_eager_step": [
+        finish(STEP, UPDATE, "if scaler.get_scale() < scale: return", "schedule.step()"),
+        finish(STEP, UPDATE, "if scaler.get_scale() in (scale, 2 * scale): schedule.step()"),
+        finish(
+            "(weight,) = optimizer.param_groups[0]['params']",
+            "is_clean = weight.grad.isfinite().all().item()",
+            STEP,
+            "if is_clean: schedule.step()",
+            UPDATE,
+        ),
+    ],
+}
 WRONG_ANSWERS = {
     "check_rates": [
         ("rates = [0.2, 0.8, 0.8, 0.8]", "if skipped calls advance"),
-        ("rates = [0.25, 0.5, 0.75, 1]", "first rate"),
+        ("rates = [0.25, 0.5, 0.75, 1]", "first learning rate"),
+        ("rates = [0.4, 0.6, 0.8, 0.8]", "first learning rate"),
         ("rates = [0.2, 0.4, 0.4, 0.4, 0.6, 0.8]", "four updates"),
         ("rates = [0.2, 0.5, 0.8, 0.8]", "equal steps"),
     ],
     "check_schedule": [
-        ("", "Make the cosine wait"),
-        (schedule(decay_steps=100), "starts 10 steps late"),
-        (schedule(decay_steps=80), "reach 0 at step 100"),
+        ("", "tells it to wait"),
+        (schedule("CosineDecayLR(optimizer, decay_steps=100)"), "still at 0.0245"),
+        (schedule("CosineDecayLR(optimizer, decay_steps=80)"), "not before"),
+        (schedule("optimizer"), "still at 1 "),
+        (schedule(f"{SCHEDULERS}.LinearLR(optimizer, 1.0, 0.0, 90)"), "half a cosine"),
         (schedule(warmup_factor=0.5), "starts at 0.5"),
         (schedule(warmup_iters=5), "peak is at step 5"),
-        (schedule(warmup_method="constant"), "jumps"),
-        ("make_schedule = lambda sgd: CosineDecayLR(sgd, decay_steps=90)", "not the inner"),
+        (schedule(warmup_method="constant"), "straight line"),
+        ("make_schedule = lambda sgd: CosineDecayLR(sgd, decay_steps=90)", "has no warm-up"),
     ],
     "check_eager_step": [
         ("", "moved on all the same"),
         (finish(STEP, UPDATE), "did not advance"),
+        (finish(STEP, "schedule.step()"), "Keep `scaler.update()`"),
         (finish("schedule.step()", STEP, UPDATE), "before the schedule moves"),
+        (finish(STEP, "if scaler.get_scale() >= scale: schedule.step()", UPDATE), "all the same"),
         (finish(STEP, UPDATE, "if scaler.get_scale() == scale: schedule.step()"), "scale grew"),
+        (finish(STEP, UPDATE, "if scaler.get_scale() >= 1024: schedule.step()"), "after a skip"),
     ],
 }
 

@@ -15,17 +15,40 @@ def softplus(forward=STABLE, backward="grad * x.sigmoid()", op_class="gray"):
     return f"my_softplus = flow.custom_op('my_softplus', {arguments})"
 
 
+TAIL = "(1 + (-x.abs()).exp()).log()"
+RIGHT_ANSWERS = {
+    "check_classes": [
+        f"{RIGHT} | dict(hard_swish='grey')",
+        f"{RIGHT} | dict(cosh='Black', bilinear='WHITE')",
+        "classes = dict(zip(classes, ['black', 'clear', 'gray', 'white']))",
+    ],
+    "check_softplus": [
+        softplus(f"lambda x: x.clamp(min=0) + {TAIL}", "grad / (1 + (-x).exp())"),
+        softplus(f"lambda x: flow.maximum(x, flow.zeros_like(x)) + {TAIL}"),
+        softplus("lambda x: flow.where(x > 20, x, x.exp().log1p())", "flow.sigmoid(x) * grad"),
+    ],
+}
 WRONG_ANSWERS = {
     "check_classes": [
-        (f"{RIGHT} | dict(cosh='gray')", "where does float16 end"),
+        (f"{RIGHT} | dict(cosh='grey')", "where does float16 end"),
         (f"{RIGHT} | dict(hard_swish='clear')", "Is the result exact?"),
+        (f"{RIGHT} | dict(channel_shuffle='gray')", "any new value"),
+        (f"{RIGHT} | dict(bilinear='black')", "Which hardware"),
+        (f"{RIGHT} | dict(cosh='float32')", "choose white, black, gray or clear"),
     ],
     "check_softplus": [
         ("", "At 200 it returns inf"),
-        (softplus(forward="flow.relu"), "softplus is 0.048587"),
+        (softplus(f"lambda x: max(x, 0) + {TAIL}"), "is `x.relu()`"),
+        (softplus(f"lambda x: x.max(0) + {TAIL}"), "is `x.relu()`"),
+        (softplus("lambda x: x + (1 + (-x).exp()).log()"), "At -200 it returns inf"),
+        (softplus("lambda x: x.clamp(max=80).exp().log1p()"), "At 200 it returns 80"),
+        (softplus("flow.relu"), "softplus is 0.97408"),
+        (f"my_softplus = {STABLE}", "Make it one"),
         (softplus(backward="x.sigmoid()"), "ignores `grad`"),
-        (softplus(backward="grad * x.tanh()"), "its slopes are"),
+        (softplus(backward="grad * x.tanh()"), "The slope there is 0.6225"),
+        (softplus(backward="grad * x.exp() / (1 + x.exp())"), "At 200, with a `grad`"),
         (softplus(op_class="unlisted"), "`op_class` is unlisted"),
+        (softplus(op_class="clear"), "It rounds"),
     ],
 }
 

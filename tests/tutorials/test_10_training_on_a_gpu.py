@@ -11,24 +11,61 @@ def time_a_step(graph, batch, clock):
     {before}
     start = clock()
     for _ in range(10):
-        graph(*batch)
+        loss = graph(*batch)
     {after}
     return (clock() - start) / {steps}
 """
 
 
 WARM_UP, WAIT = "graph(*batch)", "graph.flush()"
+SCALER = "flow.amp.GradScaler()"
+
+
+def choice(condition="capability >= (8, 0)", new="flow.bfloat16, None", old=SCALER):
+    return f"choose = lambda capability: ({new}) if {condition} else (flow.float16, {old})"
+
+
+RIGHT_ANSWERS = {
+    "check_timing": [
+        timing(f"{WARM_UP}.item()", "loss.item()"),
+        timing(f"float({WARM_UP})", "loss.detach().cpu().numpy()"),
+        """
+def time_a_step(graph, batch, clock):
+    times = []
+    for _ in range(5):
+        start = clock()
+        graph(*batch)
+        graph.flush()
+        times.append(clock() - start)
+    return min(times)
+""",
+    ],
+    "check_choice": [
+        choice("capability[0] >= 8"),
+        choice(new="flow.bfloat16, flow.amp.GradScaler(enabled=False)"),
+        choice("capability > (7, 5)", old="flow.amp.GradScaler(init_scale=1024)"),
+    ],
+}
 WRONG_ANSWERS = {
     "check_timing": [
         ("", "which compiles, is inside your clock"),
+        (timing("pass", "loss.item()"), "which compiles, is inside your clock"),
         (timing(WARM_UP, "pass"), "still in the queue"),
-        (timing(WARM_UP, WAIT), "the warm-up step is still running"),
-        (timing(f"{WARM_UP}; {WAIT}", WAIT, steps=11), "Divide by"),
+        (timing(WARM_UP, WAIT), "an earlier step is still running"),
+        (timing(WARM_UP, "loss.item()"), "an earlier step is still running"),
+        (timing(f"{WARM_UP}; {WAIT}", WAIT, steps=11), "the number of steps"),
+        (timing(f"{WARM_UP}; {WAIT}", WAIT, steps="10 * 1000"), "Return seconds"),
+        ("time_a_step = lambda graph, batch, clock: 0.02", "Read `clock()`"),
     ],
     "check_choice": [
         ("", "(7, 5), bfloat16 gets no tensor cores"),
-        ("choose = lambda capability: (flow.float16, None)", "underflow"),
-        ("choose = lambda capability: (flow.float16, flow.amp.GradScaler())", "needs no scaler"),
+        (choice(old="None"), "underflow"),
+        (choice(old="flow.amp.GradScaler(enabled=False)"), "underflow"),
+        (choice(old="flow.amp.GradScaler"), "by calling"),
+        (choice(old="flow.amp.StaticGradScaler(1024)"), "cannot back off"),
+        (choice(new=f"flow.bfloat16, {SCALER}"), "Drop the scaler"),
+        (choice("capability > (8, 0)"), "(8, 0) you choose float16"),
+        (choice("capability[0] in (8, 9)"), "(10, 0) you choose float16"),
     ],
 }
 

@@ -37,6 +37,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@each_exercise(lambda path: [])
+def test_it_has_its_tables(path, exercise):
+    right, wrong = (table(path, exercise, name) for name in ("RIGHT_ANSWERS", "WRONG_ANSWERS"))
+    assert len(spellings(right) - spellings([exercise.solution])) >= 3
+    assert len(spellings(code for code, _ in wrong)) >= 5
+    assert all(words for _, words in wrong)
+
+
 @each_tried
 def test_right_answers_solve_it(path, exercise):
     lesson = ready_for_exercises(path)

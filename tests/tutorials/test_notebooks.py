@@ -5,13 +5,21 @@ import re
 import nbformat
 import pytest
 
+from amptutor.lessons.reading import SourceFile
 from tests.tutorials.rebuild import METADATA, ROOT, execute, find_notebooks
 from tests.tutorials.running import cells_of, exercises_of, tags
 
 NOTEBOOKS = find_notebooks()
-LESSONS = [path for path in NOTEBOOKS if path.stem != "00_index"]
+LESSONS = [path for path in NOTEBOOKS if path.stem not in ("00_index", "cheat_sheet")]
 MOST_BYTES = 400_000
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+# We say fix, float32 reference, tracer, learning rate and matmul. Released names are spared.
+NOT_OUR_WORDS = re.compile(
+    r"\b(?:mend(?:s|ed)?|cure[sd]?|twins?|stand-ins?|(?<!\.)products?(?!\()"
+    r"|(?:the|a|base|full|which|same) rates?)\b",
+    flags=re.IGNORECASE,
+)
 
 
 def speed(path):
@@ -34,7 +42,7 @@ def assert_fit_for_a_reader(notebook):
             assert output.output_type != "error"
             assert output.get("name") != "stderr" or "warns" in tags(cell), output.text
             data = output.get("data", {})
-            if "see it live" in data.get("text/plain", ""):
+            if re.search("see it live|use the live", data.get("text/plain", "")):
                 assert "image/png" in data, f"A widget has no picture:\n{cell.source}"
 
 
@@ -59,10 +67,10 @@ def test_links_lead_somewhere(path):
 def test_the_index_lists_every_lesson():
     (index,) = find_notebooks("00")
     text = "\n".join(cell.source for cell in cells_of(index))
-    assert [path.name for path in LESSONS if f"]({path.name})" not in text] == []
+    assert [path.name for path in NOTEBOOKS[1:] if f"]({path.name})" not in text] == []
 
 
-@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+@each_lesson
 def test_opens_with_what_it_teaches_and_ends_with_exercises(path):
     cells = cells_of(path)
     assert cells[0].source.startswith(f"# {int(path.name[:2])}. ")
@@ -70,3 +78,28 @@ def test_opens_with_what_it_teaches_and_ends_with_exercises(path):
     assert any("**Predict.**" in cell.source for cell in cells)
     assert any(cell.source.startswith("## Exercises") for cell in cells)
     assert exercises_of(path)
+
+
+@each_lesson
+def test_ends_with_a_recap_its_source_file_and_a_link(path):
+    recap, source, link = cells_of(path)[-3:]
+    assert recap.source.startswith("## Recap") and "**The source.**" in recap.source
+    (name,) = re.findall(r'SourceFile\("(.*)"\)', source.source)
+    # What the reader is told to look for must be there.
+    for code in re.findall(r"`([^`]+)`", recap.source.partition("**The source.**")[2]):
+        for word in re.findall(r"\w+", code):
+            assert word in SourceFile(name).text, f"{name} has no {word}"
+    assert ".ipynb)" in link.source
+
+
+@each_notebook
+def test_the_source_files_that_it_names_exist(path):
+    text = "\n".join(cell.source for cell in cells_of(path))
+    assert [n for n in re.findall(r"amptutor/[\w/]+\.py", text) if not (ROOT / n).is_file()] == []
+
+
+def test_the_course_uses_the_words_that_readers_search_for():
+    texts = {path.name: "\n".join(c.source for c in cells_of(path)) for path in NOTEBOOKS}
+    texts |= {path.name: path.read_text() for path in (ROOT / "amptutor/lessons").glob("*.py")}
+    found = {name: NOT_OUR_WORDS.findall(text) for name, text in texts.items()}
+    assert {name: words for name, words in found.items() if words} == {}
