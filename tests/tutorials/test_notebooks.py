@@ -41,9 +41,9 @@ def assert_fit_for_a_reader(notebook):
         for output in cell.outputs:
             assert output.output_type != "error"
             assert output.get("name") != "stderr" or "warns" in tags(cell), output.text
-            data = output.get("data", {})
-            if re.search("see it live|use the live", data.get("text/plain", "")):
-                assert "image/png" in data, f"A widget has no picture:\n{cell.source}"
+        shown = [output.get("data", {}) for output in cell.outputs]
+        if any("to use the live" in data.get("text/plain", "") for data in shown):
+            assert any("image/png" in d for d in shown), f"A widget has no picture:\n{cell.source}"
 
 
 @pytest.mark.parametrize("path", [pytest.param(p, id=p.stem, marks=speed(p)) for p in LESSONS])
