@@ -21,8 +21,6 @@ from amptutor.support.errors import GraphError
 if TYPE_CHECKING:
     from amptutor.nn.graph import Graph
 
-HEADROOM_EVERY = 20  # steps
-
 
 @dataclass(frozen=True)
 class GraphSource(StepSource):
@@ -44,7 +42,7 @@ class GraphSource(StepSource):
 
     def register_headroom_hook(self, fn: HeadroomHook) -> HookHandle:
         hooks = self.graph._parts.executor.events.headroom_hooks
-        return self.graph._register(hooks, Hook(fn, HEADROOM_EVERY))
+        return self.graph._register(hooks, Hook(fn))
 
     def register_reset_hook(self, fn: Callable[[int], object]) -> HookHandle:
         return self.graph._register(self.graph._parts.executor.events.reset_hooks, Hook(fn))

@@ -93,9 +93,9 @@ class EventQueue:
         return any(self.next_call % hook.every == 0 for hook in self.tensor_hooks.values())
 
     def wants_peaks(self) -> bool:
-        """The first steps are all sampled: a run with no warm-up can diverge within them."""
+        """A run with no warm-up can diverge in its first steps. Later, headroom changes slowly."""
         call = self.next_call
-        return any(call < h.every or call % h.every == 0 for h in self.headroom_hooks.values())
+        return call < 20 or call % (20 if call < 1000 else 100) == 0
 
     def deliver(self, *, wait: bool) -> None:
         if self._is_delivering:  # A hook has called the graph, or read a recording.

@@ -34,7 +34,7 @@ def test_run_all_shows_a_readable_graph_and_then_growing_curves(lab):
         assert box["width"] > 350 and box["height"] > 40
 
     # At the size that Graphviz laid it out for, the picture's text is as large as the page's.
-    picture = notebook.root.locator(".jp-RenderedSVG img")
+    picture = notebook.root.locator('img[src^="data:image/svg"]').first
     width, height = notebook.evaluate("plan.draw().size")
     box = picture.bounding_box()
     assert box["width"] >= 0.95 * width > 400 and box["height"] >= 0.95 * height > 400

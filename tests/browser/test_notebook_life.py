@@ -4,6 +4,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.slow
+
 SETUP = """
 import amptutor as flow
 from amptutor.widgets import *
