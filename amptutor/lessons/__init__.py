@@ -21,7 +21,8 @@ that answer. Users keep copies of old notebooks, so a check keeps its name and i
 
 - opens with `# N. Title` and "You will learn", and closes with `## Exercises`, then `## Recap`, a
   cell with `SourceFile("amptutor/...")` (from `reading`), and a "Next" link;
-- starts, if it needs an extra, with a cell tagged `install` that calls `extras.install_missing`;
+- has as its first code cell the one in `tests/tutorials/first_cell.py`, which installs amptutor;
+- goes on, if it needs an extra, with a cell tagged `install` that calls `extras.install_missing`;
 - has its imports and `SEED = 0` in a cell tagged `setup`, which is all that its exercises need;
 - seeds each experiment with `SEED`, and puts models on `flow.default_device()`;
 - can have any cell run again at any time: a name that several cells share is assigned in one, and
