@@ -28,7 +28,16 @@ def insert_casts(program: Program, coloring: Coloring) -> Program:
         return made[name, dtype]
 
     for node in program.nodes:
-        if node.definition is not None:
+        if node.definition is casts.cast_like:
+            source, like = (nodes[name] for name in node.inputs)
+            node = node._replace(
+                type=TensorType(source.shape, like.dtype),
+                inputs=(source.name,),
+                definition=casts.cast,
+                roles=("x",),
+                attributes=(("dtype", like.dtype),),
+            )
+        elif node.definition not in (None, casts.finfo):
             call = node.call(nodes)
             wanted = _input_dtypes(node, call, program, coloring, nodes)
             call = with_dtypes(call, wanted)

@@ -12,12 +12,15 @@ from amptutor.ir.decisions import Coloring, Decision, colored_inputs, is_castabl
 from amptutor.ir.lowering import lower_alone
 from amptutor.ir.op import Call, OpClass
 from amptutor.ir.program import Node, Program
+from amptutor.ops import casts
 from amptutor.support.errors import GraphError
 from amptutor.support.source import locate
 
 
 def _listed_class(node: Node, policy: Policy) -> OpClass:
     assert node.definition is not None
+    if node.definition in casts.FOLLOWERS:
+        return node.definition.op_class
     custom = node.region.classes.get(node.op) if node.region else None
     return custom or class_of(policy, node.definition)
 
@@ -88,6 +91,8 @@ def per_op_dtypes(call: Call, op_class: OpClass, half: DType) -> list[DType]:
         role not in call.op.never_cast and is_castable(kind.dtype)
         for role, kind in zip(call.roles, call.types, strict=True)
     ]
+    if call.op in casts.FOLLOWERS:
+        return [kind.dtype for kind in call.types]
     target = {"white": half, "black": float32}.get(op_class)
     if target is None and any(castable) and dtypes.promote(call.operands) is float32:
         target = float32
@@ -122,6 +127,16 @@ def with_dtypes(call: Call, wanted: Sequence[DType]) -> Call:
     return call._replace(types=tuple(TensorType(kind.shape, dtype) for kind, dtype in pairs))
 
 
+def _explain_followers(decisions: dict[str, Decision], ops: list[Node]) -> dict[str, Decision]:
+    """No class decides for these, but the dtype of another tensor."""
+    for node in ops:
+        if node.definition in casts.FOLLOWERS:
+            like = node.inputs[node.roles.index("like")]
+            reason = f"The model's code makes this {node.op} follow the dtype of {like}."
+            decisions[node.name] = decisions[node.name]._replace(reason=reason)
+    return decisions
+
+
 def _unmatched_entries(policy: Policy, ops: list[Node]) -> tuple[str, ...]:
     warnings = []
     for entry in policy.keep_fp32:
@@ -144,7 +159,8 @@ def color(program: Program, policy: Policy, half: DType | None) -> Coloring:
     starts = {node.name: _classify(node, program, policy, half) for node in ops}
     warnings = _unmatched_entries(policy, ops)
     if policy.algorithm == "per_op":
-        return Coloring(half, "per_op", _color_op_by_op(program, starts, half), (), warnings)
+        decisions = _explain_followers(_color_op_by_op(program, starts, half), ops)
+        return Coloring(half, "per_op", decisions, (), warnings)
     sets = run_sweeps(
         {name: start.treated_as for name, start in starts.items()},
         {node.name: [n for n in colored_inputs(node, program) if n in starts] for node in ops},
@@ -154,4 +170,6 @@ def color(program: Program, policy: Policy, half: DType | None) -> Coloring:
         if node.dtype.is_half and node.op != "cast":
             reason = f"Its inputs were {node.dtype} already, and AMP casts only float32 values."
             decisions[node.name] = decisions[node.name]._replace(reason=reason)
-    return Coloring(half, "sweep", decisions, describe_sweeps(sets), warnings)
+    return Coloring(
+        half, "sweep", _explain_followers(decisions, ops), describe_sweeps(sets), warnings
+    )

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from amptutor.amp.policy import Policy
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
 from amptutor.formats.dtypes import DType, HostArray, float16
@@ -21,6 +22,12 @@ from amptutor.support.source import Source, locate
 
 # A key that says which warnings are the same, and the text.
 _Keyed = tuple[object, str]
+# In PyTorch these refuse a Python number that their tensor's dtype cannot hold.
+_CHECK_THEIR_NUMBERS = ("masked_fill", "clamp", "where")
+
+
+def _follows_pytorch(compilation: Compilation) -> bool:
+    return compilation.setup.policy.replace(keep_fp32=()) == Policy.preset("pytorch")
 
 
 def _lost_value(values: HostArray, dtype: DType) -> tuple[float, float] | None:
@@ -66,6 +73,11 @@ def _lost_constants(compilation: Compilation) -> Iterator[_Keyed]:
                     else "Zero times it is NaN, and so is the softmax of a row that it fills. "
                     "Use a value that fits"
                 )
+                if rounded and node.op in _CHECK_THEIR_NUMBERS and _follows_pytorch(compilation):
+                    advice = (
+                        "PyTorch raises a RuntimeError here. "
+                        "Use a value that fits, such as torch.finfo(x.dtype).min"
+                    )
                 user = node.name
                 if node.is_inserted_cast:
                     user = compilation.stages["cast"].consumers[node.name][0]

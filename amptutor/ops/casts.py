@@ -1,6 +1,7 @@
-"""The cast, the two AMP markers, and the identity that ends a forward pass."""
+"""The casts, the two AMP markers, and the identity that ends a forward pass."""
 
-from amptutor.ir.op import Op, Trait
+from amptutor.formats.dtypes import DType, float32
+from amptutor.ir.op import Call, Op, Trait
 from amptutor.ir.program import OUTPUT
 from amptutor.ops.registry import register
 
@@ -19,6 +20,30 @@ white_identity = register(
 black_identity = register(
     "black_identity", lambda x: x, op_class="black", gradients=_PASS_THROUGH, traits=Trait.MARKER
 )
+
+
+def _dtype_of_like(call: Call) -> DType:
+    return call.types[call.roles.index("like")].dtype
+
+
+# A trace sees float32 where AMP will choose half. These two ask for the dtype that `like` ends up
+# with, and never for its values. The first becomes an ordinary cast once that is known.
+cast_like = Op(
+    "cast",
+    lambda x, like: x,
+    gradients=_PASS_THROUGH,
+    op_class="clear",
+    dtype=_dtype_of_like,
+    never_cast=("like",),
+)
+# A number such as `finfo(like.dtype).min`. `values` pairs each dtype with its answer.
+finfo = Op(
+    "finfo",
+    lambda like, values: like.constant(dict(values)[like.storage], float32),
+    dtype=lambda call: float32,
+    never_cast=("like",),
+)
+FOLLOWERS = (cast_like, finfo)
 
 output = Op(OUTPUT, lambda x: x, gradients=_PASS_THROUGH, traits=Trait.ALIAS | Trait.REARRANGES)
 # On the eager tape only: a copy to another device, whose gradient is the copy back.
