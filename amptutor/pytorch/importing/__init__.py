@@ -1,11 +1,15 @@
 """`from_torch` brings a PyTorch model in, so that its precision can be explained and diagnosed.
 
-watching, exporting    run `torch.export`, and note each op's line and autocast block
-recording, writes      the result as plain data, with in-place writes turned into values
-aten, playback         run it on our tensors
-survey, checking       refuse what is unsupported; warn; compare with PyTorch
-modules, importer      the module that the user gets, and its exports
-pytorch_fix            a diagnosis's fix, as PyTorch code
+notes, watching             follow the model's Python through `torch.export`
+dtype_reads                 `h.dtype` and `finfo(h.dtype)` remember `h`
+custom_functions            an `autograd.Function` keeps its backward
+exporting, steps, writes    the result as plain data (`exported`), with writes turned into values
+aten, scatters, randomness  ATen's ops in ours; `casting` has the casts that follow a tensor
+decomposing, formulas       the other ops, from PyTorch's decompositions
+playback                    runs the steps on our tensors
+survey, checking            refuse what is unsupported; warn; compare with PyTorch
+modules, settings, importer the module that the user gets, and its exports
+pytorch_fix                 a diagnosis's fix, as PyTorch code
 
 Only `importer` and what it alone uses import torch.
 """

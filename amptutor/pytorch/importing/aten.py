@@ -10,23 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.formats import dtypes
 from amptutor.formats.dtypes import DType, HostArray, Shape
-from amptutor.frontend import Tensor, creation, tracing
-from amptutor.frontend.dispatch import apply
-from amptutor.frontend.functions import assembly, elementwise, reductions
+from amptutor.frontend import Tensor, creation
+from amptutor.frontend.functions import assembly, elementwise, indexing, reductions, sorting
 from amptutor.nn import functional
-from amptutor.ops import casts
+from amptutor.pytorch.importing import scatters
+from amptutor.pytorch.importing.casting import cast, cast_like, finfo
 from amptutor.pytorch.importing.einsum import einsum
+from amptutor.pytorch.importing.exported import CAST_LIKE, FINFO, READ_DTYPE, TAKE, WRITE_THROUGH
 
 _REDUCTIONS = ("none", "mean", "sum")
 Translation = Callable[..., Any]
-
-
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    """Under AMP a traced float32 may turn out half, so a cast to float32 is always kept."""
-    is_kept = dtype is dtypes.float32 and tracing.current.trace is not None
-    return apply(casts.cast, x=x, dtype=dtype) if is_kept or dtype is not x.dtype else x
 
 
 def _same(x: Tensor, *_: Any) -> Tensor:
@@ -34,8 +28,8 @@ def _same(x: Tensor, *_: Any) -> Tensor:
 
 
 def _to(x: Tensor, *targets: Any, dtype: DType | None = None, copy: bool = False) -> Tensor:
-    given = [t.dtype if isinstance(t, Tensor) else t for t in (*targets, dtype)]
-    return cast(x, next((t for t in given if isinstance(t, DType)), x.dtype))
+    target = next((t for t in (*targets, dtype) if isinstance(t, Tensor | DType)), x)
+    return cast_like(x, target) if isinstance(target, Tensor) else cast(x, target)
 
 
 def _times(x: Any, factor: float) -> Any:
@@ -62,7 +56,7 @@ def _baddbmm(
     if beta == 0:
         return product
     # Autocast casts all three inputs, so the sum is half too.
-    total: Tensor = product + apply(casts.white_identity, x=_times(bias, beta))
+    total: Tensor = product + cast_like(_times(bias, beta), product)
     return total
 
 
@@ -74,6 +68,10 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: in
     everything = range(x.shape[dim])
     part = slice(start, end, step)
     return x if everything[part] == everything else _along(x, dim, part)
+
+
+def _index(x: Tensor, indices: Any) -> Tensor:
+    return x[tuple(slice(None) if index is None else index for index in indices)]
 
 
 def _unflatten(x: Tensor, dim: int, sizes: Shape) -> Tensor:
@@ -103,22 +101,15 @@ def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any
 
 
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    source = source if source.dtype is x.dtype else cast(source, x.dtype)
+    source = cast_like(source, x)
     return source if source.shape == x.shape else source.expand(x.shape)
 
 
 def _fill(x: Tensor, value: Any) -> Tensor:
-    return _copy(x, value) if isinstance(value, Tensor) else creation.full_like(x, value)
+    return _copy(x, value if isinstance(value, Tensor) else creation.full_like(x, value))
 
 
-def _index_put(x: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Tensor:
-    mask = indices[0]
-    if accumulate or value.ndim or len(indices) != 1 or mask.dtype is not dtypes.boolean:
-        raise ValueError("only `x[mask] = number` is supported")
-    return x.masked_fill(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value)
-
-
-def write_through(x: Tensor, view: Tensor, written: Tensor, elements: HostArray) -> Tensor:
+def _write_through(x: Tensor, view: Tensor, written: Tensor, elements: HostArray) -> Tensor:
     """`x`, with element `elements[i]` of `written` at each place i where that is not negative."""
     if x.requires_grad and not view.requires_grad:
         raise ValueError("it writes behind autograd's back, through .data or .detach()")
@@ -144,6 +135,13 @@ def _spread(function: Translation) -> Translation:
     return translation
 
 
+def _with_mean(function: Translation) -> Translation:
+    def both(x: Tensor, dim: Any, unbiased: bool, keepdim: bool, correction: Any) -> Any:
+        return function(x, dim, unbiased, keepdim, correction=correction), x.mean(dim, keepdim)
+
+    return _spread(both)
+
+
 def _over(function: Translation) -> Translation:
     """For ATen, an empty list of dimensions means all."""
     return lambda x, dim=None, keepdim=False, **options: function(
@@ -161,19 +159,29 @@ def _softmax(function: Translation) -> Translation:
     return lambda x, dim, dtype=None: function(cast(x, dtype) if dtype else x, dim)
 
 
-def _conv1d(
+def _interpolate(mode: str, antialias: bool = False) -> Translation:
+    """Takes both overloads: with a size or a list of factors, and with a size and each factor."""
+
+    def translation(x: Tensor, size: Shape | None, *rest: Any) -> Tensor:
+        corners, *factors = (None, *rest) if mode.startswith("nearest") else rest
+        given: Any = factors[0] if size is None else tuple(factors)
+        if not given or None in given:
+            return functional.interpolate(x, size, None, mode, corners, antialias=antialias)
+        return functional.interpolate(x, None, given, mode, corners, antialias=antialias)
+
+    return translation
+
+
+def _max_pool1d(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Shape = (1,),
-    padding: Shape | str = (0,),
+    size: Shape,
+    stride: Shape = (),
+    padding: Shape = (0,),
     dilation: Shape = (1,),
-    groups: int = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
-    margins = padding if isinstance(padding, str) else (0, *padding)
-    return functional.conv2d(
-        x.unsqueeze(-2), weight.unsqueeze(-2), bias, (1, *stride), margins, (1, *dilation), groups
-    ).squeeze(-2)
+    settings = (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation), ceil_mode
+    return functional.max_pool2d(x.unsqueeze(-2), *settings).squeeze(-2)
 
 
 def _pool(function: Translation) -> Translation:
@@ -231,8 +239,8 @@ TRANSLATIONS: dict[str, Translation] = {
     **_same_names(
         elementwise,
         """mul floor_divide remainder maximum minimum eq ne lt le gt ge logical_and logical_or
-        logical_not isfinite isnan isinf neg abs floor square reciprocal sqrt rsqrt exp log log1p
-        sin cos tanh erf sigmoid relu pow clamp where masked_fill""",
+        logical_not isfinite isnan isinf neg abs floor round square reciprocal sqrt rsqrt exp log
+        log1p sin cos tanh erf sigmoid relu pow clamp where masked_fill""",
     ),
     **_same_names(
         Tensor,
@@ -243,12 +251,21 @@ TRANSLATIONS: dict[str, Translation] = {
     **_same_names(assembly, "cat stack split pad"),
     **_same_names(
         functional,
-        """linear conv2d gelu silu leaky_relu softplus rms_norm dropout one_hot adaptive_avg_pool2d
+        """linear conv1d conv2d conv_transpose1d conv_transpose2d
+        gelu silu leaky_relu softplus rms_norm dropout one_hot adaptive_avg_pool2d
         scaled_dot_product_attention""",
     ),
-    **dict.fromkeys(("alias", "clone", "contiguous", "lift_fresh_copy", "positive"), _same),
+    **dict.fromkeys(
+        ("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive"), _same
+    ),
     **dict.fromkeys(("to", "_to_copy", "type_as"), _to),
     "getitem": lambda results, position: results[position],
+    # Steps of our own
+    READ_DTYPE: lambda *tensors, equals: None,
+    CAST_LIKE: cast_like,
+    FINFO: finfo,
+    TAKE: lambda x, elements: x.flatten()[np.asarray(elements)],
+    WRITE_THROUGH: _write_through,
     # Elementwise
     "add": lambda x, other, alpha=1: x + _times(other, alpha),
     "sub": lambda x, other, alpha=1: x - _times(other, alpha),
@@ -266,7 +283,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "relu6": lambda x: x.clamp(0, 6),
     "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
     "hardswish": lambda x: x * ((x + 3).clamp(0, 6) / 6),
-    "elu": functional.elu,
+    "elu": lambda x, alpha=1.0: functional.elu(x, alpha),  # With a scale, it is decomposed.
     "bitwise_and": Tensor.__and__,
     "bitwise_or": Tensor.__or__,
     "bitwise_not": Tensor.__invert__,
@@ -274,9 +291,13 @@ TRANSLATIONS: dict[str, Translation] = {
     **{name: _over(getattr(reductions, name)) for name in ("sum", "mean", "amax", "amin")},
     "var": _spread(reductions.var),
     "std": _spread(reductions.std),
+    "var_mean": _with_mean(reductions.var),
+    "std_mean": _with_mean(reductions.std),
     "norm": _norm,
     "linalg_vector_norm": _norm,
     "softmax": _softmax(reductions.softmax),
+    "_softmax": lambda x, dim, half_to_float: x.softmax(dim),
+    "_log_softmax": lambda x, dim, half_to_float: x.log_softmax(dim),
     "log_softmax": _softmax(reductions.log_softmax),
     # Products
     "mv": Tensor.matmul,
@@ -287,7 +308,8 @@ TRANSLATIONS: dict[str, Translation] = {
     # Views and copies
     "slice": _slice,
     "select": _along,
-    "index": lambda x, indices: x[tuple(slice(None) if i is None else i for i in indices)],
+    **dict.fromkeys(("index", "_unsafe_index"), _index),
+    "_unsafe_view": Tensor.reshape,
     "unflatten": _unflatten,
     "movedim.int": _movedim,
     "swapaxes": Tensor.transpose,
@@ -307,10 +329,30 @@ TRANSLATIONS: dict[str, Translation] = {
     "diff": _diff,
     "copy": _copy,
     "fill": _fill,
-    "zero": creation.zeros_like,
-    "index_put": _index_put,
+    "zero": lambda x: _fill(x, 0),
+    # Sorting and scattering
+    **_same_names(sorting, "sort argsort topk"),
+    **_same_names(indexing, "scatter_add index_add"),
+    **_same_names(scatters, "scatter scatter_reduce index_copy index_reduce masked_scatter"),
+    **dict.fromkeys(("index_put", "_unsafe_index_put"), scatters.index_put),
+    "index_fill": scatters.index_copy,
+    "histc": scatters.histogram,
+    # The primitives that PyTorch's decompositions call by name
+    "prims::convert_element_type": cast,
     # Layers. The argument that is dropped from the norms is cudnn_enabled.
-    "conv1d": _conv1d,
+    **{
+        op: _interpolate(mode, antialias=op.endswith("_aa"))
+        for mode, ops in {
+            "nearest": "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+            "nearest-exact": " ".join(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+            "linear": "upsample_linear1d",
+            "bilinear": "upsample_bilinear2d _upsample_bilinear2d_aa",
+            "bicubic": "upsample_bicubic2d _upsample_bicubic2d_aa",
+            "trilinear": "upsample_trilinear3d",
+        }.items()
+        for op in ops.split()
+    },
+    "max_pool1d": _max_pool1d,
     "max_pool2d": _pool(functional.max_pool2d),
     "avg_pool2d": _pool(functional.avg_pool2d),
     "layer_norm": lambda *args: functional.layer_norm(*args[:5]),
@@ -332,12 +374,12 @@ TRANSLATIONS: dict[str, Translation] = {
 # Ops that make a tensor from nothing. The export knows its shape and dtype; these give the values.
 CONSTANTS: dict[str, Translation] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), lambda *_: 0),
-    **dict.fromkeys(("empty", "empty_like", "new_empty"), lambda *_: 0),
+    **dict.fromkeys(
+        ("empty", "empty_like", "new_empty", "empty_strided", "empty_permuted"), lambda *_: 0
+    ),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), lambda *args: args[-1]),
     **_same_names(np, "arange linspace eye"),
 }
-RANDOM: dict[str, Translation] = {
-    **dict.fromkeys(("rand", "rand_like"), creation.rand),
-    **dict.fromkeys(("randn", "randn_like"), creation.randn),
-}
+# Where each op has its dropout rate.
+DROPOUT_RATES = {"dropout": 1, "feature_dropout": 1, "scaled_dot_product_attention": 4}

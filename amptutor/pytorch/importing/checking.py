@@ -4,23 +4,26 @@ The two draw different random numbers. So on both sides each random number is re
 expected value, which turns dropout into the identity and leaves the rest of train mode as it is.
 """
 
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from amptutor.formats.dtypes import HostArray, bfloat16, float16
+from amptutor.formats.dtypes import HostArray, Shape, bfloat16, float16
 from amptutor.frontend import Tensor, creation, tracing
-from amptutor.frontend.grad_mode import no_grad
-from amptutor.frontend.state import make_state
-from amptutor.pytorch.importing.exported import ExportedCall, ExportedOp
+from amptutor.frontend.functions import assembly
+from amptutor.frontend.grad_mode import set_grad_enabled
+from amptutor.frontend.state import Parameter, make_state
+from amptutor.pytorch import internals
+from amptutor.pytorch.importing.exported import ExportedCall
+from amptutor.pytorch.importing.notes import their_dtype, without_autocast
 from amptutor.pytorch.importing.outputs import map_results
 from amptutor.pytorch.importing.playback import Playback
-from amptutor.pytorch.importing.watching import their_dtype, without_autocast
 from amptutor.runtime.inputs import Signature
 from amptutor.support.errors import GraphError
 from amptutor.support.pytree import flatten, leaf_paths, unflatten
@@ -28,28 +31,41 @@ from amptutor.support.pytree import flatten, leaf_paths, unflatten
 # Of the relative L2 error, by the coarsest format in the model. Rounding alone stays far below.
 TOLERANCES = {bfloat16: 1e-1, float16: 2e-2, None: 1e-3}
 _NOISE = 1e-6  # An error this small passes even if the true values are 0.
-_EXPECTED = {"rand": 0.5, "rand_like": 0.5, "randn": 0.0, "randn_like": 0.0}
 
 
-class _WithoutChance(TorchDispatchMode):  # type: ignore[misc]
+def _expected(name: str, drawn: Any, args: Any) -> Any:
+    """What `randomness` gives for this op when uniform numbers are 1/2 and normal ones 0."""
+    numbers = [value for value in args if isinstance(value, int | float)]
+    match name:
+        case "rand" | "rand_like":
+            return 0.5
+        case "uniform_":
+            return sum([*numbers, *(0.0, 1.0)[len(numbers) :]]) / 2
+        case "randn" | "randn_like" | "normal_":
+            return numbers[0] if numbers else 0.0
+        case "normal":
+            return args[0]
+        case "bernoulli" | "bernoulli_":
+            return args[1] if len(args) > 1 else 0.5 if name.endswith("_") else args[0]
+        case "randint" | "randint_like":
+            return sum((0, *numbers)[-2:]) // 2
+        case "randperm":
+            return torch.arange(len(drawn))
+        case "exponential_":
+            return math.log(2) / (numbers[0] if numbers else 1)
+        case "multinomial":
+            order = args[0].argsort(dim=-1, descending=True, stable=True)
+            return order[..., : 1 if args[2:] and args[2] else args[1]]
+    return drawn
+
+
+class _WithoutChance(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name == "bernoulli_":
-            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
         result = func(*args, **(kwargs or {}))
-        return result.fill_(_EXPECTED[name]) if name in _EXPECTED else result
-
-
-class _PlainPlayback(Playback):
-    def play(self, step: ExportedOp) -> Any:
-        name = step.op.partition(".")[0]
-        if name in _EXPECTED and step.type is not None:
-            return creation.full(step.type.shape, _EXPECTED[name], dtype=step.type.dtype)
-        if name in ("dropout", "feature_dropout") and step.args[1] < 1:
-            return self.values[step.args[0]]
-        if name == "scaled_dot_product_attention" and len(step.args) > 4:
-            step = replace(step, args=(*step.args[:4], 0.0, *step.args[5:]))
-        return super().play(step)
+        if torch.Tag.nondeterministic_seeded not in func.tags or not torch.is_tensor(result):
+            return result
+        expected = _expected(func.overloadpacket.__name__, result, args)
+        return result.copy_(torch.as_tensor(expected, dtype=result.dtype))
 
 
 def _to_torch(tensor: Tensor) -> Any:
@@ -57,23 +73,68 @@ def _to_torch(tensor: Tensor) -> Any:
     return torch.from_numpy(array).to(their_dtype(tensor.dtype))
 
 
-def _in_pytorch(model: Any, signature: Signature, inputs: Sequence[Tensor]) -> dict[str, Any]:
+def _weights(number: int, shape: Shape) -> HostArray:
+    """Of one output in the loss whose gradients are compared."""
+    return np.random.default_rng(number).standard_normal(shape, dtype=np.float32)
+
+
+def _in_pytorch(
+    model: Any, signature: Signature, inputs: Sequence[Tensor], trained: Sequence[str]
+) -> dict[str, Any]:
     args, kwargs = unflatten(signature.spec, map(_to_torch, inputs))
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    tensors: list[Any] = []
     with (
         warnings.catch_warnings(action="ignore"),  # The export has shown them.
         torch.random.fork_rng(devices=[]),
-        torch.no_grad(),
+        torch.set_grad_enabled(bool(trained)),
         without_autocast([]),
         _WithoutChance(),
+        _own_gradients(model, trained) as parameters,
     ):
-        returned = torch.func.functional_call(model, buffers, args, kwargs)
-    tensors: list[Any] = []
-    spec = flatten(
-        map_results(returned, lambda v: v), lambda v: v if torch.is_tensor(v) else None, tensors
+        returned = map_results(
+            torch.func.functional_call(model, buffers, args, kwargs), lambda v: v
+        )
+        spec = flatten(returned, lambda v: v if torch.is_tensor(v) else None, tensors)
+        terms = [
+            (tensor * torch.as_tensor(_weights(number, tuple(tensor.shape)))).sum()
+            for number, tensor in enumerate(tensors)
+            if tensor.requires_grad
+        ]
+        if terms:
+            torch.stack(terms).sum().backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    found = dict(zip(leaf_paths(spec, "output"), tensors, strict=True))
+    found |= {f"buffer {name}": buffer for name, buffer in buffers.items()}
+    return found | (
+        {"the gradient": torch.cat([g.flatten() for g in gradients])} if trained else {}
     )
-    outputs = dict(zip(leaf_paths(spec, "output"), tensors, strict=True))
-    return outputs | {f"buffer {name}": buffer for name, buffer in buffers.items()}
+
+
+@contextmanager
+def _own_gradients(model: Any, paths: Sequence[str]) -> Iterator[list[Any]]:
+    """The user's gradients are put aside for the block."""
+    parameters = [model.get_parameter(path) for path in paths]
+    before = [parameter.grad for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.grad = None
+        yield parameters
+    finally:
+        for parameter, gradient in zip(parameters, before, strict=True):
+            parameter.grad = gradient
+
+
+def _gradient(outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
+    terms = [
+        (output * _weights(number, output.shape)).sum()
+        for number, output in enumerate(outputs)
+        if output.requires_grad
+    ]
+    if terms:
+        assembly.stack(terms).sum().backward()
+    gradients = [creation.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    return assembly.cat([gradient.flatten() for gradient in gradients])
 
 
 def _difference(ours: HostArray, theirs: HostArray, tolerance: float) -> str | None:
@@ -96,16 +157,22 @@ def check(
     state: Mapping[str, Tensor],
     signature: Signature,
     inputs: Sequence[Tensor],
+    with_gradients: bool,
 ) -> None:
-    """Raises unless both agree. Neither side's buffers or random numbers move."""
-    expected = _in_pytorch(model, signature, inputs)
+    """Raises unless both agree. Neither side's buffers, gradients or random numbers move."""
+    named = model.named_parameters() if with_gradients else ()
+    trained = [path for path, parameter in named if parameter.requires_grad]
+    expected = _in_pytorch(model, signature, inputs, trained)
     steps = [replace(step, regions=()) for step in recording.steps]
-    with tracing.active(None), no_grad():
+    with tracing.active(None), set_grad_enabled(bool(trained)):
         buffers = {name: make_state(state[name].detach()) for name, _ in model.named_buffers()}
-        copies = {id(state[name]): copy for name, copy in buffers.items()}
+        parameters = {path: Parameter(state[path].detach()) for path in trained}
+        copies = {id(state[name]): copy for name, copy in (buffers | parameters).items()}
         scratch = {name: copies.get(id(tensor), tensor) for name, tensor in state.items()}
-        outputs = _PlainPlayback(replace(recording, steps=steps), scratch, "cpu").run(inputs)
-    found = [*outputs, *buffers.values()]
+        playback = Playback(replace(recording, steps=steps), scratch, "cpu", without_chance=True)
+        outputs = playback.run([tensor.detach() for tensor in inputs])
+        found = [*outputs, *buffers.values()]
+        found += [_gradient(outputs, list(parameters.values()))] if trained else []
     dtypes = {None, *(step.type.dtype for step in steps if step.type)}
     tolerance = next(limit for dtype, limit in TOLERANCES.items() if dtype in dtypes)
     problems = [f"- it returns {len(outputs)} tensors, and PyTorch another number"]
@@ -113,7 +180,7 @@ def check(
         problems = [
             f"- {name} {difference}"
             for (name, theirs), ours in zip(expected.items(), found, strict=True)
-            for arrays in [(ours.numpy().astype(np.float64), theirs.double().numpy())]
+            for arrays in [(ours.numpy().astype(np.float64), theirs.detach().double().numpy())]
             if (difference := _difference(*arrays, tolerance))
         ]
     if problems:

@@ -7,10 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from amptutor.formats.dtypes import DType, TensorType
+from amptutor.ir.op import OpClass
 from amptutor.support.source import Source
 
 # Steps of our own, beside ATen's.
-READ_DTYPE = "read_dtype"  # the model's Python looked at this tensor's dtype
+READ_DTYPE = "read_dtype"  # Python has acted on a tensor's dtype, or compared it with another
+CAST_LIKE = "cast_like"  # gives a tensor the dtype of another
+FINFO = "finfo"  # a number that depends on a tensor's dtype
+TAKE = "take"  # a view with strides of its own, as the positions of its elements
+CHECKPOINTED = "checkpointed"  # a result of a reentrant checkpoint, with the checkpoint's inputs
+GRADIENT = "gradient"  # what the backward of an autograd.Function is given
+CUSTOM_BACKWARD = "custom_backward"  # a result of such a function, with its inputs
 WRITE_THROUGH = "write_through"  # brings a tensor up to date after a write to a view of its memory
 
 
@@ -40,16 +47,28 @@ class ExportedOp:
     has_grad: bool = True  # False under no_grad
     writes: bool = False  # whether it was in place
     problem: str | None = None  # why it cannot be imported, if the export shows that already
+    # The steps that do its work if it has no translation; of CUSTOM_BACKWARD, the backward's.
+    body: ExportedCall | None = None
+    op_class: OpClass | None = None  # given if the body is colored as one op
+    is_formula: bool = False  # whether it is the one step of a body, and has a formula of ours
+
+    @property
+    def name(self) -> str:
+        return self.op.partition(".")[0]
+
+    @property
+    def reads(self) -> list[Name]:
+        return names_in((self.args, self.kwargs))
 
 
 class Caution(NamedTuple):
     """A line at which a run in PyTorch may differ from the import."""
 
-    source: Source
-    text: str
+    source: Source | None
+    text: str  # a sentence
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ExportedCall:
     """One kind of call: these input shapes and dtypes, Python arguments and train or eval modes."""
 
@@ -61,6 +80,13 @@ class ExportedCall:
     outputs: list[Name] = field(default_factory=list)
     returned: Any = None  # what forward returned, with a `Slot` for each tensor
     cautions: list[Caution] = field(default_factory=list)
+
+    def all_steps(self) -> list[ExportedOp]:
+        """With those of the bodies."""
+        steps = list(self.steps)
+        for step in steps:
+            steps += step.body.steps if step.body else ()
+        return steps
 
 
 def names_in(value: Any) -> list[Name]:

@@ -1,7 +1,10 @@
-"""Runs `torch.export` without decompositions, and reads its graph into a `ExportedCall`."""
+"""Runs `torch.export` without decompositions, and reads its graph into an `ExportedCall`."""
 
+import contextlib
+import io
 import operator
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,26 +12,31 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.traceback import preserve_node_meta
 
-from amptutor.formats.dtypes import DType, TensorType
+from amptutor.formats.dtypes import DType
 from amptutor.frontend import Tensor, conversion
-from amptutor.pytorch.importing.exported import READ_DTYPE, ExportedCall, ExportedOp, Name
-from amptutor.pytorch.importing.outputs import Slot, map_results
-from amptutor.pytorch.importing.watching import (
+from amptutor.pytorch.importing.custom_functions import cut_out_backwards
+from amptutor.pytorch.importing.exported import ExportedCall, Name
+from amptutor.pytorch.importing.notes import (
+    ARGUMENT,
+    IGNORED,
     NOTE,
     Note,
-    Watcher,
+    Notes,
     our_dtype,
     their_dtype,
     without_autocast,
 )
-from amptutor.pytorch.importing.writes import Memory, resolve_writes
+from amptutor.pytorch.importing.outputs import Slot, map_results
+from amptutor.pytorch.importing.steps import StepWriter, as_data, op_of
+from amptutor.pytorch.importing.watching import Watcher
+from amptutor.pytorch.importing.writes import resolve_writes
 from amptutor.runtime.inputs import Signature
 from amptutor.support.errors import GraphError
 from amptutor.support.pytree import unflatten
 from amptutor.support.source import calling_line
 
-# Where a tensor lies and how it is laid out are the engine's business.
-_PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
+# Calls that leave a node, but compute nothing.
+_IDLE = ("_assert_tensor_metadata.", "_assert_async.", "promote_types.", "result_type.")
 
 
 def copy_tensor(tensor: Any, name: str) -> Tensor:
@@ -91,129 +99,65 @@ def _path(name: str) -> str:
     return name.partition(".")[2]
 
 
-class _Reader:
-    def __init__(self, watcher: Watcher) -> None:
-        self.recording = ExportedCall(cautions=watcher.cautions)
-        self.memories: dict[Name, Memory] = {}
-        self.notes = watcher.notes
-        self.note = Note(calling_line(), ())
+class _Reader(StepWriter):
+    def __init__(self, notes: Notes) -> None:
+        super().__init__()
+        self.recording.cautions = notes.cautions
+        self.notes, self.note = notes.notes, Note(calling_line(), ())
+        self.marked: list[Name] = []  # the arguments of the next step of our own
 
-    def name(self, node: Any, scope: str = "") -> Name:
-        name, value = Name(scope + node.name), node.meta.get("val")
-        is_dense = torch.is_tensor(value) and value.layout == torch.strided
-        if is_dense and all(isinstance(size, int) for size in value.shape):
-            storage = value.untyped_storage()._cdata
-            shape = tuple(value.shape)
-            self.memories[name] = Memory(storage, shape, value.stride(), value.storage_offset())
-        return name
-
-    def read(self, module: Any, inputs: Sequence[Any], scope: str, has_grad: bool) -> Any:
-        """Adds a graph's steps, with those of the blocks in it, and returns its outputs."""
-        nodes = module.graph.nodes
-        values = dict(zip((n for n in nodes if n.op == "placeholder"), inputs, strict=True))
-
-        def plain(value: Any) -> Any:
-            if isinstance(value, tuple | list):
-                return tuple(map(plain, value))
-            if isinstance(value, torch.dtype):
-                return our_dtype(value) or str(value)
-            if isinstance(value, torch.device | torch.layout | torch.memory_format):
-                return str(value)
-            return values[value] if isinstance(value, torch.fx.Node) else value
-
-        for node in (node for node in nodes if node.op != "placeholder"):
-            args = plain(node.args)
-            if node.op == "output":
-                return args[0]
-            if node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
-            elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-                values[node] = self.read(args[1], args[2:], f"{scope}{node.name}/", args[0])
-            elif node.target is operator.getitem and isinstance(args[0], tuple):
-                values[node] = args[0][args[1]]
-            else:
-                values[node] = self.name(node, scope)
-                kwargs = {k: plain(v) for k, v in node.kwargs.items() if k not in _PLACEMENT}
-                self.add_step(node, values[node], args, kwargs, has_grad)
-        raise AssertionError("A graph ends with its output.")
-
-    def add_step(
-        self, node: Any, name: Name, args: Any, kwargs: Mapping[str, Any], has_grad: bool
-    ) -> None:
+    def read(self, node: Any) -> None:
         # A node that the export added by itself goes with the one before it.
         position = node.meta.get("custom", {}).get(NOTE)
-        self.note = self.note if position is None else self.notes[position]
-        op, writes = _op_of(node.target)
-        if op == "_assert_tensor_metadata.default":
-            if position is None or not self.note.reads_dtype:
-                return
-            op, args, kwargs = READ_DTYPE, args[:1], {}
-        value, kind, problem = node.meta.get("val"), None, None
-        if name in self.memories and (dtype := our_dtype(value.dtype)):
-            kind = TensorType(self.memories[name].shape, dtype)
-        elif name in self.memories:
-            problem = f"it makes a tensor of {value.dtype}"
-        elif torch.is_tensor(value):
-            problem = "its result is sparse, or has a shape that depends on values"
-        if "out" in kwargs:
-            problem = "the argument out= is not supported"
+        self.note = note = self.note._replace(op=None) if position is None else self.notes[position]
+        op, (args, kwargs) = op_of(node.target), as_data((node.args, node.kwargs), _name_of)
+        if note.op == ARGUMENT:
+            self.marked.append(args[0])
+        if op[0].startswith(_IDLE) or (node.target is operator.getitem and not node.users):
+            return
+        if note.op is not None:
+            op, args, kwargs, self.marked = (note.op, False), tuple(self.marked), note.kwargs, []
         modules = list(node.meta.get("nn_module_stack", {}).values())
-        self.recording.steps.append(
-            ExportedOp(
-                result=name,
-                op=op,
-                args=args,
-                kwargs=kwargs,
-                type=kind,
-                module=_path(modules[-1][0]) if modules else "",
-                source=self.note.source,
-                regions=self.note.regions,
-                has_grad=has_grad,
-                writes=writes,
-                problem=problem,
-            )
-        )
+        module = _path(modules[-1][0]) if modules else ""
+        if note.op != IGNORED:
+            self.add(node.name, node.meta.get("val"), op, (args, kwargs), note, module)
 
 
-def _op_of(target: Any) -> tuple[str, bool]:
-    """An op's name, and whether it writes to its first argument."""
-    if not isinstance(target, torch._ops.OpOverload):
-        return getattr(target, "__name__", str(target)), False
-    if target.namespace != "aten":
-        return str(target).replace(".", "::", 1), False
-    name, overload = target.__name__.split(".")
-    first = next(iter(target._schema.arguments), None)
-    if first is None or first.alias_info is None or not first.alias_info.is_write:
-        return target.__name__, False
-    # "__iand__" becomes "__and__". Ops such as unsqueeze_ change a shape, but no element.
-    pure = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
-    return f"{pure}.{overload}", torch.Tag.inplace_view not in target.tags
+def _name_of(value: Any) -> Any:
+    return Name(value.name) if isinstance(value, torch.fx.Node) else value
 
 
-def export(model: Any, signature: Signature) -> ExportedCall:
+def export(model: Any, signature: Signature, watcher: Watcher) -> ExportedCall:
     """Records `model` for one kind of call, in the train or eval mode that it is in."""
-    watcher = Watcher()
-    call = _Call(signature, watcher)
+    call, notes = _Call(signature, watcher), watcher.notes
     examples = tuple(torch.zeros(shape, dtype=their_dtype(d)) for shape, d in signature.types)
     try:
-        with torch.enable_grad(), preserve_node_meta(), without_autocast(watcher.regions):
+        with (
+            torch.enable_grad(),
+            preserve_node_meta(),
+            without_autocast(notes.regions),
+            contextlib.redirect_stderr(io.StringIO()),  # A failed export prints its whole graph.
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", ".*_flat_weights")  # of PyTorch's own RNNs
             program = torch.export.export(_Flat(model, call), examples, strict=False)
     except GraphError:
         raise
     except Exception as error:
         first_line = next(iter(str(error).strip().splitlines()), "")
-        source = watcher.notes[-1].source if watcher.notes else None
+        source = notes.notes[-1].source if notes.notes else None
         place = f"\n  after or at {source}: {source.code}" if source else ""
         raise GraphError(
             f"torch.export could not trace this {type(model).__name__} on tensors "
             f"({', '.join(map(str, signature.types))}). {type(error).__name__}: {first_line}\n"
             "Check that the model runs on these arguments in PyTorch, and that no `if` or shape "
-            f"in it depends on a tensor's values.{place}"
+            "in it depends on a tensor's values. flow.pytorch.diagnose needs no export, and takes "
+            f"such models too.{place}"
         ) from error
 
-    reader = _Reader(watcher)
+    reader, nodes = _Reader(notes), list(program.graph.nodes)
     recording = reader.recording
-    inputs = [reader.name(node) for node in program.graph.nodes if node.op == "placeholder"]
+    inputs = [reader.declare(n.name, n.meta["val"]) for n in nodes if n.op == "placeholder"]
     for name, spec in zip(inputs, program.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             recording.inputs.append(name)
@@ -221,10 +165,13 @@ def export(model: Any, signature: Signature) -> ExportedCall:
             recording.state[name] = _path(spec.target)
         else:
             recording.constants[name] = copy_tensor(program.constants[spec.target], spec.target)
-    outputs = reader.read(program.graph_module, inputs, "", True)
+    for node in nodes[len(inputs) : -1]:
+        reader.read(node)
+    outputs = as_data(nodes[-1].args[0], _name_of)
     by_path = {path: name for name, path in recording.state.items()}
     count = len(outputs) - len(call.assigned)
     recording.outputs, recording.returned = list(outputs[:count]), call.returned
     recording.updates = dict(zip([by_path[p] for p in call.assigned], outputs[count:], strict=True))
     resolve_writes(recording, reader.memories)
+    cut_out_backwards(recording)
     return recording

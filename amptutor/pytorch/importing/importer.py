@@ -1,7 +1,6 @@
 """Copies a PyTorch module's tensors, and exports its code once for each kind of call."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,7 +13,9 @@ from amptutor.pytorch.importing.checking import check
 from amptutor.pytorch.importing.exported import Caution, ExportedCall
 from amptutor.pytorch.importing.exporting import copy_tensor, export
 from amptutor.pytorch.importing.modules import ImportedModule, Part, read_call
+from amptutor.pytorch.importing.settings import Settings, lent, settings_of
 from amptutor.pytorch.importing.survey import survey
+from amptutor.pytorch.importing.watching import Following, Watcher
 from amptutor.runtime.inputs import Signature
 from amptutor.support.errors import GraphError
 from amptutor.support.pytree import static_values
@@ -57,7 +58,8 @@ def _mirror(model: Any) -> ImportedModule:
         copies[id(module)] = kind(type(module).__name__, module.extra_repr())
     for module in model.modules():
         part = copies[id(module)]
-        part.training = module.training
+        settings = settings_of(module).items()
+        part.__dict__ |= {name: v for name, v in settings if not hasattr(type(part), name)}
         for members in (module._parameters, module._buffers, module._modules):
             part.__dict__ |= {name: copies.get(id(member)) for name, member in members.items()}
         for name in module._buffers:
@@ -66,46 +68,39 @@ def _mirror(model: Any) -> ImportedModule:
     return root
 
 
-def _warn_of_backward_hooks(model: Any) -> None:
+def _backward_hooks(model: Any) -> list[Caution]:
     """An export drops them, and the check of the outputs cannot notice."""
     modules = model.named_modules()
     hooked = [path for path, m in modules if m._backward_hooks or m._backward_pre_hooks]
     for path, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             hooked.append(path)
-    if hooked:
-        warn(
-            "Backward hooks are not imported, so the gradients may differ from PyTorch's. "
-            f"There are some on {', '.join(path or 'the model itself' for path in hooked)}."
-        )
-
-
-@contextmanager
-def _in_modes(modules: list[Any], modes: tuple[bool, ...]) -> Iterator[None]:
-    before = [module.training for module in modules]
-    try:
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
-        yield
-    finally:
-        for module, mode in zip(modules, before, strict=True):
-            module.training = mode
+    text = (
+        "Backward hooks are not imported, so the gradients may differ from PyTorch's. "
+        f"There are some on {', '.join(path or 'the model itself' for path in hooked)}."
+    )
+    return [Caution(None, text)] if hooked else []
 
 
 class Importer:
-    """Keeps the PyTorch module for its code. Its weights are not read again."""
+    """Keeps the PyTorch module for its code. Its weights and settings are not read again."""
 
     def __init__(self, model: Any, example: Signature) -> None:
         self.model = model
         self.modules = dict(model.named_modules())
         self.state_paths = list(_tensors(model))
         self._layout = _layout(model)
+        self._settings = self._original_settings()
         self._floats = [dtype for _, dtype in example.types if dtype.is_floating_point] or [float32]
         self._recordings: dict[object, ExportedCall] = {}
+        self._following = Following()
         self._warned: set[Caution] = set()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def _original_settings(self) -> Settings:
+        return {path: settings_of(module) for path, module in self.modules.items()}
 
     def _as_exported(self, kind: TensorType) -> TensorType:
         """A half input under eager AMP must still meet the PyTorch module's float32 weights."""
@@ -113,8 +108,13 @@ class Importer:
         return TensorType(kind.shape, self._floats[0]) if is_new else kind
 
     def recording(
-        self, root: Module, signature: Signature, state: Mapping[str, Tensor]
+        self,
+        root: Module,
+        signature: Signature,
+        state: Mapping[str, Tensor],
+        example: Sequence[Tensor] | None = None,
     ) -> ExportedCall:
+        """A new export is checked against PyTorch if there is an example."""
         for value in static_values(signature.spec):
             if not isinstance(value, int | float | str | torch.dtype | torch.device | None):
                 hint = " Pass PyTorch's dtype." if isinstance(value, DType) else ""
@@ -124,33 +124,78 @@ class Importer:
                 )
         signature = signature._replace(types=tuple(map(self._as_exported, signature.types)))
         parts = dict(root.named_modules(remove_duplicate=False))
-        modes = tuple(parts[path].training for path in self.modules)
-        recording = self._recordings.pop((signature, modes), None)
-        recording = recording or self._record(signature, modes, state)
-        self._recordings[signature, modes] = recording  # The latest is last.
+        settings = {
+            path: {name: vars(parts[path]).get(name, value) for name, value in own.items()}
+            for path, own in self._settings.items()
+        }
+        key = signature, repr(settings)
+        if (recording := self._recordings.pop(key, None)) is None:
+            with lent(self.modules, settings):
+                recording = self._record(signature, state, example)
+        self._recordings[key] = recording  # The latest is last.
         if len(self._recordings) > MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
+        self._report([*recording.cautions, *self._changed_since(settings)])
         return recording
 
     def _record(
-        self, signature: Signature, modes: tuple[bool, ...], state: Mapping[str, Tensor]
+        self, signature: Signature, state: Mapping[str, Tensor], example: Sequence[Tensor] | None
     ) -> ExportedCall:
+        """If following a custom backward or a dtype is what fails, does without, and warns."""
         if _layout(self.model) != self._layout:
             raise GraphError(
                 "A new kind of call needs a new export, but the PyTorch module has been moved, "
                 f"converted or resized since it was imported. Call from_torch again.{locate()}"
             )
-        with _in_modes(list(self.modules.values()), modes):
-            recording = export(self.model, signature)
-        cautions = survey(recording, state, signature.types)
-        if new := [caution for caution in cautions if caution not in self._warned]:
-            self._warned.update(new)
-            lines = "".join(f"\n- This line {text}.{locate(source)}" for source, text in new)
-            warn(
-                f"Under torch.autocast this {type(self.model).__name__} may run differently from "
-                f"its import, so confirm a diagnosis in PyTorch.{lines}"
+        following = self._following
+        while True:
+            watcher = Watcher(following)
+            try:
+                recording = export(self.model, signature, watcher)
+                survey(recording, state, signature.types)
+                recording.cautions += _backward_hooks(self.model)
+                if example is not None:
+                    # Other gradients come from rules of ours that have their own tests.
+                    is_custom = following.backwards and watcher.functions.is_used
+                    check(self.model, recording, state, signature, example, is_custom)
+                    self._following = following
+            except GraphError:
+                if following.backwards and watcher.functions.is_used:
+                    following = following._replace(backwards=False)
+                elif watcher.dtypes.is_used:
+                    following = following._replace(dtypes=False)
+                else:
+                    raise
+            else:
+                return recording
+
+    def _changed_since(self, settings: Settings) -> list[Caution]:
+        """The settings that were changed on the PyTorch module, and not on its import."""
+        return [
+            Caution(
+                None,
+                f"The PyTorch module now has {'.'.join(filter(None, (path, name)))} = {value!r}, "
+                f"but the import is a copy and has {settings[path][name]!r}. Set it on the import.",
             )
-        return recording
+            for path, now in self._original_settings().items()
+            for name, value in now.items()
+            if name != "training" and name in settings[path]
+            if value not in (self._settings[path][name], settings[path][name])
+        ]
+
+    def _report(self, cautions: list[Caution]) -> None:
+        """Each is a Python warning once, and a part of every plan and diagnosis."""
+        texts = {c: c.text + (locate(c.source) if c.source else "") for c in cautions}
+        name = type(self.model).__name__
+        if (trace := tracing.current.trace) is not None:
+            start = f"The import of this {name} may differ from PyTorch."
+            trace.warnings += [f"{start} {text}" for text in texts.values()]
+        if new := [text for caution, text in texts.items() if caution not in self._warned]:
+            self._warned.update(texts)
+            warn(
+                f"Under torch.autocast this {name} may run differently from its import, so "
+                "confirm a diagnosis with flow.pytorch.diagnose." + "".join(f"\n- {t}" for t in new)
+            )
 
 
 def import_module(model: Any, args: Any, kwargs: Any) -> ImportedModule:
@@ -171,7 +216,5 @@ def import_module(model: Any, args: Any, kwargs: Any) -> ImportedModule:
     root = _mirror(model)
     root._importer = Importer(model, signature)
     state = {path: root._tensor_at(path) for path in root._importer.state_paths}
-    recording = root._importer.recording(root, signature, state)
-    check(model, recording, state, signature, [tensor.cpu() for tensor in inputs])
-    _warn_of_backward_hooks(model)
+    root._importer.recording(root, signature, state, [tensor.cpu() for tensor in inputs])
     return root

@@ -36,11 +36,21 @@ def read_call(
 
 
 class Part(Module):
-    """Holds the parameters, buffers and children of one PyTorch module, under their names."""
+    """Holds one PyTorch module's parameters, buffers, settings and children, by their names."""
 
     def __init__(self, title: str, details: str) -> None:
         super().__init__()
         self._title, self._details = title, details
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The code is PyTorch's, so it would not call another kind of module."""
+        old = vars(self).get(name)
+        if isinstance(old, Part) and getattr(value, "_title", type(value).__name__) != old._title:
+            raise GraphError(
+                f"{name} is a part of an imported model, and cannot be replaced by a "
+                f"{type(value).__name__}. Change the PyTorch module, and call from_torch again."
+            )
+        super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise GraphError(

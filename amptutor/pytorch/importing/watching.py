@@ -1,180 +1,150 @@
-"""Watches a model's Python while it is exported, for what `torch.export` does not keep.
+"""Watches a model's Python while it is exported, for what `torch.export` does not keep."""
 
-The export knows only lines in functions named `forward`, records `autocast("cuda")` as disabled
-where there is no GPU, and freezes without a trace whatever Python did with a dtype.
-"""
-
-import contextlib
-import os
 import sys
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch.fx.traceback import annotate
 from torch.overrides import TorchFunctionMode
 
-from amptutor.formats import dtypes
-from amptutor.pytorch.importing.exported import Autocast, Caution
-from amptutor.support.source import Source
+from amptutor.pytorch import internals
+from amptutor.pytorch.importing.custom_functions import FUNCTION_BASE, CustomFunctions
+from amptutor.pytorch.importing.dtype_reads import DtypeOf, DtypeReads, Limit, map_arguments, plain
+from amptutor.pytorch.importing.notes import Notes, call_model, is_torch, model_line
+from amptutor.support.errors import GraphError
+from amptutor.support.source import locate
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool"}
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DType}
-NOTE = "amptutor"
+_CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
+# These take a tensor with no dimensions wherever they take a number.
+_TAKE_TENSORS = _CLAMPS | {
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul"),
+    *("div", "rdiv", "idiv", "truediv", "rtruediv", "itruediv"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "setitem"),
+}
+_FILLS = {"tensor", "as_tensor", "new_tensor", "scalar_tensor", "full", "full_like", "new_full"}
 
 
-def our_dtype(dtype: Any) -> dtypes.DType | None:
-    return _DTYPES.get(dtype)
+class Following(NamedTuple):
+    """What an export tries to keep. What it does not, it names in a caution."""
 
-
-def their_dtype(dtype: dtypes.DType) -> Any:
-    return getattr(torch, dtype.name)
-
-
-class Note(NamedTuple):
-    """What is known of the ops that one call of a torch function made."""
-
-    source: Source
-    regions: tuple[Autocast, ...]
-    reads_dtype: bool = False
-
-
-def _model_frames() -> Iterator[FrameType]:
-    """From the innermost frame out to where the model was called."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not call_model.__code__:
-        if frame.f_code.co_filename not in (__file__, contextlib.__file__):
-            yield frame
-        frame = frame.f_back
-
-
-def call_model(module: Any, args: Any, kwargs: Any) -> Any:
-    return module(*args, **kwargs)
-
-
-def _is_torch(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_TORCH)
-
-
-def _interest(frame: FrameType) -> int:
-    """`self.linear1(x)` in a transformer layer says more than `F.linear(...)` in `Linear`."""
-    owner = frame.f_locals.get("self")
-    is_plumbing = frame.f_code.co_filename == torch.nn.modules.module.__file__
-    if is_plumbing or not isinstance(owner, torch.nn.Module):
-        return 0
-    return 2 if owner._modules and not isinstance(owner, torch.nn.Sequential) else 1
-
-
-def _model_line() -> Source:
-    """The innermost line outside PyTorch; in a model made only of PyTorch's layers, theirs."""
-    frames = list(_model_frames())
-    frame = next((f for f in frames if not _is_torch(f)), None) or max(frames, key=_interest)
-    return Source(frame.f_code.co_filename, frame.f_lineno)
-
-
-@contextlib.contextmanager
-def without_autocast(regions: list[Autocast]) -> Iterator[None]:
-    """Autocast blocks cast nothing, and are kept in `regions` while they are open."""
-    initialize = torch.autocast.__init__
-
-    def create(
-        self: Any,
-        device_type: str,
-        dtype: Any = None,
-        enabled: bool = True,
-        cache_enabled: Any = None,
-    ) -> None:
-        # Disabled, it does not ask whether there is a GPU.
-        initialize(self, device_type, dtype, False, cache_enabled)
-        self._enabled, self._asked_dtype = enabled, dtype
-
-    def enter(self: Any) -> Any:
-        dtype = our_dtype(getattr(self, "_asked_dtype", self.fast_dtype))
-        enabled = bool(self._enabled) and (dtype is None or dtype.is_half)
-        regions.append(Autocast(enabled, dtype if enabled else None, _model_line()))
-        return self
-
-    def leave(self: Any, *exception: object) -> None:
-        regions.pop()
-
-    # The fused kernel that attention layers use for inference is off under autocast too.
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with (
-            torch.autocast("cpu", enabled=False),
-            mock.patch.multiple(torch.autocast, __init__=create, __enter__=enter, __exit__=leave),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+    backwards: bool = True
+    dtypes: bool = True
 
 
 class Watcher(TorchFunctionMode):  # type: ignore[misc]
-    """Tags each exported node with a position in `notes`."""
-
-    def __init__(self) -> None:
+    def __init__(self, following: Following) -> None:
         super().__init__()
-        self.notes: list[Note] = []
-        self.regions: list[Autocast] = []
-        self.cautions: list[Caution] = []
+        self.notes = Notes()
+        self.dtypes = DtypeReads(self.notes, following.dtypes)
+        self.functions = CustomFunctions(self.notes, following.backwards)
+        self._is_autocast_enabled = torch.is_autocast_enabled
 
     def call(self, module: Any, args: Any, kwargs: Any) -> Any:
-        is_enabled = torch.is_autocast_enabled
+        apply = classmethod(lambda *args, **kwargs: self.functions.apply(*args, **kwargs))
+        try:
+            with (
+                mock.patch.multiple(torch, is_autocast_enabled=self._ask, finfo=self.dtypes.finfo),
+                mock.patch.object(FUNCTION_BASE, "apply", apply),
+                # A distribution branches on its arguments' values, but only to raise errors.
+                mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+                self,
+            ):
+                return call_model(module, args, kwargs)
+        finally:
+            self.dtypes.is_open = False
+            for part in module.modules():
+                vars(part).update({name: plain(value) for name, value in vars(part).items()})
 
-        def ask(*args: Any, **kwargs: Any) -> Any:
-            if not _is_torch(sys._getframe(1)):
-                text = "asks whether autocast is on, and was imported with the answer no"
-                self.cautions.append(Caution(_model_line(), text))
-            return is_enabled(*args, **kwargs)
-
-        with mock.patch.object(torch, "is_autocast_enabled", ask), self:
-            return call_model(module, args, kwargs)
-
-    def _noted(self, *, reads_dtype: bool = False) -> Any:
-        self.notes.append(Note(_model_line(), tuple(self.regions), reads_dtype))
-        return annotate({NOTE: len(self.notes) - 1})
-
-    def _mark_dtype_read(self, tensor: Any) -> None:
-        if tensor.is_floating_point() and not _is_torch(next(_model_frames())):
-            with self._noted(reads_dtype=True):
-                torch.ops.aten._assert_tensor_metadata(tensor, dtype=tensor.dtype)
-
-    def _note_custom_function(self) -> None:
-        for frame in _model_frames():
-            if frame.f_code is torch.autograd.Function.apply.__code__:
-                text = "calls an autograd.Function, whose own backward is not imported"
-                caller = frame.f_back or frame
-                source = Source(caller.f_code.co_filename, caller.f_lineno)
-                if source.file != torch.utils.hooks.__file__:  # Those have their own warning.
-                    self.cautions.append(Caution(source, text))
+    def _ask(self, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "maybe_autocast":
+            return True  # transformers asks only to skip a block that would change nothing.
+        if not is_torch(caller):
+            self.notes.caution("asks whether autocast is on, and was imported with the answer no")
+        return self._is_autocast_enabled(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if getattr(func, "__self__", None) is torch._C.TensorBase.dtype:
-            self._mark_dtype_read(args[0])
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "_set_grad_enabled":  # The notes have the grad mode, so the export need not.
+            with internals.without_function_modes():
+                return func(*args, **kwargs)
+        if self.notes.is_writing:
             return func(*args, **kwargs)
-        self._note_custom_function()
+        if getattr(func, "__self__", None) is torch.Tensor.dtype:
+            return self.dtypes.read(args[0], func(*args))
         if name == "register_hook":
-            text = "registers a backward hook, which is not imported"
-            self.cautions.append(Caution(_model_line(), text))
-        if name.startswith("new_") or name.endswith("_like"):
-            if args and "dtype" not in kwargs:
-                self._mark_dtype_read(args[0])
-        elif name in _CASTS and args and torch.is_tensor(args[0]):
-            targets = [*args[1:], *kwargs.values()]
-            for model in filter(torch.is_tensor, targets):
-                self._mark_dtype_read(model)
-            is_move = all(isinstance(t, str | torch.device | bool | None) for t in targets)
-            if name == "to" and is_move and not kwargs.get("copy"):
-                return args[0]  # The export would record a cast to the dtype that it has now.
-            # A cast to the same dtype returns its input, and the export would then take all later
-            # uses of the input for uses of the cast. Under AMP the two differ.
-            with self._noted():
-                return func(torch.ops.aten.alias(args[0]), *args[1:], **kwargs)
-        with self._noted():
-            return func(*args, **kwargs)
+            self.notes.caution("registers a backward hook, which is not imported")
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            raise GraphError(
+                "This model differentiates in its forward, which an export cannot keep. "
+                f"flow.pytorch.diagnose runs it as it is.{locate(model_line())}"
+            )
+        like = self._dtype_giver(name, args, kwargs)
+        if name in _CASTS and args and torch.is_tensor(args[0]):
+            return self._cast(func, args, kwargs, like)
+        result = self._with_limits(func, args, kwargs)
+        if like is not None and torch.is_tensor(result):
+            return self.dtypes.cast_like(result, like)
+        # The wider of a half dtype and float32 is the same for each.
+        if like is not None and not any(a is torch.float32 or a is torch.float64 for a in args):
+            self.dtypes.freeze(like)
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with self.notes.noted():
+            return func(*map_arguments(args, plain), **map_arguments(kwargs, plain))
+
+    def _dtype_giver(self, name: str, args: Any, kwargs: Any) -> Any:
+        """The tensor whose dtype this call's result is to have, if autocast may change that."""
+        given = [*args, *kwargs.values()]
+        for value in given:
+            if type(value) is DtypeOf and value.reads is self.dtypes:
+                return value.tensor
+        like = None
+        if name in _CASTS:
+            like = next(filter(torch.is_tensor, given[1:]), None)
+        elif (name.startswith("new_") or name.endswith("_like")) and kwargs.get("dtype") is None:
+            like = next(filter(torch.is_tensor, given), None)
+        return like if like is not None and self.dtypes.may_change(like) else None
+
+    def _cast(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:
+        if like is not None:
+            return self.dtypes.cast_like(args[0], like)
+        targets = [*args[1:], *kwargs.values()]
+        if func.__name__ == "type" and not targets:
+            self.dtypes.freeze(args[0])
+        if func.__name__ == "to" and all(
+            isinstance(target, str | torch.device | torch.memory_format | bool | None)
+            for target in targets
+        ):  # The export would record a cast to the dtype that it has now.
+            return self._run(torch.clone, args[:1], {}) if kwargs.get("copy") else args[0]
+        # A cast to the same dtype returns its input, and the export would then take all later
+        # uses of the input for uses of the cast. Under AMP the two differ.
+        alias = self._run(torch.ops.aten.alias, args[:1], {})
+        return self._run(func, (alias, *args[1:]), kwargs)
+
+    def _with_limits(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a call. A number from `finfo` among its arguments becomes a tensor if it can."""
+        name = getattr(func, "__name__", "").strip("_")
+
+        def is_limit(value: Any) -> bool:
+            return type(value) is Limit and value.origin.reads is self.dtypes
+
+        def as_tensor(value: Any) -> Any:
+            if is_limit(value):
+                return self.dtypes.as_tensor(value)
+            is_bound = name in _CLAMPS and isinstance(value, int | float)
+            return self._run(torch.scalar_tensor, (value,), {}) if is_bound else value
+
+        limits = list(filter(is_limit, (*args, *kwargs.values())))
+        if limits and name in _TAKE_TENSORS:
+            args, kwargs = [*map(as_tensor, args)], {k: as_tensor(v) for k, v in kwargs.items()}
+        elif limits and name in _FILLS:
+            filled, value = self._run(func, args, kwargs), as_tensor(limits[0])
+            with self.notes.noted():
+                value = value if filled.dtype == value.dtype else value.to(filled.dtype)
+                return value.expand(filled.shape).clone(memory_format=torch.contiguous_format)
+        else:
+            map_arguments((args, kwargs), lambda value: is_limit(value) and value.origin.frozen())
+        return self._run(func, args, kwargs)

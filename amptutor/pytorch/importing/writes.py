@@ -14,11 +14,11 @@ import numpy as np
 
 from amptutor.formats.dtypes import HostArray, Shape
 from amptutor.pytorch.importing.exported import (
+    TAKE,
     WRITE_THROUGH,
     ExportedCall,
     ExportedOp,
     Name,
-    names_in,
     substitute,
 )
 
@@ -46,12 +46,17 @@ def _written_elements(written: Memory, other: Memory) -> HostArray:
     return np.asarray(positions[wanted])
 
 
+def _as_positions(step: ExportedOp, whole: Memory, view: Memory) -> ExportedOp:
+    """Strides mean nothing to our tensors, so a view by strides becomes a lookup."""
+    elements = _written_elements(whole, view)
+    problem = "it reads outside its input" if (elements < 0).any() else step.problem
+    return replace(step, op=TAKE, args=(step.args[0], elements), kwargs={}, problem=problem)
+
+
 def resolve_writes(recording: ExportedCall, memories: Mapping[Name, Memory]) -> None:
     """Rewrites the steps, outputs and updates, so that each name has one value for good."""
     last_use = {
-        name: position
-        for position, step in enumerate(recording.steps)
-        for name in names_in((step.args, step.kwargs))
+        name: position for position, step in enumerate(recording.steps) for name in step.reads
     }
     ends = [*recording.outputs, *recording.state, *recording.updates.values()]
     last_use |= dict.fromkeys(ends, len(recording.steps))
@@ -65,8 +70,11 @@ def resolve_writes(recording: ExportedCall, memories: Mapping[Name, Memory]) -> 
         step = replace(
             step, args=substitute(step.args, latest), kwargs=substitute(step.kwargs, latest)
         )
+        memory = memories.get(step.result)
+        if memory is not None and step.name == "as_strided":
+            step = _as_positions(step, memories[recording.steps[position].args[0]], memory)
         steps.append(step)
-        if (memory := memories.get(step.result)) is None:
+        if memory is None:
             continue
         for name in sharing[memory.storage] if step.writes else ():
             if last_use.get(name, -1) <= position:

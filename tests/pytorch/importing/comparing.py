@@ -48,3 +48,17 @@ def assert_same_gradients(imported, model, tolerance=1e-4):
             np.testing.assert_allclose(
                 ours[name].grad.numpy(), parameter.grad.numpy(), rtol=0, atol=limit, err_msg=name
             )
+
+
+def assert_same_results(imported, model, x):
+    """Of a model that returns several tensors: each one, and the gradients of a random sum."""
+    our_loss = their_loss = 0
+    for number, (ours, theirs) in enumerate(zip(imported(x), model(x), strict=True)):
+        assert_close(ours, theirs, name=f"result {number}")
+        if theirs.requires_grad:
+            weights = torch.randn(theirs.shape)
+            our_loss += (ours * flow.tensor(weights, device=ours.device)).sum()
+            their_loss += (theirs * weights).sum()
+    our_loss.backward()
+    their_loss.backward()
+    assert_same_gradients(imported, model)

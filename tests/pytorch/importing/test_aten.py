@@ -9,7 +9,7 @@ from tests.pytorch.importing.comparing import (
     Function,
     Inference,
     assert_close,
-    assert_same_gradients,
+    assert_same_results,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under torch.autocast")
@@ -108,16 +108,7 @@ def test_values_and_gradients(function, device):
     model = Function(function, shape=(2, 3, 4))
     imported = flow.from_torch(model, example_args=(torch.randn(2, 3, 4),)).to(device)
     x = torch.randn(2, 3, 4)
-    our_loss = their_loss = 0
-    for number, (ours, theirs) in enumerate(zip(imported(x), model(x), strict=True)):
-        assert_close(ours, theirs, name=f"result {number}")
-        if theirs.requires_grad:
-            weights = torch.randn(theirs.shape)
-            our_loss += (ours * flow.tensor(weights, device=device)).sum()
-            their_loss += (theirs * weights).sum()
-    our_loss.backward()
-    their_loss.backward()
-    assert_same_gradients(imported, model)
+    assert_same_results(imported, model, x)
     if function is writes:
         for ours, theirs in zip(Inference(imported, amp=None)(x), model(x), strict=True):
             assert_close(ours, theirs)

@@ -184,28 +184,14 @@ def test_lines_that_depend_on_a_half_dtype_are_named_once():
     assert all(line.startswith(f"  at {__file__}:") for line in named)
     assert {line.split(": ", 1)[1] for line in named} == {
         "if hidden.dtype == torch.float16:",
-        "back = weights.type_as(hidden)",
         "doubled = hidden * 2",
         "if torch.is_autocast_enabled():",
-        "other += x",
     }
-    imported(torch.randn(2, 4))
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x * 1
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
-
-
-def test_a_backward_that_is_not_imported_is_named():
-    model = Function(lambda x: Reversal.apply(x), shape=())
-    with pytest.warns(UserWarning, match=r"backward is not imported.\n.*Reversal.apply"):
-        flow.from_torch(model, example_args=(torch.ones(2),))
+    for rows in (2, 3):
+        x = torch.randn(rows, 4)
+        report = flow.diagnose(Inference(imported), x)
+        assert report.verdict == "healthy" and "if hidden.dtype == torch.float16:" in str(report)
+        assert sum(text.startswith("The import of this Guarded") for text in report.warnings) == 3
 
 
 @pytest.mark.parametrize(
@@ -236,33 +222,49 @@ def test_a_backward_hook_that_forward_registers_is_named():
         flow.from_torch(Reversing(in_features=2, out_features=2), example_args=(torch.ones(2),))
 
 
+class Bessel(nn.Module):
+    def forward(self, x):
+        return torch.special.bessel_j0(x)
+
+
 class Exotic(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up = nn.ConvTranspose2d(1, 1, kernel_size=2)
-        self.acts = nn.Sequential(nn.PReLU(), nn.ReLU(), nn.PReLU())
+        self.waves = nn.Sequential(Bessel(), nn.ReLU(), Bessel())
 
     def forward(self, x):
-        values, _ = self.acts(self.up(x)).sort()
-        return values.lgamma() + torch.einsum("bcii->b", x), x.to(torch.uint8), x[x > 0]
+        determinant = self.waves(x).det()
+        return determinant, x.to(torch.uint8), x[x > 0]
 
 
 def test_all_unsupported_ops_are_listed_in_one_error():
     with pytest.raises(flow.GraphError) as caught:
-        flow.from_torch(Exotic(), example_args=(torch.ones(1, 1, 2, 2),))
+        flow.from_torch(Exotic(), example_args=(torch.ones(2, 2),))
     listed = [line for line in str(caught.value).splitlines() if line.startswith("- ")]
     assert listed == [
-        "- aten.conv_transpose2d.input, in up",
-        "- aten.prelu.default, in acts.0, acts.2",
-        "- aten.sort.default, in the model itself",
-        "- aten.lgamma.default, in the model itself",
-        "- aten.einsum.default, in the model itself: "
-        "a subscript that repeats within one operand is not supported",
+        "- aten.special_bessel_j0.default, in waves.0, waves.2: it needs prims::bessel_j0.default",
+        "- aten.det.default, in the model itself: it needs aten._linalg_det.default",
         "- aten.to.dtype, in the model itself: it makes a tensor of torch.uint8",
         "- aten.index.Tensor, in the model itself: "
         "its result is sparse, or has a shape that depends on values",
     ]
-    assert "values, _ = self.acts(self.up(x)).sort()" in str(caught.value)
+    assert "determinant = self.waves(x).det()" in str(caught.value)
+
+
+def test_settings_belong_to_the_import():
+    model, x = nn.Sequential(nn.Dropout(p=0.5), nn.LeakyReLU(0.1)), -torch.ones(100)
+    imported = flow.from_torch(model, example_args=(x,))
+    graph = Inference(imported, amp=None)
+    assert imported[0].p == 0.5 and set(graph(x).tolist()) == {0, np.float32(-0.2)}
+    imported[0].p, imported[1].negative_slope = 0.0, 0.5
+    assert set(imported(x).tolist()) == set(graph(x).tolist()) == {-0.5}
+    assert (model[0].p, model[1].negative_slope) == (0.5, 0.1)
+
+    model[1].negative_slope = 0.25
+    with pytest.warns(UserWarning, match="1.negative_slope = 0.25, but the import is a copy"):
+        assert set(imported(x[:3]).tolist()) == {-0.5}
+    with pytest.raises(flow.GraphError, match="cannot be replaced by a GELU"):
+        setattr(imported, "1", flow.nn.GELU())
 
 
 def behind_autograd(x):
@@ -282,6 +284,7 @@ def under_no_grad(x):
         (lambda x: x if x.sum() > 0 else -x, "depends on a tensor's values"),
         (lambda x: x @ torch.ones(5, 5), "runs on these arguments in PyTorch"),
         (lambda x: x + 1 if torch.compiler.is_exporting() else x, "output is off by 1.41"),
+        (lambda x: torch.autograd.grad(x.sum(), x), "differentiates in its forward"),
         (behind_autograd, "behind autograd's back"),
         (under_no_grad, "writes under no_grad"),
     ],

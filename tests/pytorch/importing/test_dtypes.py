@@ -1,0 +1,137 @@
+"""A dtype that the model takes from a tensor follows that tensor, as under PyTorch's autocast."""
+
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import amptutor as flow
+from tests.pytorch.importing.comparing import Inference, assert_close
+
+pytestmark = pytest.mark.filterwarnings("error:Under torch.autocast")
+
+
+class AfterLinear(nn.Module):
+    """Gives the function a tensor that autocast makes half, and one that it does not."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.function(self.linear(x), x)
+
+
+def lowest(dtype):
+    return torch.finfo(dtype).min
+
+
+def followers(hidden, x):
+    dtype, mask = hidden.dtype, x > 0
+    limits = torch.finfo(dtype)
+    added, copied, assigned = hidden.clone(), torch.empty_like(hidden), hidden.clone()
+    added += x
+    copied[:] = x
+    assigned[mask] = limits.max
+    return [
+        *(x.to(dtype), x.to(device=x.device, dtype=dtype), x.type(dtype), x.type_as(hidden)),
+        *(x.to(hidden), mask.to(dtype), hidden.to(x.dtype), x.softmax(-1, dtype=dtype)),
+        *(torch.ones_like(hidden), hidden.new_ones(2), torch.arange(3, dtype=dtype)),
+        *(hidden.masked_fill(mask, lowest(dtype)), hidden.masked_fill(mask, -limits.max / 2)),
+        *((1 - mask.to(dtype)) * limits.min, torch.where(mask, hidden, limits.min)),
+        *(torch.full((2,), limits.min, dtype=dtype), torch.tensor(limits.eps), 0 * x + limits.tiny),
+        *((1e9 * x).clamp(min=-1, max=limits.max - 1000), added, copied, assigned),
+    ]
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16", None])
+def test_dtypes_and_limits_are_those_of_autocast(half):
+    model, x = AfterLinear(followers), torch.randn(3, 4)
+    imported, dtype = flow.from_torch(model, example_args=(x,)), half and getattr(flow, half)
+    with torch.autocast("cpu", dtype=getattr(torch, half or "float16"), enabled=bool(half)):
+        expected = model(x)
+    with flow.amp.auto_cast(enable=bool(half), dtype=dtype):
+        eager = imported(x)
+    graph = Inference(imported, amp=dtype)
+    colored = graph.explain(x)._step.forward
+    outputs = [colored.by_name[name] for name in colored.outputs]
+    for number, (ours, traced, theirs) in enumerate(zip(eager, graph(x), expected, strict=True)):
+        inner = colored.by_name[outputs[number].inputs[0]]
+        inner = colored.by_name[inner.inputs[0]] if inner.is_inserted_cast else inner
+        assert f"torch.{ours.dtype}" == f"torch.{inner.dtype}" == str(theirs.dtype), number
+        for result in (ours, traced):
+            assert_close(result.float(), theirs.float(), 1e-2, f"result {number}")
+
+
+def test_a_cast_back_overflows_and_a_fix_that_widens_its_model_holds():
+    model = AfterLinear(lambda h, x: h.float().square().type_as(h).float().mean() * 1e-5)
+    x = 600 * torch.randn(4, 4)
+    graph = Inference(flow.from_torch(model, example_args=(x,)))
+    report = flow.diagnose(graph, x)
+    assert report.verdict == "forward_overflow" and "type_as(h)" in report.culprit.source.code
+    assert "follow the dtype of model.linear/linear_0" in report.culprit.reason
+    exec(report.fix.code, {"graph": graph, "flow": flow})
+    assert_close(graph(x), model(x), tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda h, mask: h.masked_fill(mask, lowest(h.dtype)),
+        lambda h, mask: h + mask.to(h.dtype) * lowest(h.dtype),
+    ],
+)
+def test_a_row_that_is_all_masked_by_finfo_is_healthy(hide):
+    model, x = AfterLinear(lambda h, x: hide(h, x > 0).softmax(-1) @ x), torch.randn(4, 4)
+    x[0] = 1
+    report = flow.diagnose(Inference(flow.from_torch(model, example_args=(x,))), x)
+    assert report.verdict == "healthy"
+    assert not [text for text in report.warnings if "inf" in text.partition("\n")[0]]
+
+
+def test_a_fill_that_pytorch_refuses_is_named():
+    model, x = AfterLinear(lambda h, x: h.masked_fill(x > 9, -1e9)), torch.randn(4, 4)
+    with pytest.raises(RuntimeError, match="overflow"), torch.autocast("cpu", torch.float16):
+        model(x)
+    (warning,) = Inference(flow.from_torch(model, example_args=(x,))).explain(x).warnings
+    assert "PyTorch raises a RuntimeError here" in warning
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h, x: h if h.dtype is torch.float32 else -h,
+        lambda h, x: h if h.dtype == x.dtype else -h,
+        lambda h, x: h if h.dtype in {torch.float16, torch.bfloat16} else -h,
+        lambda h, x: h * h.dtype.itemsize,
+        lambda h, x: h * math.sqrt(torch.finfo(h.dtype).eps),
+        lambda h, x: h * max(1e-4, torch.finfo(h.dtype).eps),
+        lambda h, x: nn.functional.layer_norm(h, (4,), eps=torch.finfo(h.dtype).eps),
+    ],
+)
+def test_python_that_acts_on_a_dtype_is_named(function):
+    with pytest.warns(UserWarning, match="acts on a dtype that autocast makes half.*\n.*lambda h"):
+        flow.from_torch(AfterLinear(function), example_args=(torch.randn(3, 4),))
+
+
+def test_a_question_that_has_one_answer_is_not_named():
+    def function(h, x):
+        assert h.dtype.is_floating_point and h.dtype != torch.int64 and x.dtype == torch.float32
+        assert isinstance(h.dtype, torch.dtype) and h.dtype == h.relu().dtype
+        return h.to(torch.promote_types(h.dtype, torch.float32))
+
+    x = torch.randn(3, 4)
+    assert not Inference(flow.from_torch(AfterLinear(function), (x,))).explain(x).warnings[1:]
+
+
+def test_a_dtype_that_the_model_stores_is_pytorchs_own_afterwards():
+    class Remembering(nn.Linear):
+        def forward(self, x):
+            self.seen = getattr(self, "seen", x.dtype)
+            return super().forward(x.to(self.seen))
+
+    model = Remembering(2, 2)
+    flow.from_torch(model, example_args=(torch.ones(2),))
+    assert model.seen is torch.float32 and pickle.loads(pickle.dumps(model.seen)) is torch.float32
