@@ -1,8 +1,11 @@
 """The casts, the two AMP markers, and the identity that ends a forward pass."""
 
+from typing import Any
+
 from amptutor.formats.dtypes import DType, float32
 from amptutor.ir.op import Call, Op, Trait
 from amptutor.ir.program import OUTPUT
+from amptutor.kernels.lazy import Lazy
 from amptutor.ops.registry import register
 
 _PASS_THROUGH = {"x": lambda grad: grad}
@@ -36,13 +39,15 @@ cast_like = Op(
     dtype=_dtype_of_like,
     never_cast=("like",),
 )
-# A number such as `finfo(like.dtype).min`. `values` pairs each dtype with its answer.
-finfo = Op(
-    "finfo",
-    lambda like, values: like.constant(dict(values)[like.storage], float32),
-    dtype=lambda call: float32,
-    never_cast=("like",),
-)
+
+
+def _look_up(like: Lazy, values: tuple[Any, ...], other: Lazy | None = None) -> Lazy:
+    dtypes = (like.storage,) if other is None else (like.storage, other.storage)
+    return like.constant(dict(values)[dtypes], float32)
+
+
+# A number such as `finfo(like.dtype).min`. `values` pairs the inputs' dtypes with each answer.
+finfo = Op("finfo", _look_up, dtype=lambda call: float32, never_cast=("like", "other"))
 FOLLOWERS = (cast_like, finfo)
 
 output = Op(OUTPUT, lambda x: x, gradients=_PASS_THROUGH, traits=Trait.ALIAS | Trait.REARRANGES)

@@ -1,7 +1,7 @@
 """`from_torch` brings a PyTorch model in, so that its precision can be explained and diagnosed.
 
 notes, watching             follow the model's Python through `torch.export`
-dtype_reads                 `h.dtype` and `finfo(h.dtype)` remember `h`
+dtype_reads, limits         `h.dtype` and `finfo(h.dtype)` remember `h`
 custom_functions            an `autograd.Function` keeps its backward
 exporting, steps, writes    the result as plain data (`exported`), with writes turned into values
 aten, scatters, randomness  ATen's ops in ours; `casting` has the casts that follow a tensor

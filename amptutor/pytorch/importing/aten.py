@@ -200,6 +200,15 @@ def _embedding(
     return functional.embedding(index, weight, None if padding_idx < 0 else padding_idx)
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *rest: Any, **options: Any
+) -> Tensor:
+    """Autocast casts an additive mask as it does the values, so -1e9 becomes -inf."""
+    if mask is not None and mask.dtype.is_floating_point:
+        mask = cast_like(mask, value)
+    return functional.scaled_dot_product_attention(query, key, value, mask, *rest, **options)
+
+
 def _dropout2d(x: Tensor, p: float, train: bool) -> Tensor:
     if not (p and train):
         return x
@@ -252,8 +261,7 @@ TRANSLATIONS: dict[str, Translation] = {
     **_same_names(
         functional,
         """linear conv1d conv2d conv_transpose1d conv_transpose2d
-        gelu silu leaky_relu softplus rms_norm dropout one_hot adaptive_avg_pool2d
-        scaled_dot_product_attention""",
+        gelu silu leaky_relu softplus rms_norm dropout one_hot adaptive_avg_pool2d""",
     ),
     **dict.fromkeys(
         ("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive"), _same
@@ -361,6 +369,7 @@ TRANSLATIONS: dict[str, Translation] = {
         functional.batch_norm(x, mean, variance, weight, bias, training, momentum, eps)
     ),
     "embedding": _embedding,
+    "scaled_dot_product_attention": _attention,
     "feature_dropout": _dropout2d,
     "cross_entropy_loss": _class_loss(functional.cross_entropy),
     "nll_loss_nd": _class_loss(functional.nll_loss),

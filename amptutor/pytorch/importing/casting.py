@@ -21,7 +21,8 @@ def cast_like(x: Tensor, like: Tensor) -> Tensor:
     return apply(casts.cast_like, x=x, like=like)
 
 
-def finfo(like: Tensor, values: tuple[tuple[DType, float], ...]) -> Tensor:
+def finfo(*likes: Tensor, values: tuple[tuple[tuple[DType, ...], float], ...]) -> Tensor:
     if tracing.current.trace is None:
-        return creation.tensor(dict(values)[like.dtype], dtype=float32, device=like.device)
-    return apply(casts.finfo, like=like, values=values)
+        value = dict(values)[tuple(like.dtype for like in likes)]
+        return creation.tensor(value, dtype=float32, device=likes[0].device)
+    return apply(casts.finfo, **dict(zip(("like", "other"), likes, strict=False)), values=values)

@@ -1,4 +1,4 @@
-"""What a model gets for `h.dtype` and `torch.finfo(h.dtype)` while it is exported.
+"""What a model gets for `h.dtype` while it is exported.
 
 An export runs in float32, and all float32 tensors share one dtype object. So `h.dtype` gives an
 object that acts as that dtype but remembers `h`. Where it ends in a tensor, as in `.to(h.dtype)`,
@@ -7,29 +7,22 @@ the import follows `h`. Where it steers Python, the line is noted for a warning.
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Mapping
+import re
+import textwrap
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 
-from amptutor.formats.dtypes import DType, float32
-from amptutor.ir.decisions import is_castable
-from amptutor.pytorch.importing.exported import CAST_LIKE, FINFO, READ_DTYPE
-from amptutor.pytorch.importing.notes import (
-    IGNORED,
-    Notes,
-    is_torch,
-    model_frames,
-    our_dtype,
-    their_dtype,
-)
-
-_FINFO = torch.finfo
-_FLOATS = [dtype for dtype in DType if is_castable(dtype)]
+from amptutor.formats.dtypes import DType
+from amptutor.pytorch.importing.exported import CAST_LIKE, READ_DTYPE
+from amptutor.pytorch.importing.notes import Notes, is_in_fix, is_torch, model_frames, our_dtype
 
 
 def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -41,10 +34,10 @@ def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """What the model would have had in place of one of this module's objects."""
+    """What the model would have had in place of one of our objects."""
     if type(value) is DtypeOf:
         return value.dtype
-    return float.__float__(value) if type(value) is Limit else value
+    return float.__float__(value) if hasattr(type(value), "origins") else value
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,6 +45,30 @@ def _tests_identity(code: CodeType) -> bool:
     """No other object can pass for a dtype in `h.dtype is torch.float32`."""
     names = [instruction.opname for instruction in dis.get_instructions(code)]
     return any(name == "IS_OP" and names[i - 1] != "LOAD_CONST" for i, name in enumerate(names))
+
+
+def _only_guards_a_cast(statement: ast.AST, line: int) -> bool:
+    """Whether this is `if h.dtype != wanted: h = h.to(wanted)`, with the comparison on `line`."""
+    if not isinstance(statement, ast.If) or statement.orelse or len(statement.body) != 1:
+        return False
+    is_and = isinstance(statement.test, ast.BoolOp) and isinstance(statement.test.op, ast.And)
+    tests = getattr(statement.test, "values", []) if is_and else [statement.test]
+    on_line = [ast.unparse(test) for test in tests if test.lineno == line]
+    cast = re.fullmatch(r"(\w+) = \1\.to\((?:dtype=)?(.+)\)", ast.unparse(statement.body[0]))
+    return cast is not None and [t for t in on_line if " != " in t] in (
+        [f"{cast[1]}.dtype != {cast[2]}"],
+        [f"{cast[2]} != {cast[1]}.dtype"],
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_guard_of_cast(code: CodeType, line: int) -> bool:
+    try:
+        lines, first = inspect.getsourcelines(code)
+        tree = ast.parse(textwrap.dedent("".join(lines)))
+    except (OSError, SyntaxError):
+        return False
+    return any(_only_guards_a_cast(node, line - first + 1) for node in ast.walk(tree))
 
 
 class DtypeReads:
@@ -70,7 +87,7 @@ class DtypeReads:
 
     def read(self, tensor: Any, dtype: Any) -> Any:
         frame = next(model_frames())
-        if is_torch(frame) or not self.may_change(tensor):
+        if is_torch(frame) or is_in_fix() or not self.may_change(tensor):
             return dtype
         if not self.follows or _tests_identity(frame.f_code) or "finfo" in frame.f_globals:
             self.freeze(tensor)
@@ -89,17 +106,6 @@ class DtypeReads:
             if tensor.dtype == like.dtype:
                 return torch.ops.aten.alias(tensor)
             return torch.ops.aten._to_copy(tensor, dtype=like.dtype)
-
-    def as_tensor(self, limit: Limit) -> Any:
-        limit.spend()
-        with self.notes.step(FINFO, [limit.origin.tensor], values=tuple(limit.values.items())):
-            return torch.ops.aten.new_zeros(limit.origin.tensor, (), dtype=torch.float32)
-
-    def finfo(self, *args: Any, **kwargs: Any) -> Any:
-        given = next(iter((*args, *kwargs.values())), None)
-        if type(given) is DtypeOf and given.reads is self:
-            return _FinfoOf(given)
-        return _FINFO(*map_arguments(args, plain), **map_arguments(kwargs, plain))
 
 
 class DtypeOf:
@@ -122,13 +128,20 @@ class DtypeOf:
         return self.dtype
 
     def __eq__(self, other: object) -> bool:
-        if not self.reads.is_open or is_torch(next(model_frames())):
+        if not self.reads.is_open or is_torch(next(model_frames())) or is_in_fix():
             pass  # PyTorch's own code checks its arguments.
         elif type(other) is DtypeOf and other.reads is self.reads:
             self.reads.freeze(self.tensor, other.tensor)
         elif isinstance(other, torch.dtype) and (dtype := our_dtype(plain(other))):
             self.reads.freeze(self.tensor, equals=dtype)
         return self.dtype is plain(other)
+
+    def __ne__(self, other: object) -> bool:
+        """A cast that is skipped only because it has nothing to do in float32 must be exported."""
+        frame = next(model_frames()) if self.reads.is_open else None
+        if frame is not None and _is_guard_of_cast(frame.f_code, frame.f_lineno):
+            return True
+        return not self == other
 
     def __hash__(self) -> int:
         return hash(self.frozen())
@@ -144,79 +157,3 @@ class DtypeOf:
         if not name.startswith("is_"):  # Those are the same for all floating dtypes.
             self.frozen()
         return value
-
-
-class _FinfoOf:
-    def __init__(self, origin: DtypeOf) -> None:
-        self._origin = origin
-
-    def __getattr__(self, name: str) -> Any:
-        values = {dtype: getattr(_FINFO(their_dtype(dtype)), name) for dtype in _FLOATS}
-        if isinstance(values[float32], float):
-            return Limit(self._origin, values)
-        return getattr(_FINFO(self._origin.frozen()), name)
-
-
-def _in_each_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Limit, *others: Any) -> Any:
-        if not all(isinstance(other, int | float) for other in others):
-            return NotImplemented
-        operands = (self, *others)
-        limits = [operand for operand in operands if type(operand) is Limit]
-        values = {
-            dtype: function(*(o.values[dtype] if type(o) is Limit else o for o in operands))
-            for dtype in _FLOATS
-        }
-        for limit in limits:
-            limit.spend()
-            if limit.origin.tensor is not self.origin.tensor:
-                self.origin.reads.freeze(self.origin.tensor, limit.origin.tensor)
-        answer = values[our_dtype(self.origin.dtype) or float32]
-        if isinstance(answer, float):
-            return Limit(self.origin, values)
-        if len(set(values.values())) > 1:
-            self.origin.frozen()
-        return answer
-
-    return method
-
-
-def _swapped(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return _in_each_dtype(lambda x, other: function(other, x))
-
-
-class Limit(float):
-    """A number from `finfo`, or one that was computed from it, with its value for each dtype."""
-
-    origin: DtypeOf
-    values: Mapping[DType, float]
-    _note: int | None
-
-    def __new__(cls, origin: DtypeOf, values: Mapping[DType, float]) -> Limit:
-        self = super().__new__(cls, values[our_dtype(origin.dtype) or float32])
-        self.origin, self.values = origin, values
-        # `math.sqrt` takes a float unseen. So each counts as frozen until its use is seen.
-        notes = origin.reads.notes.notes
-        count = len(notes)
-        origin.frozen()
-        self._note = len(notes) - 1 if len(notes) > count else None
-        return self
-
-    def spend(self) -> None:
-        if self._note is not None:
-            notes = self.origin.reads.notes.notes
-            notes[self._note] = notes[self._note]._replace(op=IGNORED)
-
-    def __float__(self) -> float:
-        self.origin.frozen()
-        return float.__float__(self)
-
-    __hash__ = float.__hash__
-    __neg__, __abs__ = _in_each_dtype(operator.neg), _in_each_dtype(abs)
-    __add__ = __radd__ = _in_each_dtype(operator.add)
-    __mul__ = __rmul__ = _in_each_dtype(operator.mul)
-    __sub__, __rsub__ = _in_each_dtype(operator.sub), _swapped(operator.sub)
-    __truediv__, __rtruediv__ = _in_each_dtype(operator.truediv), _swapped(operator.truediv)
-    __pow__ = _in_each_dtype(operator.pow)
-    __lt__, __le__ = _in_each_dtype(operator.lt), _in_each_dtype(operator.le)
-    __gt__, __ge__ = _in_each_dtype(operator.gt), _in_each_dtype(operator.ge)

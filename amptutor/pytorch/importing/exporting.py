@@ -113,14 +113,14 @@ class _Reader(StepWriter):
         op, (args, kwargs) = op_of(node.target), as_data((node.args, node.kwargs), _name_of)
         if note.op == ARGUMENT:
             self.marked.append(args[0])
-        if op[0].startswith(_IDLE) or (node.target is operator.getitem and not node.users):
+        is_unused = node.target is operator.getitem and not node.users
+        if op[0].startswith(_IDLE) or is_unused or note.op == IGNORED:
             return
         if note.op is not None:
             op, args, kwargs, self.marked = (note.op, False), tuple(self.marked), note.kwargs, []
         modules = list(node.meta.get("nn_module_stack", {}).values())
         module = _path(modules[-1][0]) if modules else ""
-        if note.op != IGNORED:
-            self.add(node.name, node.meta.get("val"), op, (args, kwargs), note, module)
+        self.add(node.name, node.meta.get("val"), op, (args, kwargs), note, module)
 
 
 def _name_of(value: Any) -> Any:

@@ -5,6 +5,7 @@ where there is no GPU. A note can also turn a node into a step of our own.
 """
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,13 +50,28 @@ def call_model(module: Any, args: Any, kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
-def model_frames() -> Iterator[FrameType]:
+def _frames() -> Iterator[FrameType]:
     """From the innermost frame out to where the model was called."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not call_model.__code__:
         if not frame.f_code.co_filename.startswith((_HERE, contextlib.__file__)):
             yield frame
         frame = frame.f_back
+
+
+def _is_fix(frame: FrameType) -> bool:
+    """Of our own PyTorch fix, which the model may have been given."""
+    return frame.f_code.co_qualname.startswith(
+        ("ChosenOps.", "WithChosenOps.", "converted_for_fix")
+    )
+
+
+def model_frames() -> Iterator[FrameType]:
+    return itertools.filterfalse(_is_fix, _frames())
+
+
+def is_in_fix() -> bool:
+    return _is_fix(next(_frames()))
 
 
 def is_torch(frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Watches a model's Python while it is exported, for what `torch.export` does not keep."""
 
+import builtins
 import sys
 from typing import Any, NamedTuple
 from unittest import mock
@@ -9,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from amptutor.pytorch import internals
 from amptutor.pytorch.importing.custom_functions import FUNCTION_BASE, CustomFunctions
-from amptutor.pytorch.importing.dtype_reads import DtypeOf, DtypeReads, Limit, map_arguments, plain
+from amptutor.pytorch.importing.dtype_reads import DtypeOf, DtypeReads, map_arguments, plain
+from amptutor.pytorch.importing.limits import Limit, choosing, finfo
 from amptutor.pytorch.importing.notes import Notes, call_model, is_torch, model_line
 from amptutor.support.errors import GraphError
 from amptutor.support.source import locate
@@ -44,7 +46,8 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         apply = classmethod(lambda *args, **kwargs: self.functions.apply(*args, **kwargs))
         try:
             with (
-                mock.patch.multiple(torch, is_autocast_enabled=self._ask, finfo=self.dtypes.finfo),
+                mock.patch.multiple(torch, is_autocast_enabled=self._ask, finfo=finfo),
+                mock.patch.multiple(builtins, max=choosing(max), min=choosing(min)),
                 mock.patch.object(FUNCTION_BASE, "apply", apply),
                 # A distribution branches on its arguments' values, but only to raise errors.
                 mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
@@ -129,11 +132,11 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(func, "__name__", "").strip("_")
 
         def is_limit(value: Any) -> bool:
-            return type(value) is Limit and value.origin.reads is self.dtypes
+            return type(value) is Limit and value.reads is self.dtypes
 
         def as_tensor(value: Any) -> Any:
             if is_limit(value):
-                return self.dtypes.as_tensor(value)
+                return value.as_tensor()
             is_bound = name in _CLAMPS and isinstance(value, int | float)
             return self._run(torch.scalar_tensor, (value,), {}) if is_bound else value
 
@@ -146,5 +149,5 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 value = value if filled.dtype == value.dtype else value.to(filled.dtype)
                 return value.expand(filled.shape).clone(memory_format=torch.contiguous_format)
         else:
-            map_arguments((args, kwargs), lambda value: is_limit(value) and value.origin.frozen())
+            map_arguments((args, kwargs), lambda value: is_limit(value) and value.frozen())
         return self._run(func, args, kwargs)

@@ -35,7 +35,11 @@ def followers(hidden, x):
     added += x
     copied[:] = x
     assigned[mask] = limits.max
+    narrowed = x
+    if narrowed.dtype != hidden.dtype:
+        narrowed = narrowed.to(hidden.dtype)
     return [
+        *(narrowed, x.masked_fill(mask, max(lowest(x.dtype), limits.min, -1e38))),
         *(x.to(dtype), x.to(device=x.device, dtype=dtype), x.type(dtype), x.type_as(hidden)),
         *(x.to(hidden), mask.to(dtype), hidden.to(x.dtype), x.softmax(-1, dtype=dtype)),
         *(torch.ones_like(hidden), hidden.new_ones(2), torch.arange(3, dtype=dtype)),
@@ -91,6 +95,17 @@ def test_a_row_that_is_all_masked_by_finfo_is_healthy(hide):
     assert not [text for text in report.warnings if "inf" in text.partition("\n")[0]]
 
 
+def test_an_additive_attention_mask_is_cast_as_under_autocast():
+    def function(hidden, x):
+        return nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, 1e5 * x)
+
+    model, x = AfterLinear(function), torch.eye(4)
+    with torch.autocast("cpu", torch.float16):
+        assert not model(x).isfinite().any()
+    report = flow.diagnose(Inference(flow.from_torch(model, example_args=(x,))), x)
+    assert report.verdict == "forward_overflow"
+
+
 def test_a_fill_that_pytorch_refuses_is_named():
     model, x = AfterLinear(lambda h, x: h.masked_fill(x > 9, -1e9)), torch.randn(4, 4)
     with pytest.raises(RuntimeError, match="overflow"), torch.autocast("cpu", torch.float16):
@@ -107,7 +122,7 @@ def test_a_fill_that_pytorch_refuses_is_named():
         lambda h, x: h if h.dtype in {torch.float16, torch.bfloat16} else -h,
         lambda h, x: h * h.dtype.itemsize,
         lambda h, x: h * math.sqrt(torch.finfo(h.dtype).eps),
-        lambda h, x: h * max(1e-4, torch.finfo(h.dtype).eps),
+        lambda h, x: h if torch.finfo(h.dtype).eps > 1e-4 else -h,
         lambda h, x: nn.functional.layer_norm(h, (4,), eps=torch.finfo(h.dtype).eps),
     ],
 )
