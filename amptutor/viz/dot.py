@@ -9,7 +9,7 @@ from amptutor.ir.decisions import Coloring
 from amptutor.ir.program import Node
 from amptutor.observe.steps import ObservedStep
 from amptutor.viz import labels
-from amptutor.viz.hierarchy import Group, ancestors
+from amptutor.viz.hierarchy import Group, Unit, ancestors
 from amptutor.viz.labels import CAST, FILLS, REGION, STROKES, Overlay, Paint
 from amptutor.viz.scene import (
     COLUMN_TITLES,
@@ -91,6 +91,7 @@ def to_digraph(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> gra
     for (tail, head), (value, phase) in edges.items():
         color = STROKES[tone_of(value.dtype) if value and not overlay else "other"]
         add_edge(graph, tail, head, phase, value, color=color)
+    stack_update(graph, scene, names)
     return graph
 
 
@@ -103,6 +104,21 @@ def add_edge(
         graph.edge(head, tail, dir="back", **style)
     else:
         graph.edge(tail, head, **style)
+
+
+def stack_update(graph: graphviz.Digraph, scene: Scene, names: dict[Card, str]) -> None:
+    """Puts the parts of the update one under the other, so that it fits beside the rest."""
+    parts: dict[Group | Unit, list[Card]] = {}
+    for card in scene.cards:
+        if card.item.phase == "update":
+            parts.setdefault([*ancestors(card.item), card.item][1], []).append(card)
+    sources: dict[Card, set[Card]] = {}
+    for link in scene.links:
+        sources.setdefault(link.target, set()).add(link.source)
+    for upper, lower in pairwise(parts.values()):
+        for card in lower:
+            if sources.get(card, set()).isdisjoint(lower):
+                graph.edge(names[upper[-1]], names[card], style="invis", weight="50")
 
 
 def _nest_with_legend(

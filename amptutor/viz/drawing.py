@@ -44,7 +44,7 @@ _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 _PIXELS_PER_POINT = 96 / 72
 _PNG_DOTS_PER_INCH = 144
 _LARGEST_PNG = 30_000  # Pixels on a side; Cairo's limit is a little more.
-_SMALLEST_SHARE = 0.5  # Of its width, to which a picture shrinks before it scrolls.
+_SMALLEST_SHARE = 0.35  # Of its width, to which a picture shrinks before it scrolls.
 _WIDEST_TO_FIT = 1300  # In pixels. The same for a PNG, which either fits or scrolls.
 _TALLEST_WITH_PNG = 4000
 

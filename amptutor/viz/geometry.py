@@ -8,11 +8,10 @@ import json
 import unicodedata
 from collections.abc import Collection
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from amptutor.viz import engine
-from amptutor.viz.dot import add_edge, nest, new_clusters, new_digraph
+from amptutor.viz.dot import add_edge, nest, new_clusters, new_digraph, stack_update
 from amptutor.viz.hierarchy import Group
 from amptutor.viz.scene import COLUMN_TITLES, Card, Scene, shortened
 
@@ -81,10 +80,7 @@ def lay_out(scene: Scene, with_notes: Collection[Card] = ()) -> Geometry:
     pairs = {(link.source, link.target): link.value for link in scene.links}
     for number, ((source, target), value) in enumerate(pairs.items()):
         add_edge(graph, names[source], names[target], source.item.phase, value, id=str(number))
-    update = [card for card in scene.cards if card.item.phase == "update"]
-    if all(card.kind != "op" for card in update):  # One under the other, to fit beside the rest.
-        for upper, lower in pairwise(update):
-            graph.edge(names[upper], names[lower], style="invis", weight="50")
+    stack_update(graph, scene, names)
 
     result = _laid_out(graph.source)
     left, bottom, right, top = map(float, result["bb"].split(","))

@@ -129,6 +129,9 @@ class Hierarchy:
             alike = find_alike(program, update)
             for node in update:
                 self._add_update(node, alike.get(node.name, Likeness(node.name, "")))
+            scaler = self.groups.get("section:scaler")
+            if scaler and not any(node.op == "div" and node.module == "scaler" for node in update):
+                scaler.label = "norm"  # With no scaler, there is nothing to unscale.
         self._connect([node for node in shown if node.name in self.unit_of])
         if focus in self.unit_of and sum(n.phase == "forward" for n in shown) > _FEW_UNITS:
             self._fold_away_from(self.unit_of[focus])

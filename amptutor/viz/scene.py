@@ -28,6 +28,7 @@ COLUMN_TITLES: dict[Phase, str] = {
 }
 _SECTION_NOTES = {
     "scaler": "unscale and check the gradients",
+    "norm": "the norm of the gradients",
     "schedule": "the learning rate",
     "optimizer": "new master weights",
     "commit": "store, unless skipped",
@@ -35,6 +36,11 @@ _SECTION_NOTES = {
     "buffers": "running statistics",
     "accumulation": "split the batch; average",
     "all_reduce": "average over the ranks",
+}
+# A step that is never skipped lacks these ops, and then these parts do less.
+_WITHOUT_SKIPS = {
+    "scaler": ("isfinite", "unscale the gradients"),
+    "commit": ("where", "count the update"),
 }
 
 
@@ -113,8 +119,12 @@ class Card:
             if not self.item.repeats_for:
                 return "over all the parameters"
             return f"alike for {counted(len(self.nodes), self.item.repeats_for)}"
-        is_section = self.item.kind == "section"
-        return _SECTION_NOTES.get(self.item.label.rstrip("_0123456789"), "") if is_section else ""
+        part = self.item.label.rstrip("_0123456789") if self.item.kind == "section" else ""
+        if part in _WITHOUT_SKIPS:
+            op, note = _WITHOUT_SKIPS[part]
+            if all(node.op != op for node in self.nodes):
+                return note
+        return _SECTION_NOTES.get(part, "")
 
     @property
     def has_bar(self) -> bool:

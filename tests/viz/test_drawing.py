@@ -134,6 +134,19 @@ def test_one_parameters_update_stands_for_all(optimizer):
     }
 
 
+@pytest.mark.parametrize(
+    ("scaler", "captions"),
+    [
+        (None, {"norm", "the norm of the gradients", "count the update"}),
+        (flow.amp.StaticGradScaler(8), {"scaler", "unscale the gradients", "count the update"}),
+    ],
+)
+def test_the_update_claims_no_check_that_it_does_not_make(scaler, captions):
+    graph = mlp()
+    graph.set_grad_scaler(scaler)
+    assert captions <= set(words(graph.explain(X, Y).draw(stage="train_step")))
+
+
 def test_the_layout_asks_no_font(plan, monkeypatch):
     before = plan.draw().svg()
     monkeypatch.setattr(dot, "_FONT", "DejaVu Sans Mono")
