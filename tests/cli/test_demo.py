@@ -82,6 +82,11 @@ def test_a_bad_folder_is_found_before_training(tmp_path, capsys):
     assert "Name another folder with --out" in printed.err
 
 
+def test_a_home_folder_that_does_not_exist_is_one_line(capsys):
+    assert main(["demo", "--steps", "1", "--out", "~nosuchuser/x"]) == 1
+    assert "no home folder for ~nosuchuser" in capsys.readouterr().err
+
+
 def test_asking_for_cuda_never_gives_the_cpu(tmp_path, capsys):
     status = main(["demo", "--device", "cuda", "--steps", "1", "--out", str(tmp_path)])
     printed = capsys.readouterr()
