@@ -69,7 +69,7 @@ def test_steps_reasons_and_changes(lab):
     places = explorer.places()
     assert explorer.camera()[2] >= 0.8
     expect(explorer.casts).to_have_text(str(notebook.evaluate("len(graph.explain(X, Y).casts)")))
-    (saved,) = notebook.content().cells[1].outputs
+    saved, _ = notebook.content().cells[1].outputs
     assert base64.b64decode(saved.data["image/png"])[1:4] == b"PNG"
     lab.screenshot("coloring", explorer.root)
 
@@ -142,7 +142,7 @@ def test_steps_reasons_and_changes(lab):
 
     explorer.button("Training step").click()
     expect(explorer.card("∂ linear")).to_contain_text("float16 → float32")
-    assert explorer.camera()[2] >= 0.8
+    assert explorer.is_in_sight(explorer.card("optimizer"))
     explorer.card("∂ tanh").click()
     expect(explorer.title).to_have_text("The gradient of model/tanh_0")
     explorer.field("Keep in float32").check()
@@ -209,9 +209,8 @@ def test_finding_the_way_in_resnet_50(lab):
     assert explorer.canvas.evaluate(wheel, turn), "without the focus, the wheel is the page's"
 
     explorer.field("Search").fill("layer4.2 batch_norm")
-    expect(explorer.root.locator(".amp-found-count")).to_have_text("3 hits")
-    assert explorer.names(".amp-found") == ["model.layer4.2"]
-    keyboard.press("Enter")
+    expect(explorer.root.locator(".amp-found-count")).to_have_text("1 of 3 hits")
+    assert explorer.names(".amp-found") == [f"model.layer4.2.bn{n}/batch_norm_0" for n in (1, 2, 3)]
     keyboard.press("Enter")
     expect(explorer.title).to_have_text("model.layer4.2.bn2/batch_norm_0")
     assert explorer.is_in_sight(explorer.selected)

@@ -138,7 +138,7 @@ function legendEntries(film, step, panels) {
   }
   const barMeaning = film.steps[step].isFinished ? panels.barMeaning : "its ops, by their fills";
   const marks = [
-    [looks.some((look) => look.shares), "amp-key-bar", `in a folded box, ${barMeaning}`],
+    [film.cards.some((card) => card.kind === "folded"), "amp-key-bar", `in a folded box, ${barMeaning}`],
     [film.steps[step].isFinished && panels.casts[0], "amp-key-cast", "a cast that AMP inserted"],
     [looks.some((look) => look.isNew), "amp-key-new", "added by this sweep"],
     [panels.lit.length > 1, "amp-key-lit", "the path of the color"],
@@ -181,7 +181,7 @@ function render({ model, el }) {
   if (filmOf(model).table) return el.append(html("pre", {}, filmOf(model).table));
 
   let anchors = [];
-  let latestAction = null;
+  let [latestAction, unfolded] = [null, null];
   const act = (action, details = {}) => {
     // What was clicked stays under the pointer. A new view of the whole starts from its top.
     const { selected, details: shown } = model.get("_panels");
@@ -189,6 +189,7 @@ function render({ model, el }) {
     const isFresh = ["show", "fold_all", "unfold_all"].includes(action);
     anchors = isFresh ? [] : [details.key, action === "fold" && shown?.aroundKey, selected, ...visible];
     latestAction = action;
+    unfolded = action === "unfold" ? (details.key ?? selected) : null;
     model.send({ action, ...details });
   };
   const canvas = new GraphCanvas(act);
@@ -227,7 +228,9 @@ function render({ model, el }) {
       shownPanels = panels;
       // A click selects what is in sight already. These take the reader somewhere.
       const zooms = ["search", "next_match", "reveal", "move", "mark"].includes(latestAction);
-      if (latestAction && latestAction !== "select") canvas.showSelected({ zooms });
+      if (unfolded) canvas.showFrame(unfolded);
+      if (latestAction === "select") canvas.magnifySelected();
+      else if (latestAction) canvas.showSelected({ zooms });
       tools.show(panels);
       code.show(panels);
       fillInspector(inspector, panels, act, canvas.element);

@@ -1,7 +1,8 @@
 // The explorer's canvas: a film's cards under a camera, worked by mouse, touch or keyboard.
 
 const READABLE_SCALE = 0.8; // Titles are 10 pixels high at this scale.
-const SMALLEST_OVERVIEW = 0.42; // Columns side by side can still be told apart.
+const LEGIBLE_SCALE = 0.55;
+const SMALLEST_OVERVIEW = 0.3; // Columns side by side can still be told apart.
 const MARGIN = 10;
 
 /** Like `replaceChildren`, but children that stay are not touched. */
@@ -157,6 +158,25 @@ class GraphCanvas {
 
   pan(dx, dy) {
     this.look(this.camera.x + dx, this.camera.y + dy, this.camera.scale);
+  }
+
+  /** Enlarges a card that was clicked while too small to read. It stays under the pointer. */
+  magnifySelected() {
+    const [box, { x, y, scale }] = [this.boxes.get(this.selected), this.camera];
+    if (!box || scale >= LEGIBLE_SCALE) return;
+    this.zoom(READABLE_SCALE / scale, [x, y].map((offset, axis) => offset + (box[axis] + box[axis + 2] / 2) * scale));
+    this.showSelected({ zooms: false });
+  }
+
+  /** Moves no more than it must to show a frame, or the start of one that is too large. */
+  showFrame(key) {
+    const [box, { scale }] = [this.boxes.get(key), this.camera];
+    if (!box) return;
+    const [x, y] = [this.camera.x, this.camera.y].map((offset, axis) => {
+      const [[from, to], start] = [this.inSight[axis], box[axis] * scale];
+      return Math.max(Math.min(offset, to - MARGIN - start - box[axis + 2] * scale), from + MARGIN - start);
+    });
+    this.look(x, y, scale);
   }
 
   /** Brings the selected card into sight, and with `zooms` to a size at which it can be read. */

@@ -25,7 +25,7 @@ function counter(name, [count, change], words) {
 function overview(panels, act) {
   const presets = panels.presets.map((name) => [name, name]);
   const own = ["", `the graph's own (${panels.ownPolicy})`];
-  const backward = panels.backwardCasts ? `, ${panels.backwardCasts} backward` : "";
+  const backward = panels.backwardCasts ? `, ${panels.backwardCasts}\u00a0backward` : "";
   return [
     html(
       "div",

@@ -4,6 +4,9 @@ const LOWEST_BAR = 0.08; // A single outlier decides whether a step overflows, s
 
 const powerOfTwo = (exponent) => (exponent ? power(2, exponent) : "1");
 
+/** A name that wraps between its parts. */
+const breakable = (name) => name.split(/(?<=[./_])/).flatMap((part) => [part, html("wbr")]);
+
 class Histogram {
   constructor(cell) {
     this.cell = cell;
@@ -63,7 +66,7 @@ function render({ model, el }) {
   const lines = rows.map(({ name, cells }) => {
     const histograms = kinds.map((kind) => cells[kind] && new Histogram(cells[kind]));
     const data = kinds.map((kind, i) => html("td", { "data-kind": kind }, histograms[i]?.element ?? ""));
-    const element = html("tr", { "data-layer": name }, html("th", { scope: "row" }, name), ...data);
+    const element = html("tr", { "data-layer": name }, html("th", { scope: "row" }, ...breakable(name)), ...data);
     return { element, histograms: histograms.filter(Boolean) };
   });
   const [total, ...layers] = lines.map((line) => line.element);
