@@ -2,7 +2,9 @@
 
 import functools
 import html
+import linecache
 import re
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -67,8 +69,13 @@ def given_as(value: object, kind: type[Value], description: str) -> Value:
     """Like `given`, and a mistake if the value is not of this type."""
     given(value)
     if not isinstance(value, kind):
-        raise Mistake(f"The answer should be {description}, but it is {type(value).__name__}.")
+        raise Mistake(f"The answer should be {description}, but it is {_shown(value)}.")
     return value
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return f"`{text}`" if len(text) <= 40 else f"of the type `{type(value).__name__}`"
 
 
 def given_number(value: Any) -> float:
@@ -115,7 +122,17 @@ def exercise(check: Callable[Answer, str]) -> Callable[Answer, Feedback]:
         except Mistake as mistake:
             return Feedback("mistaken", str(mistake))
         except Exception as error:  # The check runs the learner's code, which may raise anything.
-            kind = type(error).__name__
-            return Feedback("mistaken", f"Trying your answer raised `{kind}`: {error}")
+            return Feedback("mistaken", _explained(error))
 
     return judge
+
+
+def _explained(error: Exception) -> str:
+    """The error, and the learner's line that led to it, since feedback has no traceback."""
+    text = f"Trying your answer raised `{type(error).__name__}`: {error}"
+    lines = [
+        linecache.getline(frame.f_code.co_filename, number).strip()
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == "__main__"
+    ]
+    return f"{text}\n  at `{lines[-1]}`" if lines and lines[-1] not in text else text

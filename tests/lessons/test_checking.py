@@ -21,7 +21,7 @@ def check_double(function):
     [
         (lambda x: 2 * x, "solved", "It doubles."),
         (lambda x: x, "mistaken", "Twice 2 is not `2`."),
-        (lambda x: "4", "mistaken", "should be a whole number, but it is str"),
+        (lambda x: "4", "mistaken", "should be a whole number, but it is `'4'`"),
         (lambda x: x / 0, "mistaken", "raised `ZeroDivisionError`: division by zero"),
         (lambda x: ..., "unanswered", "Replace each `...`"),
         (..., "unanswered", "Replace each `...`"),
@@ -67,3 +67,11 @@ def test_what_is_not_one_number_is_a_mistake(answer):
 def test_an_answer_that_turns_gradients_off_does_not_harm_the_notebook():
     check_double(lambda x: flow.set_grad_enabled(False))
     assert flow.is_grad_enabled()
+
+
+def test_an_error_names_the_learners_line(tmp_path):
+    cell = tmp_path / "cell.py"
+    cell.write_text("def double(x):\n    return x + 'x'\n")
+    notebook = {"__name__": "__main__"}
+    exec(compile(cell.read_text(), cell, "exec"), notebook)
+    assert check_double(notebook["double"]).message.endswith("at `return x + 'x'`")

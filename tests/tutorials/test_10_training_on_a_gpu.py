@@ -29,6 +29,9 @@ RIGHT_ANSWERS = {
     "check_timing": [
         timing(f"{WARM_UP}.item()", "loss.item()"),
         timing(f"float({WARM_UP})", "loss.detach().cpu().numpy()"),
+        timing(f"{WARM_UP}; flow.cuda.synchronize()", "flow.cuda.synchronize()"),
+        timing(f"{WARM_UP}.to('cpu')", "f'{loss:.3f}'"),
+        timing(f"{WARM_UP}.item()", "sum([loss, loss]).item()"),
         """
 def time_a_step(graph, batch, clock):
     times = []
@@ -56,6 +59,16 @@ WRONG_ANSWERS = {
         (timing(f"{WARM_UP}; {WAIT}", WAIT, steps=11), "the number of steps"),
         (timing(f"{WARM_UP}; {WAIT}", WAIT, steps="10 * 1000"), "Return seconds"),
         ("time_a_step = lambda graph, batch, clock: 0.02", "Read `clock()`"),
+        (timing(f"{WARM_UP}; {WAIT}", "loss / 10"), "still in the queue"),
+        (
+            timing(
+                f"{WARM_UP}; {WAIT}", f"end = clock(); {WAIT}; clock(); return (end - start) / 10"
+            ),
+            "still in the queue",
+        ),
+        (timing(f"{WARM_UP}; {WAIT}", f"{WAIT}; return clock() - start / 10"), "minus the start"),
+        (timing("return clock() - clock()", WAIT), "No step runs"),
+        (timing(f"graph(batch); {WAIT}", WAIT), "`graph(*batch)`"),
     ],
     "check_choice": [
         ("", "(7, 5), bfloat16 gets no tensor cores"),
@@ -66,6 +79,8 @@ WRONG_ANSWERS = {
         (choice(new=f"flow.bfloat16, {SCALER}"), "Drop the scaler"),
         (choice("capability > (8, 0)"), "(8, 0) you choose float16"),
         (choice("capability[0] in (8, 9)"), "(10, 0) you choose float16"),
+        (choice("capability != (7, 5)"), "(7, 0), bfloat16 gets no tensor cores"),
+        (choice(new="'bfloat16', None"), "but it is `'bfloat16'`"),
     ],
 }
 
