@@ -1,19 +1,23 @@
 """From a step source and its batches to a report."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from amptutor.diagnosis import scales, wording
-from amptutor.diagnosis.fix import describe_fix
+from amptutor.diagnosis.fix import Fix, describe_fix
 from amptutor.diagnosis.report import Report, tensor_reports
-from amptutor.diagnosis.search import find_fix
+from amptutor.diagnosis.reported_step import ReportedStep
+from amptutor.diagnosis.search import Candidate, find_fix, rounding_op
 from amptutor.diagnosis.verdicts import Finding, judge
 from amptutor.observe.plan import Plan
-from amptutor.observe.replays import Replayer
+from amptutor.observe.ranges import Ranges
+from amptutor.observe.replays import Replay, Replayer
 from amptutor.observe.sources import Arguments, source_of
 
 MOST_BATCHES = 1000
+_BEFORE_GRADIENTS = ("state_poisoned", "not_amp", "raises", "forward_overflow")
 
 
 def calls_of(args: tuple[Any, ...], kwargs: dict[str, Any], more_batches: Any) -> list[Arguments]:
@@ -48,7 +52,7 @@ def calls_of(args: tuple[Any, ...], kwargs: dict[str, Any], more_batches: Any) -
 
 def _scale_range(replayer: Replayer, finding: Finding) -> scales.ScaleRange | None:
     """None where the scale plays no part: the gradients are lost already, or are all float32."""
-    if not replayer.can_scale or finding.verdict in ("not_amp", "forward_overflow"):
+    if not replayer.can_scale or finding.verdict in _BEFORE_GRADIENTS:
         return None
     nodes = finding.replay.program.nodes
     if finding.verdict == "healthy" and not any(n.dtype.is_half for n in nodes):
@@ -56,7 +60,12 @@ def _scale_range(replayer: Replayer, finding: Finding) -> scales.ScaleRange | No
     return scales.find_scales(replayer, replayer.settings)
 
 
-def make_report(replayer: Replayer) -> Report:
+def make_report(
+    replayer: Replayer,
+    ranges: Callable[[int], Ranges],
+    describe: Callable[[Any, Candidate, Replay], Fix] = describe_fix,
+) -> Report:
+    """`ranges` gives those of a batch, by its number."""
     settings = replayer.settings
     finding = judge(replayer, settings)
     replay, span = finding.replay, _scale_range(replayer, finding)
@@ -71,20 +80,25 @@ def make_report(replayer: Replayer) -> Report:
             highest = replayer.replays(settings._replace(scale=2.0**span.highest))
             below = next(filter(scales.starved_parameters, highest), None)
         evidence += wording.scale_range(span, below)
-    if replayer.is_training:
+    if replayer.is_training and finding.verdict != "raises" and not finding.faults:
         evidence += wording.scaler_reaction(finding, replayer.scaler_rule, settings.scale, span)
 
-    fix = None
+    fix, culprit = None, finding.culprit
     if finding.verdict == "healthy":
         evidence += wording.notes(finding)
     elif finding.verdict != "not_amp":
         if candidate := find_fix(replayer):
-            fix = describe_fix(replayer, candidate, replay)
+            fix = describe(replayer, candidate, replay)
+            if replayer.explores and (rounding := rounding_op(finding, candidate)):
+                evidence.insert(
+                    0, f"The rounding in {rounding} does the harm. It shows in {culprit}."
+                )
+                culprit = rounding
         else:
             evidence += wording.own_casts(finding)
     return Report(
         verdict=finding.verdict,
-        culprit=next((op for op in plan.ops if op.name == finding.culprit), None),
+        culprit=next((op for op in plan.ops if op.name == culprit), None),
         evidence=tuple(dict.fromkeys(evidence)),
         fix=fix,
         batch=replay.batch.number,
@@ -93,6 +107,7 @@ def make_report(replayer: Replayer) -> Report:
         warnings=plan.warnings,
         tensors=tensor_reports(replay),
         plan=plan,
+        _step_source=ReportedStep(replay.step, functools.partial(ranges, replay.batch.number)),
     )
 
 
@@ -109,5 +124,6 @@ def diagnose(
         "diagnose takes an nn.Graph, but got {}. Wrap a model in "
         "nn.TrainGraph(model, loss_fn, optimizer, amp=flow.float16), or in your own nn.Graph.",
     )
-    with source.replayer(calls_of(inputs, keyword_inputs, more_batches)) as replayer:
-        return make_report(replayer)
+    calls = calls_of(inputs, keyword_inputs, more_batches)
+    with source.replayer(calls) as replayer:
+        return make_report(replayer, lambda number: source.ranges(calls[number]))

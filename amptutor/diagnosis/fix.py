@@ -10,7 +10,7 @@ from amptutor.formats.dtypes import DType
 from amptutor.observe.plan import Plan, PlannedOp
 from amptutor.observe.replays import Replay, Replayer
 
-_MOST_NAMES = 4
+_MOST_NAMES, _MOST_LINES = 4, 40
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,15 @@ class Fix:
         """All the ops that the fix keeps in float32."""
         return (*self.needed, *self.close)
 
+    def _sections(self) -> list[tuple[str, str]]:
+        """What a report's text shows after `code`, each with its heading."""
+        sections = []
+        for framework, code in self.other_code.items():
+            lines = code.count("\n") + 1
+            pointer = f"print(report.fix.other_code[{framework!r}])  # {lines} lines, no amptutor"
+            sections.append((f"In {framework}:", code if lines <= _MOST_LINES else pointer))
+        return sections
+
     def __repr__(self) -> str:
         others = (f"In {framework}:\n\n{code}" for framework, code in self.other_code.items())
         return "\n\n".join([self.text, self.code, *others])
@@ -51,16 +60,23 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
     old, (new, needed, close) = replayer.settings, candidate
     # A batch of another shape may run ops that the report's batch does not.
     observed = dict.fromkeys(replayer.step(batch, old) for batch in replayer.batches)
-    plans = [Plan(step) for step in [*observed, shown.step]]
+    plans = [Plan(step) for step in [replayer.step(shown.batch, new), *observed, shown.step]]
     ops = {op.name: op for plan in plans for op in plan.ops}
     casts = len(plans[-1].casts), len(Plan(replayer.step(shown.batch, new)).casts)
     flops = replayer.half_flops(shown.batch, old), replayer.half_flops(shown.batch, new)
 
-    steps = []
+    steps = ["Reset the state that holds inf or NaN."] * new.resets_state
+    if new.widened:
+        steps.append(f"Store {_listed(new.widened)} in float32.")
     if needed:
         steps.append(f"Keep {_listed(needed)} in float32.")
         if close:
-            steps.append(f"Keep {_listed(close)} too, for less than 2x of headroom.")
+            why = (
+                "for values that are heading the same way"
+                if replayer.explores
+                else "for less than 2x of headroom"
+            )
+            steps.append(f"Keep {_listed(close)} too, {why}.")
     elif new.dtype is not old.dtype:
         steps.append(f"Use {new.dtype}.")
     if new.scale != old.scale:
@@ -69,7 +85,7 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
     count = replayer.batches[-1].number + 1
     batches = {1: "the batch", 2: "both batches"}.get(count, f"all {count} batches")
     steps.append(f"With that, a replay of {batches} is healthy.")
-    if needed:
+    if needed or casts[0] != casts[1] or new.widened:
         steps.append(
             f"The forward pass then has {counted(casts[1], 'cast')} (now {casts[0]}), and runs "
             f"{flops[1]:.1%} of its FLOPs in half (now {flops[0]:.1%})."
@@ -80,8 +96,8 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
         text=" ".join(steps),
         dtype=new.dtype if new.dtype is not old.dtype else None,
         scale=new.scale if new.scale != old.scale else None,
-        needed=tuple(ops[name] for name in needed),
-        close=tuple(ops[name] for name in close),
+        needed=tuple(ops[name] for name in needed if name in ops),
+        close=tuple(ops[name] for name in close if name in ops),
         casts=casts,
         half_flops=flops,
         **replayer.remedy(new, close)._asdict(),

@@ -6,19 +6,21 @@ import json
 import math
 import os
 import textwrap
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from amptutor.diagnosis.fix import Fix
 from amptutor.diagnosis.verdicts import Verdict
-from amptutor.diagnosis.wording import SUMMARIES, number, percent
+from amptutor.diagnosis.wording import SUMMARIES, counted, number, percent
 from amptutor.formats.dtypes import DType
 from amptutor.ir.program import OUTPUT
 from amptutor.observe import display
 from amptutor.observe.plan import Plan, PlannedOp
 from amptutor.observe.replays import Replay
+from amptutor.observe.sources import StepSource
 from amptutor.support.files import replacing
+from amptutor.support.source import Source
 from amptutor.support.tables import format_table
 
 COLUMNS = ("tensor", "dtype", "float32 peak", "headroom", "error", "inf/NaN")
@@ -81,8 +83,12 @@ def _plain(value: Any) -> Any:
             return _members(value, skip=("source",)) | {"source": source}
         case Fix():
             kept = list(value.policy.keep_fp32) if value.policy else None
-            return _members(value, skip=("policy",)) | {"keep_fp32": kept}
-        case TensorReport():
+            hidden = tuple(f.name for f in fields(value) if not f.repr)
+            dtype = value.dtype and str(value.dtype).removeprefix("torch.")
+            return _members(value, skip=hidden) | {"keep_fp32": kept, "dtype": dtype}
+        case Source():
+            return value._asdict()
+        case _ if is_dataclass(value):
             return _members(value)
         case tuple():
             return [_plain(item) for item in value]
@@ -123,11 +129,19 @@ class Report:
     warnings: tuple[str, ...]
     tensors: tuple[TensorReport, ...]
     plan: Plan = field(repr=False)
+    # The same step, for `ColoringExplorer(report)` and `RangeExplorer(report)`.
+    _step_source: StepSource | None = field(default=None, repr=False)
 
     @property
     def summary(self) -> str:
         """What the verdict means, in a sentence."""
         return SUMMARIES[self.verdict]
+
+    @property
+    def _headline(self) -> str:
+        if self.verdict != "healthy" or not self.warnings:
+            return self.verdict
+        return f"healthy, with {counted(len(self.warnings), 'warning')} below"
 
     def _tightest(self, count: int) -> list[TensorReport]:
         half = (tensor for tensor in self.tensors if tensor.dtype.is_half)
@@ -147,7 +161,7 @@ class Report:
         return "No loss scale, dtype or set of float32 ops that was tried made every batch healthy."
 
     def __repr__(self) -> str:
-        parts = [_wrapped(f"{self.verdict}: {self.summary}")]
+        parts = [_wrapped(f"{self._headline}: {self.summary}")]
         if lines := self._culprit_lines():
             width = max(len(label) for label, _ in lines) + 2
             labeled = (_wrapped(text, f"{label}:".ljust(width)) for label, text in lines)
@@ -156,8 +170,8 @@ class Report:
         if self.fix is not None:
             parts.append(_wrapped(self.fix.text, "Fix: "))
             parts.append(textwrap.indent(self.fix.code, "    "))
-            for framework, code in self.fix.other_code.items():
-                parts += [f"In {framework}:", textwrap.indent(code, "    ")]
+            for heading, code in self.fix._sections():
+                parts += [heading, textwrap.indent(code, "    ")]
         elif text := self._without_fix():
             parts.append(_wrapped(text, "Fix: "))
         if tightest := self._tightest(_ROWS_IN_TEXT):
@@ -167,7 +181,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """All but the plan, as plain values: what `save` writes to a .json file."""
-        return {"verdict": self.verdict, "summary": self.summary} | _members(self, skip=("plan",))
+        return {"verdict": self.verdict, "summary": self.summary} | _members(
+            self, skip=("plan", "_step_source")
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .json file, or a .html file that needs nothing else."""

@@ -1,18 +1,22 @@
 """Judges gradients, and finds the loss scales at which they neither overflow nor vanish.
 
 Their distance from the reference says little: a healthy ResNet-50's is 21%. What counts is whether
-a parameter's gradient holds an inf, and what share of its norm has become zero.
+a parameter's gradient holds an inf, and what share of its norm has become zero, or whether its
+error leaps at one op.
 """
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-from amptutor.diagnosis.trails import ancestors, nearest
+from amptutor.diagnosis.trails import JUMP, Jump, ancestors, nearest, tolerance
+from amptutor.ir.op import Trait
 from amptutor.ir.program import Node
 from amptutor.observe.replays import Replay, Replayer, Settings
 
 HEAVY_UNDERFLOW = 0.1  # of a parameter's gradient norm
+_FAR_SUM, _FAR_GRADIENT = 0.1, 0.2  # relative errors
 _HIGHEST = 127  # A scale is a float32.
 
 
@@ -67,6 +71,29 @@ def first_flush(replay: Replay, parameter: str) -> str:
     shares = {n.name: _flushed_share(replay, n.name) for n in _backward_path(replay, parameter)}
     enough = max(shares.values()) / 2
     return next(name for name, share in shares.items() if share >= enough)
+
+
+def gradient_jump(replay: Replay) -> tuple[Jump, str] | None:
+    """Where a gradient's error leaps, and the parameter that this reaches."""
+    nodes, tensors, rounding = replay.program.by_name, replay.tensors, tolerance(replay).rounding
+    gradients = {p: g for p, g in replay.program.gradients.items() if g in tensors}
+    sizes = {p: tensors[g].reference_squares / nodes[g].type.size for p, g in gradients.items()}
+    typical = statistics.median(filter(None, sizes.values())) if any(sizes.values()) else math.inf
+    for parameter, gradient in gradients.items():
+        # A gradient that is tiny beside the others is a sum that cancels, and is all noise.
+        if tensors[gradient].error < _FAR_SUM or sizes[parameter] < 1e-2 * typical:
+            continue
+        for node in _backward_path(replay, parameter):
+            if node.name in tensors and node.has(Trait.SUMS | Trait.SCALES):
+                inputs = [
+                    n for n in replay.compared_inputs(node.name) if nodes[n].phase == node.phase
+                ]
+                before = max((tensors[name].error for name in inputs), default=math.inf)
+                error = min(tensors[node.name].error, 2 * tensors[gradient].error)
+                far = _FAR_SUM if node.has(Trait.SUMS) else _FAR_GRADIENT
+                if error > far and (factor := error / max(before, rounding)) > JUMP:
+                    return Jump(node.name, before, factor), parameter
+    return None
 
 
 class ScaleRange(NamedTuple):

@@ -5,7 +5,9 @@ size, so all the ops that would overflow can be named at once. A replay then tes
 and whatever it still finds makes the next one.
 """
 
-from collections.abc import Collection, Iterable
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from amptutor.diagnosis import scales, trails, verdicts
@@ -16,8 +18,9 @@ from amptutor.observe.replays import Replay, Replayer, Settings
 from amptutor.observe.steps import ObservedStep
 
 MARGIN = 2.0  # An op with less headroom than this may overflow on the next batch.
+_SIBLING_MARGIN = 64.0  # for other layers of a line that has overflowed in one
 _ROUNDS = 8
-_FEW_OPS = 6
+_FEW_OPS, _MANY_OPS = 6, 24
 _COLLAPSED_SCALE, _USUAL_EXPONENT = 2.0**10, 16
 
 
@@ -40,6 +43,11 @@ def _ops_to_keep(step: ObservedStep, node: Node) -> list[str]:
         names = [step.blamed_op(node)]
     decisions = step.coloring.decisions
     return [n for n in names if n and decisions[n].is_half and forward.by_name[n].op != "cast"]
+
+
+def _is_too_large(replay: Replay, name: str) -> bool:
+    tensor, dtype = replay.tensors.get(name), replay.program.by_name[name].dtype
+    return tensor is not None and dtype.is_half and tensor.peak > dtype.format.largest
 
 
 def _out_of_range(
@@ -85,8 +93,8 @@ def _out_of_range(
 
 
 class _Search:
-    def __init__(self, replayer: Replayer) -> None:
-        self.replayer = replayer
+    def __init__(self, replayer: Replayer, base: Settings) -> None:
+        self.replayer, self.base = replayer, base
         self.needed: dict[str, None] = {}
         self.close: dict[str, None] = {}
         self.guessed: list[str] = []
@@ -95,7 +103,7 @@ class _Search:
 
     @property
     def settings(self) -> Settings:
-        return _keeping(self.replayer.settings, [*self.needed, *self.close])
+        return _keeping(self.base, [*self.needed, *self.close])
 
     def _keep_out_of_range(
         self, replays: list[Replay], kept: dict[str, None], margin: float
@@ -109,15 +117,29 @@ class _Search:
             if len(kept) == count:
                 return
 
-    def _guess_upstream(self, finding: Finding) -> None:
-        """The culprit is float32 already, so the damage was in its inputs."""
-        step = finding.replay.step
+    def _keep_siblings(self, replays: list[Replay]) -> None:
+        """The same op of the same line in other layers, where it is heading the same way."""
+
+        def family(node: Node) -> object:
+            return node.op, node.source, re.sub(r"\d+", "", node.module)
+
+        for replay in replays:
+            nodes = replay.step.forward.by_name
+            failing = {family(nodes[name]) for name in self.needed if name in nodes}
+            for name, tensor in replay.tensors.items():
+                node = nodes.get(name)
+                if node and node.is_user_op and node.dtype.is_half and family(node) in failing:
+                    is_near = tensor.peak * _SIBLING_MARGIN > node.dtype.format.largest
+                    self.close |= {name: None} if is_near and name not in self.needed else {}
+
+    def _guess_upstream(self, step: ObservedStep, names: Sequence[str]) -> None:
+        """These ops are float32 already, so the damage was in their inputs."""
         forward = step.forward
 
         def can_be_kept(node: Node) -> bool:
             return node.is_user_op and bool(_ops_to_keep(step, node))
 
-        names = [finding.culprit] if finding.culprit else []
+        names = [name for name in names if name in forward.by_name]
         for _ in range(self.reach):
             inputs = [source for name in names for source in forward.by_name[name].inputs]
             names = trails.nearest(forward, inputs, can_be_kept)
@@ -138,6 +160,13 @@ class _Search:
 
     def extend(self, finding: Finding) -> bool:
         """Keeps more ops in float32, if there are any that could help."""
+        if finding.faults:
+            before, stored = self.base, (n for fault in finding.faults for n in fault.to_widen)
+            self.base = before._replace(
+                widened=tuple(dict.fromkeys([*before.widened, *stored])),
+                resets_state=before.resets_state or finding.verdict == "state_poisoned",
+            )
+            return self.base != before
         count, settings = len(self.needed), self.settings
         replays = self.replayer.replays(settings)
         findings = [finding]
@@ -147,22 +176,52 @@ class _Search:
             self.guilty.update(each.causes)
             for name in each.causes:
                 node = each.replay.program.by_name[name]
-                self.needed |= dict.fromkeys(_ops_to_keep(each.replay.step, node))
+                names = [n for n in _ops_to_keep(each.replay.step, node) if n not in self.needed]
+                self.needed |= dict.fromkeys(names)
+                if self.replayer.explores and not _is_too_large(each.replay, name):
+                    self.guessed += names * (each.verdict != "raises")
         if finding.verdict == "forward_overflow":
             self._keep_out_of_range(replays, self.needed, 1.0)
+            if self.replayer.explores and len(self.needed) > len(self.guessed):
+                self._keep_siblings(replays)
             self._keep_out_of_range(replays, self.close, MARGIN)
         if finding.verdict == "backward_overflow":
             self._make_room_for_scale(replays)
         if len(self.needed) == count:
-            self._guess_upstream(finding)
+            self._guess_upstream(finding.replay.step, [finding.culprit or ""])
         return len(self.needed) > count
+
+    def _distance(self, settings: Settings) -> float:
+        return max(map(trails.distance, self.replayer.replays(settings)))
+
+    def improve(self, fixed: Settings) -> Settings:
+        """The first healthy guess may only just be healthy. This goes on while that pays well."""
+        replay = self.replayer.replay(self.replayer.batches[0], fixed)
+        if not self.guessed or self._distance(fixed) < max(trails.tolerance(replay).output, 0.02):
+            return fixed
+        before, self.reach = (dict(self.needed), list(self.guessed)), 1
+        for _ in range(2):
+            step = self.replayer.step(replay.batch, self.settings)
+            self._guess_upstream(step, list(self.needed))
+            settings, finding = _with_fitting_scale(self.replayer, self.settings)
+            if finding.verdict == "healthy" and 3 * self._distance(settings) < self._distance(
+                fixed
+            ):
+                return settings
+        self.needed, self.guessed = before
+        return fixed
 
     def trim(self, fixed: Settings) -> Settings:
         """Drops each of the latest guesses that the fix can do without."""
-        for name in dict.fromkeys(reversed(self.guessed[-_FEW_OPS:])):
+        explores, most, limit = self.replayer.explores, _FEW_OPS, math.inf
+        if explores:
+            replay = self.replayer.replay(self.replayer.batches[0], fixed)
+            most = _MANY_OPS
+            limit = max(2 * self._distance(fixed), trails.tolerance(replay).output, 0.02)
+        for name in dict.fromkeys(reversed(self.guessed[-most:])):
             del self.needed[name]
             settings, finding = _with_fitting_scale(self.replayer, self.settings)
-            if finding.verdict == "healthy":
+            if finding.verdict == "healthy" and (not explores or self._distance(settings) <= limit):
                 fixed = settings
             else:
                 self.needed[name] = None
@@ -172,7 +231,9 @@ class _Search:
 def _with_fitting_scale(replayer: Replayer, settings: Settings) -> tuple[Settings, Finding]:
     """Changes the scale if that is the trouble, and says what is then found."""
     finding = verdicts.judge(replayer, settings)
-    if finding.verdict not in ("scale_too_high", "gradient_underflow") or not replayer.can_scale:
+    if finding.verdict not in ("scale_too_high", "gradient_underflow"):
+        return settings, finding
+    if not replayer.can_scale_with(settings):
         return settings, finding
     span = scales.find_scales(replayer, settings)
     assert span.lowest is not None
@@ -198,26 +259,53 @@ def _with_restarted_scale(replayer: Replayer, settings: Settings) -> Settings:
     )
 
 
-def _with_other_dtype(replayer: Replayer) -> Candidate | None:
-    other = next(half for half in reversed(HALVES) if half is not replayer.settings.dtype)
-    settings, finding = _with_fitting_scale(replayer, replayer.settings._replace(dtype=other))
+def _with_other_dtype(replayer: Replayer, base: Settings) -> Candidate | None:
+    other = next(half for half in reversed(HALVES) if half is not base.dtype)
+    trial = base._replace(dtype=other, widened=replayer.half_weights or base.widened)
+    settings, finding = _with_fitting_scale(replayer, trial)
     return Candidate(settings) if finding.verdict == "healthy" else None
 
 
-def find_fix(replayer: Replayer) -> Candidate | None:
-    """Tries another scale, then ops in float32, then the other half format."""
-    search, original = _Search(replayer), replayer.settings
+def _with_ops_in_float32(search: _Search) -> Candidate | None:
+    replayer = search.replayer
     for _ in range(_ROUNDS):
         settings, finding = _with_fitting_scale(replayer, search.settings)
         if finding.verdict == "healthy":
+            settings = search.improve(settings) if replayer.explores else settings
             settings = _with_restarted_scale(replayer, search.trim(settings))
             return Candidate(settings, tuple(search.needed), tuple(search.close))
-        if finding.verdict == "not_amp" or original.dtype is None:
+        if finding.verdict == "not_amp" or (search.base.dtype is None and not finding.faults):
             return None
-        if not search.extend(finding):
-            break
+        # Half weights allow no loss scale, and no op in float32 makes up for that.
+        is_starved = finding.verdict == "gradient_underflow" and replayer.half_weights
+        if is_starved or not search.extend(finding):
+            return None
         # Gradients that span more than the format does are better served by a wider one.
         is_sweeping = finding.verdict == "backward_overflow" and len(search.needed) > _FEW_OPS
-        if is_sweeping and (fix := _with_other_dtype(replayer)):
+        is_sweeping |= replayer.explores and len(search.guessed) > _MANY_OPS
+        if is_sweeping and (fix := _with_other_dtype(replayer, search.base)):
             return fix
-    return _with_other_dtype(replayer)
+    return None
+
+
+def find_fix(replayer: Replayer) -> Candidate | None:
+    """Tries another scale, ops in float32, float32 master weights, then the other half format."""
+    search = _Search(replayer, replayer.settings)
+    fix = _with_ops_in_float32(search)
+    if fix is None and replayer.half_weights:
+        search = _Search(replayer, search.base._replace(widened=replayer.half_weights))
+        fix = _with_ops_in_float32(search)
+    if fix is None and search.base.dtype is not None:
+        fix = _with_other_dtype(replayer, search.base)
+    return fix
+
+
+def rounding_op(finding: Finding, candidate: Candidate) -> str | None:
+    """The op that the fix has to widen, if the finding's culprit only amplifies its error."""
+    if finding.culprit is None or finding.culprit in candidate.needed or finding.faults:
+        return None
+    if finding.verdict == "raises" or _is_too_large(finding.replay, finding.causes[0]):
+        return None
+    forward = finding.replay.step.forward
+    found = trails.nearest(forward, [finding.culprit], lambda node: node.name in candidate.needed)
+    return found[-1] if found else None

@@ -175,3 +175,25 @@ def largest_jump(replay: Replay, start: str) -> Jump:
         jumps.append(Jump(name, before, replay.tensors[name].error / max(before, rounding)))
         name = worst if before else None
     return max(jumps, key=lambda jump: jump.factor)
+
+
+def changed_choices(replay: Replay) -> list[str]:
+    """Those that differ in more than a few places. Any rounding decides some near ties."""
+    found = []
+    for name, choices in replay.choices.items():
+        usual = choices.total * (0.08 if choices.is_implied else 0.02)
+        if choices.changed > usual + 2 * math.sqrt(usual) + 1.5:
+            found.append(name)
+    return found
+
+
+def distance(replay: Replay) -> float:
+    """One number for how far a healthy replay still is from its reference."""
+    tensors = replay.tensors
+    gradients = [tensors[name] for name in replay.program.gradients.values() if name in tensors]
+    squares = sum(tensor.reference_squares for tensor in gradients)
+    errors = [math.sqrt(sum(t.error_squares for t in gradients) / squares) if squares else 0.0]
+    errors += [tensors[n].error for n in results(replay) if replay.program.by_name[n].type.size > 1]
+    # A changed choice replaces a part of the result entirely.
+    errors += [math.sqrt(c.changed / c.total) for c in replay.choices.values() if not c.is_implied]
+    return max(errors)

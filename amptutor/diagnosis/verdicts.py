@@ -1,13 +1,17 @@
 """Reads replays, and takes the first verdict that fits any of them."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from amptutor.diagnosis import scales, trails
-from amptutor.observe.replays import Replay, Replayer, Settings
+from amptutor.observe.replays import Replay, Replayer, Settings, StateFault
 
 Verdict = Literal[
+    "state_poisoned",
     "not_amp",
+    "raises",
     "forward_overflow",
+    "update_lost",
     "scale_too_high",
     "backward_overflow",
     "gradient_underflow",
@@ -22,11 +26,43 @@ class Finding(NamedTuple):
     causes: tuple[str, ...] = ()  # the tensors where the damage began, the likeliest first
     victim: str | None = None  # the result, or the parameter, that it reached
     absorber: str | None = None  # the op that turned an inf into a finite, wrong number
+    faults: tuple[StateFault, ...] = ()
 
     @property
     def culprit(self) -> str | None:
         nodes, step = self.replay.program.by_name, self.replay.step
         return step.blamed_op(nodes[self.causes[0]], past_views=True) if self.causes else None
+
+
+def _state_finding(verdict: Verdict, replay: Replay, faults: list[StateFault]) -> Finding | None:
+    """The culprit is the op that first reads the state."""
+    if not faults:
+        return None
+    forward, name = replay.step.forward, faults[0].name
+    owner = name.rpartition(".")[0]
+    beside = [node.name for node in forward.nodes if node.is_user_op and node.module == owner]
+    readers = forward.consumers.get(name) or beside
+    return Finding(verdict, replay, tuple(readers[:1]), faults=tuple(faults))
+
+
+def _poisoned(replay: Replay) -> Finding | None:
+    faults = [fault for fault in replay.state_faults if fault.problem == "poisoned"]
+    return _state_finding("state_poisoned", replay, faults)
+
+
+def _update_lost(replay: Replay) -> Finding | None:
+    return _state_finding("update_lost", replay, list(replay.state_faults))
+
+
+def _raises(replay: Replay) -> Finding | None:
+    """A check that trips over a NaN is not to blame for it."""
+    if not replay.raised:
+        return None
+    first = next(iter(replay.raised))
+    seen = trails.nearest(replay.program, [first], lambda node: node.name in replay.tensors)
+    bad = [name for name in seen if replay.tensors[name].has_faults and name != first]
+    causes = trails.sources(replay, bad) if bad else replay.raised
+    return Finding("raises", replay, tuple(causes), first)
 
 
 def _bad_in_float32(replay: Replay) -> Finding | None:
@@ -83,7 +119,7 @@ def _bad_gradients(replayer: Replayer, settings: Settings) -> Finding | None:
     finding = next(filter(None, found), None)
     if finding is None:
         return None
-    if not replayer.can_scale:
+    if not replayer.can_scale_with(settings):
         is_overflow = finding.verdict == "scale_too_high"
         return finding._replace(verdict="backward_overflow") if is_overflow else finding
     span = scales.find_scales(replayer, settings)
@@ -106,12 +142,26 @@ def _precision_loss(replay: Replay) -> Finding | None:
     return None
 
 
+def _changed_choices(replay: Replay) -> Finding | None:
+    name = next(iter(trails.changed_choices(replay)), None)
+    return None if name is None else Finding("precision_loss", replay, (name,), name)
+
+
+def _imprecise_gradient(replay: Replay) -> Finding | None:
+    if (found := scales.gradient_jump(replay)) is None:
+        return None
+    return Finding("precision_loss", replay, (found[0].name,), found[1])
+
+
 def judge(replayer: Replayer, settings: Settings) -> Finding:
     replays = replayer.replays(settings)
+
+    def first(*checks: Callable[[Replay], Finding | None]) -> Finding | None:
+        return next(filter(None, (check(replay) for check in checks for replay in replays)), None)
+
     return (
-        next(filter(None, map(_bad_in_float32, replays)), None)
-        or next(filter(None, map(forward_overflow, replays)), None)
+        first(_poisoned, _bad_in_float32, _raises, forward_overflow, _update_lost)
         or _bad_gradients(replayer, settings)
-        or next(filter(None, map(_precision_loss, replays)), None)
+        or first(_changed_choices, _precision_loss, _imprecise_gradient)
         or Finding("healthy", replays[0])
     )

@@ -7,12 +7,15 @@ from amptutor.diagnosis import scales, trails
 from amptutor.diagnosis.verdicts import Finding
 from amptutor.ir.op import Trait
 from amptutor.ir.program import OUTPUT, PARAMETER, Node
-from amptutor.observe.replays import Replay
+from amptutor.observe.replays import Replay, StateFault
 
 SUMMARIES = {
     "healthy": "No harm comes from overflow or underflow, and no op loses precision.",
     "not_amp": "This goes wrong in float32 too, so mixed precision is not the cause.",
     "forward_overflow": "The forward pass makes an inf or NaN that float32 does not.",
+    "raises": "PyTorch raises an error in half precision that it does not in float32.",
+    "update_lost": "Half precision cannot hold the update to a weight or to other state.",
+    "state_poisoned": "State holds inf or NaN that an earlier step left there.",
     "scale_too_high": "The gradients overflow at this loss scale, and fit at a lower one.",
     "backward_overflow": "No allowed loss scale keeps the gradients from both overflow and zero.",
     "gradient_underflow": "Gradients that matter become zero, and would survive a higher scale.",
@@ -106,7 +109,9 @@ def _overflow(replay: Replay, name: str) -> list[str]:
     return [
         made,
         f"In float32 they reach only {number(tensor.peak)}. So rounding had already moved an "
-        "input to where this op has no finite value, as when an epsilon becomes 0.",
+        "input to where this op has no finite value, as when an epsilon becomes 0."
+        + " Or a value inside the op overflowed."
+        * node.is_contraction,
     ]
 
 
@@ -160,9 +165,64 @@ def _gradients(finding: Finding) -> list[str]:
     return [reached, *_overflow(replay, finding.causes[0])]
 
 
+def _raises(finding: Finding) -> list[str]:
+    replay, cause = finding.replay, finding.causes[0]
+    messages = [" ".join(text.split()) for text in dict.fromkeys(replay.raised.values())]
+    sentences = [f"In half precision: {text}" for text in messages[:_MOST_NOTES]]
+    if cause not in replay.raised:
+        sentences += ["An inf or NaN comes before that.", *_overflow(replay, cause)]
+    elif len(replay.raised) > 1:
+        sentences.append(f"{counted(len(replay.raised), 'op')} raise, and {cause} is the first.")
+    return [*sentences, "In float32 the step runs."]
+
+
+def _state_fault(fault: StateFault) -> str:
+    places = counted(fault.amount, "place")
+    return {
+        "poisoned": f"{fault.subject} holds inf or NaN, in {places}.",
+        "overflows": f"In {fault.dtype}, the step writes inf or NaN to {fault.subject} ({places}).",
+        "vanishes": f"In {fault.dtype}, {fault.subject} becomes 0 in {places} where it is not.",
+        "lost": f"{percent(fault.amount)} of the update to {fault.subject} rounds away: "
+        f"{fault.dtype} ignores a change under {percent(fault.dtype.format.epsilon / 4)}.",
+    }[fault.problem]
+
+
+def _state(finding: Finding) -> list[str]:
+    sentences = [_state_fault(fault) for fault in finding.faults[:_MOST_NOTES]]
+    if more := len(finding.faults[_MOST_NOTES:]):
+        sentences.append(f"There is more of the kind, in {counted(more, 'other tensor')}.")
+    if finding.verdict == "state_poisoned":
+        sentences.append(
+            "A scaler skips the update of a step that overflows, but not its writes to buffers. "
+            "Batch norm's statistics then spoil eval mode, while training looks fine."
+            if finding.faults[0].name not in finding.replay.program.gradients
+            else "The next update carries that into the weights."
+        )
+    return sentences
+
+
 def _precision_loss(finding: Finding) -> list[str]:
     replay = finding.replay
     assert finding.victim is not None
+    if choices := replay.choices.get(finding.victim):
+        subject, share = _subject(replay, finding.victim), percent(choices.changed / choices.total)
+        if choices.is_implied:
+            return [
+                f"In {choices.changed:,} of the {choices.total:,} rows of {subject} ({share}), "
+                f"another entry is the largest than in float32. Yet "
+                f"{_distance(replay, finding.victim)}, no more."
+            ]
+        return [
+            f"{choices.changed:,} of the {choices.total:,} results of {subject} ({share}) differ "
+            "from float32's. Values that differ there are rounded to a tie, or change places."
+        ]
+    if finding.victim in replay.program.gradients and (found := scales.gradient_jump(replay)):
+        gradient = replay.tensors[replay.program.gradients[finding.victim]]
+        return [
+            f"A gradient's error leaps in {_subject(replay, found[0].name)}: from "
+            f"{percent(found[0].before)} to {percent(replay.tensors[found[0].name].error)}. In the "
+            f"end, the gradient of {finding.victim} is {percent(gradient.error)} off."
+        ]
     jump = trails.largest_jump(replay, finding.victim)
     after = percent(replay.tensors[jump.name].error)
     sentences = [
@@ -198,6 +258,9 @@ def evidence(finding: Finding) -> list[str]:
         "not_amp": _not_amp,
         "forward_overflow": _forward_overflow,
         "precision_loss": _precision_loss,
+        "raises": _raises,
+        "update_lost": _state,
+        "state_poisoned": _state,
     }
     return tell.get(finding.verdict, _gradients)(finding)
 

@@ -141,7 +141,7 @@ class GraphReplayer(Replayer):
 
     def ranges(self) -> Ranges:
         """A half run cannot tell what it flushed to zero, so the reference alone is counted."""
-        dtype, scale, _ = self.settings
+        dtype, scale = self.settings.dtype, self.settings.scale
         lowered = self._lower(
             self.step(self.batches[0], Settings(dtype or float16, scale)), "count"
         )

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from amptutor.amp.policy import Policy
 from amptutor.amp.scaler import Rule
@@ -19,11 +19,32 @@ class Settings(NamedTuple):
     dtype: DType | None
     scale: float
     kept: tuple[str, ...] = ()  # the ops that run in float32, besides those that do anyway
+    widened: tuple[str, ...] = ()  # the half parameters and buffers that are stored in float32
+    resets_state: bool = False  # whether state that holds inf or NaN starts afresh
 
 
 class Batch(NamedTuple):
     number: int  # 0 for the first one given
     part: int = 0  # With gradient accumulation, each micro-batch is replayed by itself.
+
+
+class Choices(NamedTuple):
+    """How an integer result, such as that of `topk`, differs from the reference's."""
+
+    changed: int
+    total: int
+    is_implied: bool = False  # No op chooses: these are the best entries of an output's rows.
+
+
+class StateFault(NamedTuple):
+    """Harm to what outlives the step. Only "poisoned" state was harmed before it."""
+
+    problem: Literal["poisoned", "overflows", "vanishes", "lost"]
+    name: str  # of the buffer, or of the parameter that the state belongs to
+    subject: str  # in words
+    dtype: DType
+    amount: float  # a count of elements; for "lost", a share of the update's norm
+    to_widen: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +57,9 @@ class Replay:
     program: Program  # forward and backward
     tensors: Mapping[str, Comparison]
     nonfinite_in_leaf: Callable[[str], int]  # for an input, a parameter, a buffer or a constant
+    raised: Mapping[str, str] = field(default_factory=dict)  # the error, by node
+    choices: Mapping[str, Choices] = field(default_factory=dict)
+    state_faults: Sequence[StateFault] = ()
 
     def compared_inputs(self, name: str) -> list[str]:
         inputs = dict.fromkeys(self.program.by_name[name].inputs)
@@ -59,6 +83,13 @@ class Replayer(ABC):
     can_scale: bool = False  # whether other loss scales may be tried
     has_scaler: bool = False
     scaler_rule: Rule | None = None  # None for no scaler, or a static one
+    half_weights: tuple[str, ...] = ()  # what a fix may store in float32, if it can
+    # Whether a replay under other settings is cheap, with nothing to compile. The search then
+    # tries more, and learns which op's rounding does the harm.
+    explores: bool = False
+
+    def can_scale_with(self, settings: Settings) -> bool:
+        return self.can_scale
 
     @abstractmethod
     def replay(self, batch: Batch, settings: Settings) -> Replay:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from amptutor.pytorch.autocasting import cuda_autocast
+    from amptutor.pytorch.diagnosing.diagnose import diagnose
 
-__all__ = ["cuda_autocast"]
+__all__ = ["cuda_autocast", "diagnose"]
 
-_HOMES = {"cuda_autocast": "autocasting"}
+_HOMES = {"cuda_autocast": "autocasting", "diagnose": "diagnosing.diagnose"}
 
 
 def __getattr__(name: str) -> Any:

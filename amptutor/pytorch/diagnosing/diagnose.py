@@ -1,0 +1,101 @@
+"""`flow.pytorch.diagnose`: checks its arguments, and hands a replayer to the verdicts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from amptutor.amp.scaler import Rule
+from amptutor.diagnosis.diagnose import calls_of, make_report
+from amptutor.diagnosis.report import Report
+from amptutor.pytorch import internals
+from amptutor.pytorch.autocasting import check_half
+from amptutor.pytorch.diagnosing.fix import describe_torch_fix
+from amptutor.pytorch.diagnosing.op_records import our_dtype
+from amptutor.pytorch.diagnosing.preserving import tensors_in
+from amptutor.pytorch.diagnosing.replayer import TorchReplayer
+from amptutor.pytorch.diagnosing.running import Job
+from amptutor.support.checks import check_choice, check_number
+
+
+def _scaling(loss_scale: Any) -> tuple[float | None, Rule | None]:
+    if not isinstance(loss_scale, torch.amp.GradScaler):
+        is_given = loss_scale is not None
+        return float(check_number("loss_scale", loss_scale, above=0)) if is_given else None, None
+    if not loss_scale.is_enabled():
+        return None, None
+    # PyTorch's scaler has no floor. But under 1, the scale is no longer the trouble.
+    scale = float(loss_scale.get_scale()) or 1.0
+    factors = loss_scale.get_growth_factor(), loss_scale.get_backoff_factor()
+    return scale, Rule(*factors, loss_scale.get_growth_interval(), min(scale, 1.0))
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap the optimizer."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, but got {type(optimizer).__name__}."
+        )
+    return optimizer
+
+
+def _device(model: Any, inputs: Any) -> Any:
+    tensors = [*model.parameters(), *model.buffers(), *tensors_in(internals.tree_leaves(inputs))]
+    if any(map(torch.nn.parameter.is_lazy, tensors)) or any(t.is_meta for t in tensors):
+        raise ValueError(
+            "The model has weights with no values. Load them, or call a lazy model once, first."
+        )
+    return next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+
+
+def diagnose(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dtype: Any = torch.float16,
+    loss_fn: Callable[[Any], Any] | None = None,
+    backward: bool | None = None,
+    loss_scale: Any = None,
+    optimizer: Any = None,
+    rules: str = "cuda",
+    more_batches: Any = (),
+) -> Report:
+    """Runs `model(*args, **kwargs)` in PyTorch beside a float32 reference, and says what is wrong.
+
+    `dtype` is autocast's; None runs a model with half weights as it is. `loss_fn` makes a loss of
+    the output, unless that is a scalar or has a `.loss`. By default a model in training mode that
+    has a loss also runs `backward`, at `loss_scale`: a number or a `GradScaler`. The update of an
+    `optimizer` is judged too. On a CPU, `rules` chooses between CUDA's autocast lists and the
+    CPU's "native" ones. The model, the optimizer and the random generators are left as they were.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"flow.pytorch.diagnose takes a torch.nn.Module, but got {type(model).__name__}. "
+            "For an nn.Graph, use flow.diagnose."
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"kwargs must be a dict, but got {type(kwargs).__name__}. "
+            "Pass several inputs as one tuple: diagnose(model, (x, y))."
+        )
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of the model's output, but got {loss_fn!r}.")
+    check_choice("rules", rules, ("cuda", "native"))
+    autocast = None if dtype is None else our_dtype(check_half(dtype))
+    if isinstance(args, Mapping) and kwargs is None:  # such as a tokenizer's result
+        args, kwargs = (), args
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    calls = calls_of(args, dict(kwargs or {}), more_batches)
+    device = _device(model, calls)
+    if backward is None and not model.training:
+        backward = False
+
+    like_cuda = rules == "cuda" and device.type == "cpu"
+    job = Job(model, device, loss_fn, backward, _unwrapped(optimizer), like_cuda)
+    replayer = TorchReplayer(job, calls, autocast, *_scaling(loss_scale))
+    # Now, so that the report does not hold on to the model.
+    ranges = [replayer.ranges(number) for number in range(len(calls))]
+    return make_report(replayer, ranges.__getitem__, describe_torch_fix)

@@ -1,0 +1,250 @@
+"""Replays a PyTorch model's batches with any fix applied to it, and remembers what each showed."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from amptutor.amp.scaler import Rule
+from amptutor.formats.dtypes import DType, float16, float32
+from amptutor.ir.decisions import Coloring
+from amptutor.ir.program import Program
+from amptutor.observe.measurements import Comparison, Magnitudes
+from amptutor.observe.ranges import Ranges, holders, layers_of
+from amptutor.observe.replays import Batch, Remedy, Replay, Replayer, Settings
+from amptutor.observe.sources import Arguments
+from amptutor.observe.steps import ObservedStep
+from amptutor.pytorch.autocasting import HALVES
+from amptutor.pytorch.diagnosing import state
+from amptutor.pytorch.diagnosing.calls import Site
+from amptutor.pytorch.diagnosing.forward import Called
+from amptutor.pytorch.diagnosing.op_records import CONVERSIONS, our_dtype
+from amptutor.pytorch.diagnosing.patches import Patch
+from amptutor.pytorch.diagnosing.preserving import named_state
+from amptutor.pytorch.diagnosing.running import Job, Run, Trial, is_sound_in_float32, run_step
+from amptutor.pytorch.patch_code import OpKey
+
+_PATIENCE = 3.0  # seconds without a sign of life
+
+
+def _as_fault(tensor: Comparison) -> Comparison:
+    """For an inf or NaN that reached the shadow from the real run, through Python or an index."""
+    if not tensor.reference_has_faults:
+        return tensor
+    faults = max(tensor.faults, 1)
+    return tensor._replace(reference_max=tensor.high, reference_min=tensor.low, faults=faults)
+
+
+class TorchReplayer(Replayer):
+    explores = True
+
+    def __init__(
+        self,
+        job: Job,
+        calls: Sequence[Arguments],
+        autocast: DType | None,
+        scale: float | None,
+        scaler_rule: Rule | None,
+    ) -> None:
+        self.job, self._calls, self._autocast = job, calls, autocast
+        self.batches = [Batch(number) for number in range(len(calls))]
+        self.has_scaler, self.scaler_rule = scale is not None, scaler_rule
+        halves = {n: t for n, t in named_state(job.model).items() if t.dtype in HALVES}
+        parameters = dict(job.model.named_parameters())
+        self._halves = tuple(halves)
+        self.half_weights = self._halves if halves.keys() & parameters.keys() else ()
+        self._trained_halves = {name for name, tensor in halves.items() if tensor.requires_grad}
+        stored = next((our_dtype(tensor.dtype) for tensor in halves.values()), None)
+        self.settings = Settings(autocast or stored or float16, scale or 1.0)
+        # With NaN in its weights a model fails in any precision, whatever its other state holds.
+        self._poisoned = state.poisoned_state(job.model, job.optimizer)
+        if self._poisoned and not all(p.isfinite().all() for p in parameters.values()):
+            self._poisoned = []
+
+        self.called: dict[str, Called] = {}
+        self._runs: dict[object, tuple[Run, ObservedStep]] = {}
+        self._matched: dict[object, dict[Site, DType]] = {}
+        self._replays: dict[tuple[Batch, Settings], Replay] = {}
+        self._is_sound: dict[Batch, bool] = {}
+        self._started = self._last_sign = time.monotonic()
+        replays = self.replays(self.settings)
+        self.is_training = any(replay.program.gradients for replay in replays)
+        self.can_scale = self.can_scale_with(self.settings)
+
+    def can_scale_with(self, settings: Settings) -> bool:
+        """GradScaler refuses half gradients, and bfloat16 has no need of it."""
+        has_masters = self._trained_halves <= set(settings.widened)
+        return self.is_training and (self.has_scaler or (has_masters and settings.dtype is float16))
+
+    def autocasts(self, settings: Settings) -> bool:
+        """Float32 master weights need autocast, where half weights did not."""
+        has_masters = any(name in settings.widened for name, _ in self.job.model.named_parameters())
+        return self._autocast is not None or has_masters
+
+    def maker(self, name: str) -> Called:
+        """A view or an in-place write has the dtype of the op that made its memory."""
+        called = self.called[name]
+        while called.target in self.called:
+            called = self.called[called.target]
+        return called
+
+    def _key(self, site: Site) -> OpKey:
+        """The lines of PyTorch's own layers change with its version."""
+        module = self.job.model.get_submodule(site.module)
+        is_layer = type(module).__module__.startswith("torch.nn.") and not any(module.children())
+        return site.op if is_layer and site.in_model else (site.op, site.line)
+
+    def patch(self, settings: Settings) -> Patch:
+        ops: dict[str, dict[OpKey, DType]] = {}
+        loss_ops: dict[OpKey, DType] = {}
+        widened = dict.fromkeys(settings.widened)
+        for site, dtype in self._matched.get(settings._replace(scale=1.0), {}).items():
+            (ops.setdefault(site.module, {}) if site.in_model else loss_ops)[self._key(site)] = (
+                dtype
+            )
+        for called in map(self.maker, settings.kept):
+            site = called.site
+            if called.target is not None:
+                widened |= {called.target: None} if called.target in self._halves else {}
+            elif site.in_model:
+                # A custom backward pass is out of reach, but follows the dtypes that it is given.
+                key = "everything" if site.in_custom_function else self._key(site)
+                ops.setdefault(site.module, {})[key] = float32
+            elif called.is_by_autocast or site.op in CONVERSIONS:
+                loss_ops[self._key(site)] = float32
+            else:
+                ops.setdefault("", {})["output"] = float32
+        poisoned = dict.fromkeys(f.name for f in self._poisoned if settings.resets_state)
+        buffers = dict(self.job.model.named_buffers())
+        return Patch(
+            ops=ops,
+            loss_ops=loss_ops,
+            widened=tuple(widened),
+            is_all_widened=bool(widened) and widened.keys() >= set(self._halves),
+            reset_buffers=tuple(name for name in poisoned if name in buffers),
+            reset_moments=tuple(name for name in poisoned if name not in buffers),
+        )
+
+    def _show_progress(self) -> None:
+        if (now := time.monotonic()) - self._last_sign > _PATIENCE:
+            self._last_sign, seconds = now, now - self._started
+            print(f"Diagnosing: run {len(self._runs) + 1}, after {seconds:.0f} s", file=sys.stderr)
+
+    def _run(self, batch: Batch, settings: Settings, *, compares: bool) -> tuple[Run, ObservedStep]:
+        """A fix may hand float32 to an op with half weights. It then casts back there."""
+        unscaled, half = settings._replace(scale=1.0), settings.dtype
+        assert half is not None
+        is_own = unscaled == self.settings._replace(scale=1.0)
+        while True:
+            patch = self.patch(settings)
+            key = batch, repr(patch), half
+            found = self._runs.get((key, settings.scale))
+            if found := found or (None if compares else self._runs.get((key, None))):
+                return found
+            self._show_progress()
+            counts = compares and settings == self.settings
+            trial = Trial(
+                patch, half, self.autocasts(settings), settings.scale, not is_own, compares, counts
+            )
+            run = run_step(self.job, self._calls[batch.number], trial)
+            self.called = run.forward.called | self.called
+            matched = self._matched.setdefault(unscaled, {})
+            is_complete = run.forward.matched.keys() <= matched.keys()
+            matched |= run.forward.matched
+            if is_complete:
+                found = run, self._observed(run, settings)
+                self._runs[key, settings.scale if compares else None] = found
+                return found
+
+    def _observed(self, run: Run, settings: Settings) -> ObservedStep:
+        nodes = tuple(node for node in run.forward.nodes.values() if node.phase == "forward")
+        dtype = settings.dtype if any(node.dtype.is_half for node in nodes) else None
+        coloring = Coloring(dtype, "per_op", run.forward.decisions, warnings=run.warnings)
+        return ObservedStep({"colored": Program(nodes, run.outputs, run.losses)}, coloring)
+
+    def step(self, batch: Batch, settings: Settings) -> ObservedStep:
+        return self._run(batch, settings, compares=False)[1]
+
+    def _is_sound_in_float32(self, batch: Batch) -> bool:
+        if batch not in self._is_sound:
+            self._is_sound[batch] = is_sound_in_float32(self.job, self._calls[batch.number])
+        return self._is_sound[batch]
+
+    def replay(self, batch: Batch, settings: Settings) -> Replay:
+        if (batch, settings) not in self._replays:
+            self._replays[batch, settings] = self._replay(batch, settings)
+        return self._replays[batch, settings]
+
+    def _replay(self, batch: Batch, settings: Settings) -> Replay:
+        run, step = self._run(batch, settings, compares=True)
+        forward = run.forward
+        program = replace(
+            step.forward, nodes=tuple(forward.nodes.values()), gradients=run.gradients
+        )
+        raised, tensors = dict(forward.raised), forward.tensors
+        raised |= dict.fromkeys(
+            (name for name, called in forward.called.items() if called.site in forward.matched),
+            "Its inputs have several dtypes.",
+        )
+        if run.error is not None and not raised:
+            self._is_sound_in_float32(batch)  # A model that cannot run at all raises here.
+            if not forward.called:
+                raise run.error
+            last = run.failed_op or next(reversed(forward.called))
+            raised[last] = f"{type(run.error).__name__}: {run.error}"
+
+        results = [*run.losses, *run.gradients.values()]
+        is_suspect = any(tensors[n].reference_has_faults for n in results if n in tensors)
+        is_suspect |= any(tensors[n].reference_is_wild for n in run.outputs if n in tensors)
+        if is_suspect and self._passes_in_float32(batch):
+            tensors = {name: _as_fault(tensor) for name, tensor in tensors.items()}
+        poisoned = () if settings.resets_state else self._poisoned
+        return Replay(
+            batch,
+            settings,
+            step,
+            program,
+            tensors,
+            lambda name: forward.nonfinite_in_leaves.get(name, 0),
+            raised,
+            {n: c for n, c in forward.choices.items() if n in forward.used or c.is_implied},
+            (*poisoned, *run.state_faults),
+        )
+
+    def _passes_in_float32(self, batch: Batch) -> bool:
+        try:
+            return self._is_sound_in_float32(batch)
+        except RuntimeError:  # The model insists on half somewhere, so only the shadows can tell.
+            return False
+
+    def half_flops(self, batch: Batch, settings: Settings) -> float:
+        forward = self._run(batch, settings, compares=False)[0].forward
+        return forward.half_flops / forward.flops if forward.flops else 0.0
+
+    def ranges(self, number: int) -> Ranges:
+        batch, settings = self.batches[number], self.settings
+        counted = self._run(batch, settings, compares=True)[0].forward.magnitudes or {}
+        program, nothing = self.replay(batch, settings).program, Magnitudes.pooled([])
+        nodes = [node for group in holders(program).values() for node in group]
+        layers = layers_of(program, {node.name: counted.get(node.name, nothing) for node in nodes})
+        is_on = any(node.dtype.is_half for node in nodes)
+        return Ranges(layers, settings.dtype or float16, is_on, settings.scale)
+
+    def new_dtype(self, settings: Settings) -> DType | None:
+        is_new = self.autocasts(settings) and settings.dtype is not self._autocast
+        return settings.dtype if is_new else None
+
+    def remedy(self, settings: Settings, close: Sequence[str]) -> Remedy:
+        patch, loop = self.patch(settings), []
+        device = "cuda" if self.job.like_cuda else self.job.device.type
+        if dtype := self.new_dtype(settings):
+            loop.append(f'autocast = torch.autocast("{device}", dtype=torch.{dtype})')
+        if settings.scale != self.settings.scale:
+            scale = f"2.0**{math.log2(settings.scale):.0f}"
+            loop.append(f'scaler = torch.amp.GradScaler("{device}", init_scale={scale})')
+        own = ["report.fix.apply(model)"] * (replace(patch, loss_ops={}) != Patch())
+        own += ["loss_fn = report.fix.loss_fn"] * bool(patch.loss_ops)
+        return Remedy(
+            "\n".join([*own, *loop]), None, {"PyTorch": "\n".join([*patch.code(), *loop])}
+        )

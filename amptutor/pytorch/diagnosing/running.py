@@ -1,0 +1,214 @@
+"""One step of the user's model, which leaves no trace on it."""
+
+import contextlib
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from amptutor.formats.dtypes import DType
+from amptutor.observe.measurements import Comparison
+from amptutor.observe.replays import StateFault
+from amptutor.observe.sources import Arguments
+from amptutor.pytorch import autocasting, internals
+from amptutor.pytorch.diagnosing import state
+from amptutor.pytorch.diagnosing.calls import Calls
+from amptutor.pytorch.diagnosing.forward import Forward
+from amptutor.pytorch.diagnosing.gradients import Backward, backward_into
+from amptutor.pytorch.diagnosing.op_records import torch_dtype
+from amptutor.pytorch.diagnosing.patches import Patch
+from amptutor.pytorch.diagnosing.preserving import copied_inputs, named_state, preserved, tensors_in
+from amptutor.pytorch.diagnosing.shadows import Shadows
+
+
+class UsageError(ValueError):
+    """The arguments of `diagnose` are at fault, and not the model."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What stays the same in all the runs of one diagnosis."""
+
+    model: Any
+    device: Any
+    loss_fn: Any
+    backward: bool | None  # None: if there is a loss
+    optimizer: Any
+    like_cuda: bool  # a CPU that follows CUDA's rules
+    weight_copies: dict[tuple[str, DType], Comparison] = field(default_factory=dict)
+
+
+class Trial(NamedTuple):
+    """What differs between runs."""
+
+    patch: Patch
+    half: DType  # the format that gradients may vanish in
+    autocasts: bool
+    scale: float
+    may_match: bool  # whether inputs of mixed dtypes are the patch's doing
+    compares: bool = True  # False for a quick forward pass that only finds the dtypes
+    counts: bool = False
+
+
+@dataclass
+class Run:
+    forward: Forward
+    outputs: tuple[str, ...] = ()
+    losses: tuple[str, ...] = ()
+    gradients: Mapping[str, str] = field(default_factory=dict)
+    state_faults: list[StateFault] = field(default_factory=list)
+    error: Exception | None = None  # what ended it early
+    failed_op: str | None = None  # the op whose backward pass that was in
+    warnings: tuple[str, ...] = ()
+
+
+def _callee(model: Any) -> Any:
+    """A parallel wrapper would wait for the other ranks, or run the model in other threads."""
+    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+    while isinstance(model := internals.uncompiled(model), wrappers):
+        model = model.module
+    return model
+
+
+@contextlib.contextmanager
+def _sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for context in (torch.inference_mode(False), torch.enable_grad()):
+            stack.enter_context(context)
+        stack.enter_context(torch.autocast(job.device.type, enabled=False))
+        stack.enter_context(preserved(job.model, job.device))
+        stack.callback(shadows.undo_writes)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # These fused kernels keep a workspace that no shadow can follow, or take only half.
+        if job.device.type != "cpu":
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        elif any(isinstance(module, torch.nn.RNNBase) for module in job.model.modules()):
+            stack.enter_context(autocasting.without_onednn())
+        if job.backward is False:
+            job.model.requires_grad_(False)
+        yield
+
+
+def _loss_of(job: Job, loss_fn: Any, output: Any) -> Any:
+    if loss_fn is not None:
+        loss = loss_fn(output)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"the shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise UsageError(f"loss_fn must return a tensor with one element, but gave {got}.")
+        return loss
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        return loss
+    if job.backward:
+        raise UsageError(
+            "A backward pass needs a loss, but the model's output is no scalar and has no .loss. "
+            "Pass loss_fn=, such as lambda logits: F.cross_entropy(logits, labels)."
+        )
+    return None
+
+
+def _results(output: Any) -> list[Any]:
+    leaves = internals.tree_leaves(output)
+    fields = [vars(leaf) for leaf in leaves if hasattr(leaf, "__dataclass_fields__")]
+    return tensors_in([leaves, fields])
+
+
+def _named_inputs(model: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
+    try:
+        named = inspect.signature(model.forward).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        named = {"input": (args, kwargs)}
+    for name, value in named.items():
+        tensors = tensors_in(internals.tree_leaves(value))
+        for place, tensor in enumerate(tensors):
+            yield f"{name}[{place}]" if len(tensors) > 1 else name, tensor
+
+
+def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]) -> None:
+    forward, shadows, dtype = run.forward, run.forward.shadows, torch_dtype(trial.half)
+    model, (args, kwargs) = _callee(job.model), copied_inputs(call)
+    for name, tensor in _named_inputs(model, args, kwargs):
+        forward.add_input(name, tensor)
+    calls = Calls(job.device.type, forward.on_call, may_match=trial.may_match)
+    autocast: Any = torch.autocast(job.device.type, dtype, enabled=trial.autocasts)
+    lists: Any = contextlib.nullcontext()
+    if job.like_cuda and trial.autocasts:
+        autocast, lists = autocasting.cuda_autocast(dtype), autocasting.cuda_lists(dtype)
+
+    with lists, shadows:
+        shadows.listener = calls.on_kernel
+        with autocast, calls.following(job.model):
+            output = model(*args, **kwargs)
+            loss = _loss_of(job, trial.patch.wrapped(job.loss_fn), output)
+        shadows.listener = None
+        with internals.unobserved():
+            results = _results(output)
+            if loss is not None:
+                results = [result for result in results if not result.is_floating_point()]
+                run.losses = (forward.add_output(loss, "loss"),)
+            elif not results:
+                raise UsageError(
+                    f"The model's output, a {type(output).__name__}, holds no tensor to judge. "
+                    "Pass loss_fn= to make a loss of it."
+                )
+            run.outputs = tuple(
+                forward.add_output(result, f"output_{place}", may_be_scores=not place)
+                for place, result in enumerate(results)
+            )
+            run.state_faults += state.written_state(job.model, old, shadows)
+        del output, results
+        if job.backward and not loss.requires_grad:
+            raise UsageError("backward=True, but the loss depends on nothing that requires grad.")
+        if trial.compares and job.backward is not False and loss is not None and loss.requires_grad:
+            backward = Backward(forward, trial.scale, trial.half.format.smallest)
+            try:
+                backward.run(loss, run.losses[0], list(job.model.parameters()))
+            finally:
+                run.gradients, run.failed_op = backward.gradients, backward.running
+    if job.optimizer is not None and run.gradients:
+        with torch.no_grad():
+            run.state_faults += state.optimizer_update(job.model, job.optimizer, trial.scale)
+
+
+def run_step(job: Job, call: Arguments, trial: Trial) -> Run:
+    shadows = Shadows(follows=trial.compares, like_cuda=job.like_cuda)
+    with _sandbox(job, shadows), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trial.patch.apply(job.model)
+        old = named_state(job.model)
+        run = Run(Forward(shadows, old, job.weight_copies, counts=trial.counts))
+        try:
+            _step(job, call, trial, run, {name: value.detach() for name, value in old.items()})
+        except (UsageError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            run.error = error.with_traceback(None)  # Its frames hold the step's memory.
+        run.warnings = tuple(dict.fromkeys(f"PyTorch warns: {each.message}" for each in caught))
+    return run
+
+
+def is_sound_in_float32(job: Job, call: Arguments) -> bool:
+    """Runs the model with no half, no autocast and no shadow. Its exceptions pass through."""
+    shadows = Shadows(follows=False)
+    halves = [n for n, t in named_state(job.model).items() if t.dtype in autocasting.HALVES]
+    with _sandbox(job, shadows):
+        Patch(widened=tuple(halves)).apply(job.model)
+        args, kwargs = copied_inputs(call, widened=True)
+        with shadows:
+            output = _callee(job.model)(*args, **kwargs)
+            loss = _loss_of(job, job.loss_fn, output)
+            if loss is None:
+                floats = [result for result in _results(output) if result.is_floating_point()]
+                return all(bool((result < torch.inf).all()) for result in floats)
+            trained = [p for p in job.model.parameters() if p.requires_grad]
+            if trained and loss.requires_grad:
+                backward_into(loss.sum(), trained)
+        gradients = [p.grad for p in trained if p.grad is not None and not p.grad.is_sparse]
+        return all(bool(value.isfinite().all()) for value in (loss, *gradients))

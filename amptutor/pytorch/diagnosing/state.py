@@ -1,0 +1,130 @@
+"""Judges what outlives a step: buffers, carried state, and the optimizer's update."""
+
+import collections
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from amptutor.observe.replays import StateFault
+from amptutor.pytorch import internals
+from amptutor.pytorch.autocasting import HALVES
+from amptutor.pytorch.diagnosing.op_records import our_dtype
+from amptutor.pytorch.diagnosing.preserving import named_state, storage_of
+from amptutor.pytorch.diagnosing.shadows import Shadows, laid_over
+
+_MOSTLY, _ENTIRELY = 0.5, 0.9  # shares of an update's norm
+
+
+def _floats(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in named.items():
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        if is_float and value.itemsize > 1 and storage_of(value) is not None:
+            yield name, value
+
+
+def poisoned_elements(name: str, buffer: Any) -> Any:
+    """A mask may hold -inf, and a running minimum starts at inf. A mean or variance may not."""
+    is_statistic = any(word in name.rpartition(".")[2] for word in ("mean", "var", "ema", "av"))
+    return ~buffer.isfinite() if is_statistic else buffer.isnan()
+
+
+def poisoned_state(model: Any, optimizer: Any) -> list[StateFault]:
+    faults = []
+    for name, buffer in _floats(dict(model.named_buffers())):
+        if count := int(poisoned_elements(name, buffer).sum()):
+            subject = f"The buffer {name}"
+            faults.append(StateFault("poisoned", name, subject, our_dtype(buffer.dtype), count))
+    for name, parameter in model.named_parameters() if optimizer else ():
+        for slot, value in _floats(optimizer.state.get(parameter, {})):
+            if count := int((~value.isfinite()).sum()):
+                subject = f"The optimizer's {slot} for {name}"
+                faults.append(StateFault("poisoned", name, subject, our_dtype(value.dtype), count))
+    return faults
+
+
+def _lost_squares(before: Any, after: Any, exact: Any) -> tuple[float, float]:
+    """Of the true update: the part where nothing moved, and all of it."""
+    update = (exact - before.float()).nan_to_num(0, 0, 0).cpu().double().square()
+    return float(update[(after == before).cpu()].sum()), float(update.sum())
+
+
+def written_state(model: Any, old: Mapping[str, Any], shadows: Shadows) -> list[StateFault]:
+    """Half tensors that the forward pass updated, in place or by assigning to them."""
+    faults = []
+    for name, after in _floats(named_state(model)):
+        before = old.get(name)
+        if after.dtype not in HALVES or before is None or not shadows.has_shadow(after):
+            continue
+        if storage_of(before) in shadows.overwritten:
+            before = laid_over(shadows.overwritten[storage_of(before)], before, before.dtype)
+        if before.shape != after.shape:
+            continue
+        exact, dtype = shadows.reference(after), our_dtype(after.dtype)
+        lost, whole = _lost_squares(before, after, exact)
+        if count := int((poisoned_elements(name, after) & exact.isfinite()).sum()):
+            faults.append(StateFault("overflows", name, name, dtype, count, (name,)))
+        # Batch norm's statistics move by a tenth of their error, so they are never far off.
+        elif lost > _MOSTLY**2 * whole and "running_" not in name:
+            faults.append(StateFault("lost", name, name, dtype, math.sqrt(lost / whole), (name,)))
+    return faults
+
+
+def _stepped(optimizer: Any, group: Any, parameter: Any, gradient: Any, dtype: Any) -> Any:
+    """A copy of one parameter and of its state after a step in `dtype`. No hook hears of it."""
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.detach().to(dtype if value.dtype in HALVES else value.dtype, copy=True)
+
+    trial, copy = object.__new__(type(optimizer)), copied(parameter)
+    copy.grad = gradient.to(dtype, copy=True)
+    vars(trial).update({name: v for name, v in vars(optimizer).items() if name != "step"})
+    trial.param_groups = [group | {"params": [copy]}]
+    trial.state = collections.defaultdict(dict)
+    trial.state[copy] = internals.tree_map(copied, dict(optimizer.state.get(parameter, {})))
+    inspect.unwrap(type(optimizer).step)(trial)
+    return copy, trial.state[copy]
+
+
+def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFault]:
+    """Steps each half parameter from its gradient, once as it is and once in float32."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    halves = {n: p for n, p in model.named_parameters() if id(p) in groups and p.dtype in HALVES}
+    owners = {name.rpartition(".")[0] for name in halves}
+    buffers = [
+        n for n, b in model.named_buffers() if n.rpartition(".")[0] in owners and b.dtype in HALVES
+    ]
+    masters, faults, squares = (*halves, *buffers), [], {}
+    for name, parameter in halves.items():
+        if parameter.grad is None or storage_of(parameter.grad) is None:
+            continue
+        gradient, dtype = parameter.grad.float() / scale, our_dtype(parameter.dtype)
+        if not gradient.isfinite().all():
+            return []  # That has its own verdict.
+        (own, own_state), (exact, exact_state) = (
+            _stepped(optimizer, groups[id(parameter)], parameter, gradient, each)
+            for each in (parameter.dtype, torch.float32)
+        )
+        for slot, value in _floats(own_state):
+            subject, true = f"the optimizer's {slot} for {name}", exact_state[slot]
+            if count := int((~value.isfinite() & true.isfinite()).sum()):
+                faults.append(StateFault("overflows", name, subject, dtype, count, masters))
+            elif (count := int(((value == 0) & (true != 0)).sum())) > _MOSTLY * value.numel():
+                faults.append(StateFault("vanishes", name, subject, dtype, count, masters))
+        if count := int((~own.isfinite() & exact.isfinite()).sum()):
+            faults.append(StateFault("overflows", name, name, dtype, count, masters))
+        squares[name] = _lost_squares(parameter.detach(), own, exact)
+
+    lost, whole = (sum(pair[place] for pair in squares.values()) for place in (0, 1))
+    typical = whole / max(sum(halves[name].numel() for name in squares), 1)
+    limit = _MOSTLY if lost > _MOSTLY**2 * whole else _ENTIRELY
+    for name, (own_lost, own_whole) in sorted(squares.items(), key=lambda item: -item[1][0]):
+        is_noise = own_whole < 1e-2 * typical * halves[name].numel()
+        if own_lost > limit**2 * own_whole and not is_noise:
+            share, dtype = math.sqrt(own_lost / own_whole), our_dtype(halves[name].dtype)
+            faults.append(StateFault("lost", name, name, dtype, share, masters))
+    return faults
