@@ -113,3 +113,58 @@ def module_tables(module: Any) -> list[dict[str, Any]]:
 def uncompiled(module: Any) -> Any:
     """What `torch.compile` was given, or `module` itself."""
     return getattr(module, "_orig_mod", module)
+
+
+class CompilableDispatchMode(private("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
+    """Under it `torch.compile` works as ever, and the mode sees the kernels that were not fused."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def never_compile(code: Any) -> None:
+    """`torch.compile` starts no graph at this function, but may still trace through it."""
+    private("torch._dynamo.eval_frame", "skip_code")(code)
+
+
+def set_dispatch_mode(mode: Any, is_on: bool) -> None:
+    """Puts `mode` under the user's own modes, or takes it away, wherever their blocks end."""
+    count = private("torch._C", "_len_torch_dispatch_stack")
+    pop = private("torch._C", "_pop_torch_dispatch_stack")
+    others = [other for other in [pop(None) for _ in range(count())] if other is not mode]
+    for each in [mode] * is_on + others[::-1]:
+        private("torch._C", "_push_on_torch_dispatch_stack")(each)
+
+
+def set_function_mode(mode: Any, is_on: bool) -> None:
+    """The same for a `TorchFunctionMode`. The default device's mode insists on being lowest."""
+    count = private("torch._C", "_len_torch_function_stack")
+    pop = private("torch._C", "_pop_torch_function_stack")
+    modes = [other for other in [pop() for _ in range(count())] if other is not mode][::-1]
+    if is_on:
+        device_mode = private("torch.utils._device", "DeviceContext")
+        modes.insert(int(bool(modes) and isinstance(modes[0], device_mode)), mode)
+    for each in modes:
+        private("torch._C", "_push_on_torch_function_stack")(each)
+
+
+def float32_norms(tensors: list[Any]) -> list[Any]:
+    return list(private("torch", "_foreach_norm")(tensors, 2, dtype=torch.float32))
+
+
+def found_inf(scaler: Any, optimizer: Any) -> list[Any]:
+    """For each device, a tensor that is 1 if the scaler skips this optimizer's step."""
+    return list(member(scaler, "_found_inf_per_device")(optimizer).values())
+
+
+def loss_scale(scaler: Any) -> Any:
+    """As a tensor: `get_scale()` would wait for the device."""
+    return member(scaler, "_get_scale_async")()
+
+
+def forward_without_accelerate(module: Any) -> Any:
+    """Accelerate puts autocast around a model's `forward`, and keeps the original."""
+    return vars(module).get("_original_forward")

@@ -1,0 +1,158 @@
+"""Hands a step of a watched run to `flow.pytorch.diagnose`, as a model, its inputs and a loss."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amptutor import pytorch
+from amptutor.diagnosis.report import Report
+from amptutor.formats.dtypes import DType
+from amptutor.observe.plan import PlannedOp
+from amptutor.pytorch import internals
+from amptutor.pytorch.watching.alerts import Alert
+from amptutor.pytorch.watching.evidence import Evidence
+from amptutor.pytorch.watching.ranges import HALF, Peak
+from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
+
+_NO_LOSS = (
+    "The loop's loss could not be followed from the model's output, or there was none yet. This "
+    "report covers the forward pass only."
+)
+
+
+class _Step(torch.nn.Module):  # type: ignore[misc]
+    """For a loop that calls the model's parts itself. They keep their paths."""
+
+    def __init__(self, model: Any, calls: list[Call], result: Result) -> None:
+        super().__init__()
+        for name, child in model.named_children():
+            self.add_module(name, child)
+        for name, weight in model.named_parameters(recurse=False):
+            self.register_parameter(name, weight)
+        self.training = model.training
+        self._play: Callable[[], Any] = lambda: _finish(Playback(), calls, result)
+
+    def forward(self) -> Any:
+        return self._play()
+
+
+def _finish(playback: Playback, calls: list[Call], result: Result) -> Any:
+    playback.play(calls, as_recorded=False)
+    value = playback.value(result)
+    return value.float().sum() if value.dim() and result.place is not None else value
+
+
+def _as_a_call(model: Any, calls: list[Call], result: Result) -> tuple[Any, Any, Any, Any]:
+    """The module, its positional and keyword arguments, and the loss function."""
+    main = next((call for call in calls if call.function is model), None)
+    before = calls_behind(Result(main, None))[:-1] if main else []
+    if main is None or any(call.is_watched for call in before):
+        return _Step(model, calls, result), (), {}, None
+    inputs = Playback()
+    with torch.no_grad():
+        inputs.play(before, as_recorded=True)
+    after = [call for call in calls if call is not main and call not in before]
+
+    def loss_fn(output: Any) -> Any:
+        playback = Playback(inputs)
+        playback.take(main, output)
+        return _finish(playback, after, result)
+
+    needs_loss_fn = after or result.place is not None
+    args, kwargs = inputs.arguments(main)
+    return model, args, kwargs, loss_fn if needs_loss_fn else None
+
+
+def _optimizer(evidence: Evidence) -> Any:
+    """Only the updates of half weights can go wrong. Judging the others would cost memory."""
+    step = evidence.step
+    for optimizer in step.optimizers:
+        if any(w.dtype in HALF for group in optimizer.param_groups for w in group["params"]):
+            if evidence.alert is None or evidence.alert.kind != "not_finite":
+                return optimizer
+            fresh = copy.copy(optimizer)  # Its state is NaN by now.
+            fresh.state = defaultdict(dict)
+            return fresh
+    return None
+
+
+def diagnose(evidence: Evidence) -> Report:
+    result, model, step = evidence.result, evidence.model, evidence.step
+    if result is None:
+        raise RuntimeError(
+            "The model's call in that step was not seen, so it cannot be run again. Call "
+            "flow.pytorch.diagnose(model, batch) with a batch of your own."
+        )
+    calls = calls_behind(result)
+    dtype = next((call.autocast for call in calls if call.autocast is not None), None)
+    has_loss = result.place is not None
+    with evidence.rewound(calls), torch.enable_grad():
+        if (forward := internals.forward_without_accelerate(model)) is not None:
+            # `rewound` puts its wrapper back.
+            model.forward, dtype = forward, dtype or evidence.dtype
+        with evidence.rules():
+            module, args, kwargs, loss_fn = _as_a_call(model, calls, result)
+        scale = step.scale if evidence.alert else step.next_scale
+        report: Report = pytorch.diagnose(
+            module,
+            args,
+            kwargs,
+            dtype=dtype,
+            loss_fn=loss_fn,
+            backward=has_loss,
+            loss_scale=float(scale) if step.scaler is not None else evidence.scale,
+            optimizer=_optimizer(evidence) if has_loss else None,
+            rules="cuda" if evidence.has_cuda_rules else "native",
+        )
+    if not has_loss:
+        report = dataclasses.replace(report, warnings=(*report.warnings, _NO_LOSS))
+    return _with_what_the_run_showed(report, evidence)
+
+
+def _with_what_the_run_showed(report: Report, evidence: Evidence) -> Report:
+    alert = evidence.alert
+    if alert is None:
+        return report
+    if evidence.culprit is not None and report.verdict in ("healthy", "precision_loss"):
+        return _lost_over_steps(report, alert, evidence.culprit)
+    if report.verdict == "healthy":
+        warning = f"Run again by itself, this step is healthy, but the run was not. {alert}"
+        return dataclasses.replace(report, warnings=(warning, *report.warnings))
+    seen = f"This is step {alert.step} of the run, the first that went wrong."
+    return dataclasses.replace(report, evidence=(seen, *report.evidence))
+
+
+class _ReportOfSeveralSteps(Report):
+    def _without_fix(self) -> str:
+        return (
+            "Make that state in float32, and keep it there. This is not tested: the state belongs "
+            "to the loop, and only the model's step can be run again."
+        )
+
+
+def _lost_over_steps(report: Report, alert: Alert, culprit: Peak) -> Report:
+    """One step cannot show that a small loss repeats, nor what the loop does after the step."""
+    members = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
+    members.update(verdict="update_lost", culprit=_planned(culprit), fix=None)
+    own = [f"The step by itself is {report.verdict}.", *report.evidence]
+    members.update(evidence=(str(alert), *(own if report.verdict != "healthy" else [])))
+    members.update(warnings=tuple(text for text in report.warnings if text != _NO_LOSS))
+    return _ReportOfSeveralSteps(**members)
+
+
+def _planned(op: Peak) -> PlannedOp:
+    return PlannedOp(
+        name=f"{op.module}/{op.op}".removeprefix("/"),
+        op=op.op,
+        module=op.module,
+        source=op.source,
+        op_class="gray",
+        dtype=DType[op.dtype],
+        shape=(),
+        should_auto_cast=True,
+        reason=f"The state that it updates is kept in {op.dtype}.",
+    )

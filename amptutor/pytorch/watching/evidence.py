@@ -1,0 +1,133 @@
+"""A step that can be run again: its batch, its loss, and the weights that it began with."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from amptutor.pytorch.autocasting import cuda_autocast
+from amptutor.pytorch.watching.alerts import Alert
+from amptutor.pytorch.watching.hooks import paused
+from amptutor.pytorch.watching.naming import Paths, named_tensors
+from amptutor.pytorch.watching.ranges import Peak
+from amptutor.pytorch.watching.readback import is_finite, is_plain
+from amptutor.pytorch.watching.sampling import Sampler
+from amptutor.pytorch.watching.step import WatchedStep
+from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
+
+
+class Evidence:
+    def __init__(
+        self, model: Any, step: WatchedStep, place: int, dtype: Any, has_cuda_rules: bool
+    ) -> None:
+        """`place` chooses among the step's passes."""
+        self.model, self.step = model, step
+        self.result: Result | None = step.passes[place].result if step.passes else None
+        self.dtype, self.has_cuda_rules = dtype, has_cuda_rules
+        self.scale: float | None = None  # for a step that ended before it met the scaler
+        self.alert: Alert | None = None
+        self.culprit: Peak | None = None  # where the run has shown what one step cannot
+        self._kept: dict[str, Any] = {}
+        self._modes: list[tuple[Any, bool]] = []
+
+    def keep(self, weights: dict[int, tuple[Any, Any]], buffers: dict[str, Any]) -> None:
+        """Copies the model's state to the host. Earlier values replace what the step ruined."""
+        for name, tensor in named_tensors(self.model).items():
+            if is_plain(tensor):
+                value = weights[id(tensor)][1] if id(tensor) in weights else tensor
+                if name in buffers and buffers[name].shape == value.shape and not is_finite(value):
+                    value = buffers[name]
+                self._kept[name] = value.detach().to("cpu", copy=True)
+        self._modes = [(module, module.training) for module in self.model.modules()]
+
+    @contextlib.contextmanager
+    def rewound(self, calls: list[Call]) -> Iterator[None]:
+        """In the block the model is as it was at the step. After it, nothing has changed."""
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(paused())
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            modules = {m for call in calls if call.is_module for m in call.function.modules()}
+            for module in modules | set(self.model.modules()):
+                undo.callback(_restore_attributes, module, _attributes(module))
+                for buffer in filter(is_plain, module.buffers(recurse=False)):
+                    _swap(undo, buffer, buffer.detach().clone())
+            for name, tensor in named_tensors(self.model).items():
+                if name in self._kept:
+                    _swap(undo, tensor, self._kept[name].to(tensor.device, copy=True))
+            for module, training in self._modes:
+                module.training = training
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            first = calls[0]
+            gpus = [first.device] if first.device.type == "cuda" else []
+            undo.enter_context(torch.random.fork_rng(gpus))
+            if first.random_state is not None:
+                torch.set_rng_state(first.random_state[0])
+                for gpu in gpus:
+                    torch.cuda.set_rng_state(first.random_state[1], gpu)
+            yield
+
+    def rules(self) -> Any:
+        """The lists of autocast that the step ran with."""
+        return cuda_autocast(self.dtype) if self.has_cuda_rules else contextlib.nullcontext()
+
+    def first_fault(self) -> Peak | None:
+        """Runs the forward pass again, to see which op gave the first inf or NaN."""
+        if self.result is None or _talks_to_other_ranks(self.model):
+            return None
+        calls, modules = calls_behind(self.result), list[Any]()
+        sampler = Sampler(modules, None)
+        # An error here, such as a full GPU, is ours, and must not end the user's run.
+        with contextlib.suppress(Exception), self.rewound(calls), contextlib.ExitStack() as undo:
+            for module in self.model.modules():
+                _follow(undo, module, modules)
+            undo.callback(sampler.turn, False)
+            sampler.turn(True)
+            with torch.no_grad(), self.rules():
+                Playback().play(calls, as_recorded=True)
+        return sampler.ranges.first_fault(Paths(self.model))
+
+
+def _talks_to_other_ranks(model: Any) -> bool:
+    """Its forward pass would wait for ranks that are not running it again."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    names = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    is_sharded = not all(map(is_plain, model.parameters()))
+    return is_sharded or bool(names & {"SyncBatchNorm", "FullyShardedDataParallel", "FSDPModule"})
+
+
+def _follow(undo: contextlib.ExitStack, module: Any, stack: list[Any]) -> None:
+    if not isinstance(module, torch.jit.ScriptModule):
+        undo.enter_context(module.register_forward_pre_hook(lambda m, _: stack.append(m)))
+        undo.enter_context(module.register_forward_hook(lambda *_: stack.pop() and None))
+
+
+def _swap(undo: contextlib.ExitStack, tensor: Any, value: Any) -> None:
+    """Through `.data`, which autograd does not count as a write: a backward pass may be due."""
+    undo.callback(setattr, tensor, "data", tensor.data)
+    tensor.data = value
+
+
+def _attributes(module: Any) -> tuple[dict[str, Any], list[tuple[Any, Any]]]:
+    attributes = dict(vars(module))
+    containers = [v for v in attributes.values() if isinstance(v, dict | list)]
+    return attributes, [(container, copy.copy(container)) for container in containers]
+
+
+def _restore_attributes(module: Any, saved: tuple[dict[str, Any], list[tuple[Any, Any]]]) -> None:
+    """A forward pass may count its calls, assign a new buffer or append to a list."""
+    attributes, containers = saved
+    vars(module).clear()
+    vars(module).update(attributes)
+    for container, content in containers:
+        if type(container) is list:
+            container[:] = content
+        elif type(container).__name__ in ("dict", "OrderedDict"):
+            container.clear()
+            container.update(content)

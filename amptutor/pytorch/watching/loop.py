@@ -1,0 +1,233 @@
+"""Works out, from what the hooks hear, where each step of the user's loop ends and what it did.
+
+With a scaler, a step ends at `scaler.update()`. Without one, it ends when every optimizer has
+stepped. Nothing here waits for a GPU.
+"""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+
+from amptutor.pytorch import internals
+from amptutor.pytorch.watching.hooks import FAILED
+from amptutor.pytorch.watching.monitor import Monitor
+from amptutor.pytorch.watching.naming import unwrapped
+from amptutor.pytorch.watching.readback import held, is_plain
+from amptutor.pytorch.watching.state import gradient_norms, norms
+from amptutor.pytorch.watching.step import WatchedStep
+from amptutor.pytorch.watching.tape import Call, Pass, Result, Tape, tensors_in
+
+_MOST_PASSES = 1024  # in one step; a loop that updates its weights by hand never ends one
+
+
+def _weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class Loop:
+    """The listener of `Hooks`."""
+
+    def __init__(self, monitor: Monitor, optimizers: list[Any]) -> None:
+        self._monitor, self._subject, self._sampling = monitor, monitor.subject, monitor.sampling
+        self.modules = self._sampling.modules
+        self._given = optimizers
+        self._known = weakref.WeakKeyDictionary(dict.fromkeys(optimizers))  # an ordered set
+        self._expected = weakref.WeakSet(optimizers)  # in each step
+        self.tape = Tape()
+        self._step = WatchedStep(0)
+        self._passes: list[Pass] = []  # since an optimizer last began its step
+        self._latest_call: Call | None = None
+        self._unscaled: list[tuple[weakref.ref[Any], Pass]] = []  # by the scaled loss
+        self._is_scaled = False
+        self._norms: dict[int, Any] = {}
+        self._updated: list[Any] = []  # the optimizers that have finished this step
+        self.has_trained = bool(optimizers)
+        self.backward_passes = 0
+
+    @property
+    def is_sampling(self) -> bool:
+        return self._sampling.is_open
+
+    def before_call(self, module: Any, args: Any, kwargs: Any) -> Any:
+        was_taping, is_training = self.tape.is_on, torch.is_grad_enabled()
+        self._turn_off()
+        call = None
+        if is_training or (self._subject.is_given and not self.has_trained):
+            module = module if module is self._subject.model else unwrapped(module)
+            is_watched = self._subject.claims(module)
+            if is_watched:
+                self._check_unused_loss()
+                self._monitor.before_forward(self._step.number, is_training=is_training)
+            # A module with no weights may be one of the data's transforms.
+            has_weights = is_watched or next(module.parameters(), None) is not None
+            if has_weights or self.tape.follows((args, kwargs)):
+                call = self.tape.begin(module, args, kwargs)
+                call.is_watched |= is_watched
+        elif not self._passes:
+            self._monitor.close_sample(before=self._step.number)
+        self._sampling.turn(True, in_forward=True)
+        return call, was_taping
+
+    def after_call(self, token: Any, output: Any) -> None:
+        call, was_taping = token
+        self._sampling.turn(False)
+        if call is not None and output is FAILED:
+            self.tape.latest = Pass(Result(call, None), None)
+        elif call is not None:
+            self.tape.end(call, output)
+            self._latest_call = call
+            self._monitor.note_call(call)
+        is_taping = was_taping or (call is not None and torch.is_grad_enabled())
+        self.tape.turn(is_taping)
+        self._sampling.turn(True, in_forward=is_taping)
+
+    def _turn_off(self) -> None:
+        self.tape.turn(False)
+        self._sampling.turn(False)
+
+    def _check_unused_loss(self) -> None:
+        """A loop may look at its loss, and skip the batch or stop with no backward pass."""
+        latest, self.tape.latest = self.tape.latest, None
+        if latest is not None and latest.loss is not None and latest.is_watched:
+            self._monitor.check_unfinished(WatchedStep(self._step.number, [latest]))
+
+    def _pass_of(self, loss: Any) -> Pass:
+        result = self.tape.result_of(loss)
+        if result is None and self._latest_call is not None:
+            result = Result(self._latest_call, None)
+        value = loss.detach().float().sum() if loss.dim() else loss
+        return Pass(result, held(value) if is_plain(value) else None)
+
+    def before_scale(self) -> None:
+        self._turn_off()  # The scaled loss may overflow, and that is the scaler's business.
+
+    def after_scale(self, loss: Any, scaled: Any) -> None:
+        if isinstance(loss, torch.Tensor | list | tuple):
+            self._is_scaled = True
+            pairs = zip(tensors_in(scaled), tensors_in(loss), strict=True)
+            self._unscaled = [(weakref.ref(big), self._pass_of(small)) for big, small in pairs]
+
+    def before_backward(self, losses: Any) -> None:
+        self._turn_off()
+        self.tape.latest, self.has_trained = None, True
+        self.backward_passes += 1
+        for loss in tensors_in(losses):
+            known = (each for scaled, each in self._unscaled if scaled() is loss)
+            each = next(known, None) or self._pass_of(loss)
+            if each.is_watched:
+                self._passes.append(each)
+        self._unscaled = []
+        del self._passes[:-_MOST_PASSES]
+
+    def after_backward(self) -> None:
+        """With no `unscale_` to wait for, this is the last moment before the loop may clip."""
+        self._norms = {} if self._is_scaled else gradient_norms(self._subject.weights)
+        self._is_scaled = False
+        self._sampling.turn(True, in_forward=False)
+
+    def _is_watched(self, optimizer: Any) -> bool:
+        if optimizer not in self._known and not self._given:
+            mine = set(map(id, self._subject.model.parameters()))
+            if not self._subject.is_given or not mine.isdisjoint(map(id, _weights_of(optimizer))):
+                self._known[optimizer] = None
+        return optimizer in self._known
+
+    def _begin(self, optimizer: Any) -> None:
+        self._turn_off()
+        if optimizer in self._updated:  # The others step less often, or are gone.
+            self._expected = weakref.WeakSet(self._step.optimizers)
+            self._end_step()
+        if optimizer not in self._step.optimizers:
+            self._monitor.deliver(wait=False)
+            self._step.optimizers.append(optimizer)
+            self._step.passes += self._passes
+            self._passes = []
+            lrs = (group.get("lr") for known in self._known for group in known.param_groups)
+            self._step.lrs = [math.nan if lr is None else held(lr) for lr in lrs]
+
+    def before_scaler(self, scaler: Any, optimizer: Any) -> None:
+        optimizer = inner_optimizer(optimizer)
+        if self._is_watched(optimizer):
+            self._begin(optimizer)
+            self._step.scaler = scaler
+
+    def after_unscale(self, optimizer: Any) -> None:
+        optimizer = inner_optimizer(optimizer)
+        if self._step.scaler is not None and optimizer in self._step.optimizers:
+            self._step.add_norms(optimizer, gradient_norms(_weights_of(optimizer)))
+
+    def after_scaler_step(self, scaler: Any, optimizer: Any) -> None:
+        if scaler is self._step.scaler and inner_optimizer(optimizer) in self._step.optimizers:
+            flags = internals.found_inf(scaler, optimizer)
+            self._step.found_inf += map(held, flags)
+            self._updated.append(inner_optimizer(optimizer))
+            self._step.scale = self._step.next_scale = held(internals.loss_scale(scaler))
+
+    def after_scaler_update(self, scaler: Any) -> None:
+        if scaler is self._step.scaler:
+            self._step.next_scale = held(internals.loss_scale(scaler))
+            self._end_step()
+
+    def before_update(self, optimizer: Any) -> None:
+        if not self._is_watched(optimizer):
+            return
+        self._begin(optimizer)
+        step, weights = self._step, _weights_of(optimizer)
+        if optimizer not in step.norms:
+            early = {id(w): self._norms[id(w)] for w in weights if id(w) in self._norms}
+            if len(early) < len(weights):
+                early |= gradient_norms([weight for weight in weights if id(weight) not in early])
+            scale = None if step.scaler is None else getattr(optimizer, "grad_scale", None)
+            step.add_norms(optimizer, early, scale)
+        self._monitor.before_update(step, weights)
+
+    def after_update(self, optimizer: Any) -> None:
+        step = self._step
+        if optimizer not in step.optimizers:
+            return
+        if self._subject.has_float16_weights:
+            narrow = [w for w in _weights_of(optimizer) if w.dtype == torch.float16 and is_plain(w)]
+            step.weight_norms += norms(narrow)
+        if step.scaler is None:
+            self._updated.append(optimizer)
+            if self._have_all_stepped():
+                self._end_step()
+
+    def _have_all_stepped(self) -> bool:
+        if not self._expected:
+            stepped = {id(w) for optimizer in self._updated for w in _weights_of(optimizer)}
+            if not stepped.issuperset(map(id, self._subject.weights)):
+                return False  # There may be another optimizer.
+            self._expected = weakref.WeakSet(self._updated)
+        return all(optimizer in self._updated for optimizer in self._expected)
+
+    def _end_step(self) -> None:
+        self._turn_off()
+        step, self._step = self._step, WatchedStep(self._step.number + 1)
+        self._updated, self._latest_call = [], None
+        self.tape.clear()
+        self._subject.end_step()
+        self._monitor.end_step(step)
+        self._sampling.turn(True, in_forward=False)
+
+    def unfinished(self) -> WatchedStep | None:
+        """The passes since the last step, if the loop has stopped in the middle of one."""
+        latest = [self.tape.latest] if self.tape.latest and self.tape.latest.is_watched else []
+        passes = [*self._step.passes, *self._passes, *latest]
+        return WatchedStep(self._step.number, passes) if passes else None
+
+    def stop(self) -> None:
+        self._turn_off()
+        self.modules.clear()
+        if self._updated:
+            self._end_step()
+            self._turn_off()
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate and Lightning hand out wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer

@@ -1,0 +1,52 @@
+"""What one step of the user's loop did, while its numbers are still on the device."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from amptutor.pytorch.watching.readback import Readback, held
+from amptutor.pytorch.watching.state import total_norm
+from amptutor.pytorch.watching.tape import Pass
+
+
+@dataclass
+class WatchedStep:
+    number: int
+    passes: list[Pass] = field(default_factory=list)
+    optimizers: list[Any] = field(default_factory=list)  # those that have begun their step
+    lrs: list[Any] = field(default_factory=list)
+    norms: dict[Any, dict[int, Any]] = field(default_factory=dict)  # by optimizer and weight's id
+    total_norms: list[Any] = field(default_factory=list)  # one for each optimizer
+    weight_norms: list[Any] = field(default_factory=list)  # of float16 weights, after the update
+    scaler: Any = None  # one that is enabled
+    scale: Any = 1.0
+    next_scale: Any = 1.0
+    found_inf: list[Any] = field(default_factory=list)
+
+    def add_norms(self, optimizer: Any, norms: dict[int, Any], scale: Any = None) -> None:
+        """`scale` is for an optimizer that unscales the gradients itself."""
+        self.norms[optimizer] = norms
+        if norms:
+            total = total_norm(list(norms.values()))
+            self.total_norms.append(total if scale is None else total / held(scale))
+
+    def checks(self) -> dict[Any, Any]:
+        """The numbers that are finite in a sound step."""
+        values: dict[Any, Any] = {}
+        for number, each in enumerate(self.passes):
+            if each.loss is not None:
+                values["loss", number] = each.loss
+        for number, norm in enumerate(self.total_norms):
+            values["norm", number] = norm
+        if self.weight_norms:
+            values["weights", 0] = total_norm(self.weight_norms)
+        return values
+
+    def read_later(self, checks: dict[Any, Any]) -> Readback:
+        values = {("scale", 0): self.scale, ("scale", 1): self.next_scale}
+        values |= {("found_inf", number): flag for number, flag in enumerate(self.found_inf)}
+        values |= {("lr", number): lr for number, lr in enumerate(self.lrs)}
+        return Readback(values | checks)
+
+
+def numbers_named(name: str, values: dict[Any, float]) -> list[float]:
+    return [float(value) for (key, _), value in values.items() if key == name]

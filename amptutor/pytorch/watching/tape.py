@@ -1,0 +1,274 @@
+"""Remembers how a loss was made from a batch, so that it can be made again.
+
+A loop computes `cross_entropy(model(x).flatten(0, 1), y)`, and only `model` is known to us. So each
+outermost module call is noted, and each torch function that is applied to what came of one. The
+notes hold copies of the constants, here x and y, and no activation.
+"""
+
+import contextlib
+import copy
+import itertools
+import weakref
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from amptutor.pytorch import internals
+from amptutor.pytorch.watching.naming import users_line
+from amptutor.pytorch.watching.readback import is_plain
+from amptutor.support.source import Source
+
+_MOST_CALLS = 20_000  # between two steps: an evaluation that forgot `no_grad` has no end
+_HAS_ACCELERATOR = torch.accelerator.current_accelerator() is not None
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Call:
+    function: Any  # a module, or a torch function
+    arguments: Any  # (args, kwargs), with a `Result` or a `Constant` for each tensor
+    needs: list["Call"]
+    source: Source
+    device: Any
+    autocast: Any  # its dtype, or None
+    number: int = field(default_factory=_numbers.__next__)
+    is_watched: bool = False  # whether it is, or comes after, a call into the watched model
+    random_state: tuple[Any, Any] | None = None  # of the CPU and the GPU, before a module's call
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.function, torch.nn.Module)
+
+
+@dataclass(frozen=True)
+class Result:
+    call: Call
+    place: int | None  # among the tensors of its output; None if the loss is not known to be one
+    requires_grad: bool = True
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+    requires_grad: bool
+
+
+_LEAVES = (torch.Tensor, int, float, str, type(None), Result, Constant)
+
+
+class Pass(NamedTuple):
+    """A forward pass, up to its loss."""
+
+    result: Result | None  # None if it could not be followed
+    loss: Any  # detached; None if the loop left before there was one
+
+    @property
+    def is_watched(self) -> bool:
+        """Unless it is known to be another model's."""
+        return self.result is None or self.result.call.is_watched
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """PyTorch's own walk of a tree is too slow for every step, so it gets only the rare types."""
+    if type(tree) in (tuple, list):
+        return type(tree)([_mapped(function, part) for part in tree])
+    if type(tree) is dict:
+        return {key: _mapped(function, part) for key, part in tree.items()}
+    if isinstance(tree, UserDict):  # such as a tokenizer's output
+        copied = copy.copy(tree)
+        copied.data = _mapped(function, tree.data)
+        return copied
+    return function(tree) if isinstance(tree, _LEAVES) else internals.tree_map(function, tree)
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, tuple | list | dict):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return []
+
+
+def _outputs_in(output: Any) -> list[Any]:
+    """Also the attributes of a dataclass or a distribution."""
+    if isinstance(output, torch.Tensor):
+        return [output]
+    found = []
+    for leaf in internals.tree_leaves(output):
+        parts = [leaf] if isinstance(leaf, torch.Tensor) else getattr(leaf, "__dict__", {}).values()
+        found += [part for part in parts if isinstance(part, torch.Tensor)]
+    return found
+
+
+def autocast_dtype(device: Any) -> Any:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+class Tape(TorchFunctionMode):  # type: ignore[misc]
+    """Is on only from a module's return until the backward pass, where a loop makes few calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[int, tuple[weakref.ref[Any], Call, int]] = {}
+        self._count = 0
+        self.is_on = False
+        self.latest: Pass | None = None  # what the loop would differentiate now
+
+    def turn(self, on: bool) -> None:
+        if on or self.is_on:
+            internals.set_function_mode(self, on)
+        self.is_on = on
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        was_on = self.is_on
+        self.turn(False)
+        try:
+            yield
+        finally:
+            self.turn(was_on)
+
+    def clear(self) -> None:
+        self._results.clear()
+        self._count, self.latest = 0, None
+
+    def result_of(self, tensor: Any) -> Result | None:
+        if id(tensor) not in self._results:
+            return None
+        _, call, place = self._results[id(tensor)]
+        return Result(call, place, tensor.requires_grad)
+
+    def follows(self, arguments: Any) -> bool:
+        return any(id(tensor) in self._results for tensor in tensors_in(arguments))
+
+    def begin(self, function: Any, args: Any, kwargs: Any) -> Call:
+        """Before the call, which may write into its arguments."""
+        needs, devices = [], []
+
+        def note(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            devices.append(value.device)
+            if (result := self.result_of(value)) is not None:
+                needs.append(result.call)
+                return result
+            if isinstance(value, torch.nn.Parameter):
+                return value
+            return Constant(
+                (value.detach() if value.requires_grad else value).clone(), value.requires_grad
+            )
+
+        arguments = _mapped(note, args), _mapped(note, kwargs)
+        if isinstance(function, torch.nn.Module) and (_HAS_ACCELERATOR or not devices):
+            devices += [weight.device for weight in itertools.islice(function.parameters(), 1)]
+        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        call = Call(function, arguments, needs, users_line(), device, autocast_dtype(device))
+        call.is_watched = any(need.is_watched for need in needs)
+        if call.is_module:
+            on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+            call.random_state = torch.get_rng_state(), on_gpu
+        return call
+
+    def end(self, call: Call, output: Any) -> None:
+        self._count += 1
+        if self._count > _MOST_CALLS:
+            return self.clear()
+        tensors = _outputs_in(output)
+        for place, tensor in reversed(list(enumerate(tensors))):
+            self._results[id(tensor)] = weakref.ref(tensor, self._forget(id(tensor))), call, place
+            if tensor.requires_grad and not tensor.dim() and is_plain(tensor):
+                self.latest = Pass(Result(call, place), tensor.detach())
+        if call.is_module and tensors and self.latest is None:
+            self.latest = Pass(Result(call, None), None)
+
+    def _forget(self, key: int) -> Callable[[object], object]:
+        results = self._results
+        return lambda _: results.pop(key, None)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **(kwargs or {}))
+        return self._record(function, args, kwargs or {})
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _NO_VALUES or (name == "__get__" and function.__self__.__name__ not in _VIEWS):
+            return function(*args, **kwargs)
+        if not self.follows((args, kwargs)):
+            return function(*args, **kwargs)
+        with internals.without_function_modes():
+            call = self.begin(function, args, kwargs)
+        try:
+            output = function(*args, **kwargs)
+        except RuntimeError:
+            self.latest = Pass(Result(call, None), None)
+            raise
+        with internals.without_function_modes():
+            self.end(call, args[0] if name == "__setitem__" else output)
+        return output
+
+
+internals.never_compile(Tape.__torch_function__.__code__)
+_NO_VALUES = {"size", "dim", "numel", "item", "tolist", "numpy", "__bool__", "__float__", "__len__"}
+_VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
+
+
+def calls_behind(result: Result) -> list[Call]:
+    """In the order in which they ran."""
+    found, pending = {result.call}, [result.call]
+    while pending:
+        new = set(pending.pop().needs) - found
+        found |= new
+        pending += new
+    return sorted(found, key=lambda call: call.number)
+
+
+def _at(source: Source) -> Any:
+    """A function that makes a call, and that a stack shows as the user's line."""
+    caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+    caller.__code__ = caller.__code__.replace(co_filename=source.file, co_firstlineno=source.line)
+    return caller
+
+
+class Playback:
+    """One more run of the calls behind a loss."""
+
+    def __init__(self, earlier: "Playback | None" = None) -> None:
+        self._outputs: dict[Call, list[Any]] = dict(earlier._outputs) if earlier else {}
+
+    def value(self, note: Any) -> Any:
+        if isinstance(note, Constant):
+            copy = note.value.clone()
+            return copy.requires_grad_().clone() if note.requires_grad else copy
+        if isinstance(note, Result):
+            tensor = self._outputs[note.call][note.place or 0]
+            return tensor if note.requires_grad or not tensor.requires_grad else tensor.detach()
+        return note
+
+    def arguments(self, call: Call) -> Any:
+        return _mapped(self.value, call.arguments)
+
+    def take(self, call: Call, output: Any) -> None:
+        self._outputs[call] = _outputs_in(output)
+
+    def play(self, calls: list[Call], *, as_recorded: bool) -> None:
+        """Otherwise the caller chooses autocast's dtype, for the calls that ran under autocast."""
+        for call in calls:
+            args, kwargs = self.arguments(call)
+            region = contextlib.nullcontext()
+            if as_recorded or call.autocast is None:
+                is_on = call.autocast is not None
+                region = torch.autocast(call.device.type, call.autocast, is_on, cache_enabled=False)
+            with region:
+                output = _at(call.source)(call.function, args, kwargs)
+            is_write = getattr(call.function, "__name__", "") == "__setitem__"
+            self.take(call, args[0] if is_write else output)
