@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from amptutor.cli import bench, demo, lab
+from amptutor.cli import bench, demo, lab, watch
 from amptutor.support.errors import DeviceError
 
 
@@ -18,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if arguments[:1] == ["lab"] and not {"-h", "--help"} & set(arguments):
             return lab.run(arguments[1:])
         options = parser.parse_args(arguments)
+        if options.command == "watch":
+            return watch.run(options)
         if options.command == "demo":
             return demo.run(options)
         if options.command == "bench":
@@ -46,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     lab.describe(commands.add_parser("lab", help="open the tutorials in JupyterLab"))
+    watch.describe(commands.add_parser("watch", help="watch and diagnose a PyTorch script"))
     demo.describe(commands.add_parser("demo", help="train on handwritten digits and save pictures"))
     bench.describe(commands.add_parser("bench", help="time training steps beside PyTorch's"))
     commands.add_parser(

@@ -1,0 +1,106 @@
+import csv
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from amptutor.cli import main
+from tests.browser.jupyterlab import ROOT
+
+SCRIPT = """
+import os, signal, sys
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch
+from sizes import WIDTH
+
+print(sys.argv[1:], __name__, torch.get_num_threads())
+os.chdir("..")
+model = torch.nn.ModuleDict({{"<b>": torch.nn.Linear(WIDTH, 1)}})
+model.forward = lambda x: model["<b>"](x)
+optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", init_scale=8)
+for step in range(4):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", dtype=torch.float16):
+        loss = model(torch.full((2, WIDTH), 1e5 if step == 2 else 1.0)).float().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+{ending}
+"""
+
+
+def write_script(folder, ending):
+    (folder / "sizes.py").write_text("WIDTH = 4")
+    (folder / "train.py").write_text(SCRIPT.format(ending=ending))
+
+
+def assert_written(folder):
+    with open(folder / "steps.csv") as file:
+        assert [row["skipped"] for row in csv.DictReader(file)] == ["0", "0", "1", "0"]
+    page = (folder / "report.html").read_text()
+    assert "data:image/png" in page and "forward_overflow" in page and "Step 2." in page
+    assert "&#x27;&lt;b&gt;&#x27;" in page and "<script" not in page and 'src="http' not in page
+    return page
+
+
+@pytest.mark.filterwarnings("ignore:Step 2")
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("", 0, "1 alert."),
+        ("sys.exit(7)", 7, "1 alert."),
+        ("sys.exit('No data.')", 1, "No data.\n"),
+        ("1 / 0", 1, 'Traceback (most recent call last):\n  File "{script}", line 19'),
+        ("signal.raise_signal(signal.SIGINT)", 130, "KeyboardInterrupt"),
+    ],
+)
+def test_however_the_script_ends(ending, status, words, tmp_path, monkeypatch, capsys):
+    write_script(tmp_path, ending)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delitem(sys.modules, "sizes", raising=False)
+    assert main(["watch", "--out", "out", "train.py", "--out", "-h", "--", "x"]) == status
+    output = capsys.readouterr()
+    assert (
+        output.out.startswith("['--out', '-h', '--', 'x'] __main__") and output.out.count("\n") == 1
+    )
+    assert words.format(script=tmp_path / "train.py") in output.err
+    assert_written(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_process_that_is_terminated_and_sets_its_threads_first(tmp_path):
+    write_script(tmp_path, "signal.raise_signal(signal.SIGTERM)")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "2"}
+    environment.pop("MKL_NUM_THREADS", None)
+    command = [sys.executable, "-m", "amptutor", "watch", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (128 + signal.SIGTERM, "[] __main__ 1\n"), done.stderr
+    assert "UserWarning: Step 2: The loss is" in done.stderr
+    assert "exited with status 143" in assert_written(tmp_path / "amptutor-watch")
+
+
+def test_a_script_that_trains_nothing_or_does_not_parse(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for text, status in [("pass", 0), ("for", 1)]:
+        (tmp_path / "idle.py").write_text(text)
+        assert main(["watch", "idle.py"]) == status
+        assert "No optimizer stepped" in (tmp_path / "amptutor-watch" / "report.html").read_text()
+    assert "SyntaxError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "needs a script"),
+        (["python", "a.py"], "no file"),
+        (["--every", "0", __file__], "--every"),
+    ],
+)
+def test_bad_arguments(arguments, words, capsys):
+    assert main(["watch", *arguments]) == 2
+    assert words in capsys.readouterr().err
