@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import os
 import platform
@@ -20,7 +21,7 @@ from amptutor.support.config import config
 from amptutor.support.files import replacing
 from amptutor.support.tables import format_table
 
-_NAMES = (*WORKLOADS, "maxout")
+_NAMES = (*WORKLOADS, "maxout", "watch", "diagnose")
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,10 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def _title(name: str) -> str:
+    if name == "watch":
+        return "flow.pytorch.watch around a PyTorch loop, beside the same loop alone"
+    if name == "diagnose":
+        return "flow.pytorch.diagnose of google/flan-t5-small, beside a float32 step"
     if name == "maxout":
         return f"maxout of {list(MAXOUT_SHAPE)}, groups 2, forward"
     title, _, shape, ranks = WORKLOADS[name]
@@ -66,6 +71,31 @@ def _table(results: Sequence[Result]) -> str:
     return format_table(
         ("", "median ms", "quartiles", "ratio", "first step s", "peak MiB", "on"), rows
     )
+
+
+def _costs_in_pytorch(name: str, device: str, options: argparse.Namespace) -> list[Any] | str:
+    """The figures, or why there are none."""
+    if not has_pytorch(device):
+        return "it needs PyTorch for this device."
+    if name == "diagnose" and options.model is None:
+        return "it downloads 310 MB. Ask for it with --model diagnose."
+    if name == "diagnose" and importlib.util.find_spec("transformers") is None:
+        return "it needs transformers. Run: pip install transformers"
+    from amptutor.bench import watching
+
+    if name == "diagnose":
+        return watching.diagnosis(device)
+    return watching.watching(device, options.threads, options.rounds)
+
+
+def _figures_table(figures: Sequence[Any]) -> str:
+    rows = []
+    for what, value, unit, aim, detail in figures:
+        measured = "not measured" if value is None else f"{value:.3g}{unit}"
+        is_missed = None not in (value, aim) and value > aim
+        limit = "" if aim is None else f"{aim}{unit}" + ", MISSED" * is_missed
+        rows.append((what, measured, limit, detail))
+    return format_table(("", "measured", "aim", ""), rows)
 
 
 @contextmanager
@@ -100,6 +130,15 @@ def run(options: argparse.Namespace) -> int:
         status = 0
         for name in names:
             print(f"\n{_title(name)}", flush=True)
+            if name in ("watch", "diagnose"):
+                figures = _costs_in_pytorch(name, backend.device, options)
+                if isinstance(figures, str):
+                    print(f"Not run: {figures}")
+                    status |= options.model is not None
+                else:
+                    print(_figures_table(figures), flush=True)
+                    report["workloads"][name] = [figure._asdict() for figure in figures]
+                continue
             has_ranks = name in WORKLOADS and WORKLOADS[name].ranks > 1
             if has_ranks and (find_mpiexec() is None or sys.platform == "win32"):
                 print(f"Not run: it needs MPI, on Linux or macOS. {INSTALL_MPI}")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import amptutor as flow
-from amptutor.bench import race
+from amptutor.bench import race, watching
 from amptutor.bench.pytorch import copy_model
 from amptutor.bench.worker import Contestant, FirstStep
 from amptutor.bench.workloads import WORKLOADS
@@ -86,3 +86,17 @@ def test_without_mpi_the_ranks_row_says_what_it_needs(monkeypatch, capsys):
     monkeypatch.setattr("amptutor.cli.bench.find_mpiexec", lambda: None)
     assert main(["bench", "--device", "cpu", "--model", "parallel-cnn"]) == 1
     assert "pip install mpi4py" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_cost_of_watching(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(watching, "_WORKLOADS", [watching._TINY._replace(title="tiny")])
+    path, threads = tmp_path / "bench.json", str(torch.get_num_threads())
+    options = ["--model", "watch", "--rounds", "2", "--threads", threads, "--json", str(path)]
+    assert main(["bench", "--device", "cpu", *options]) == 0
+    figures = {
+        row["what"]: row["value"] for row in json.loads(path.read_text())["workloads"]["watch"]
+    }
+    assert figures["growth of tensors"] == 0 and 0 < figures["growth of all else"] < 200
+    assert figures["synchronizations added to an unsampled step"] is None
+    assert "time: tiny" in capsys.readouterr().out
