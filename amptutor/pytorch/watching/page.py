@@ -1,7 +1,6 @@
 """A watched run as one HTML page that needs no other file, and holds no script."""
 
 import base64
-import html
 from collections.abc import Sequence
 
 from amptutor.diagnosis.report import Report
@@ -11,12 +10,10 @@ from amptutor.pytorch.watching.alerts import Alert
 from amptutor.viz.curves import plot_run
 from amptutor.viz.diagnosis import section
 from amptutor.viz.figures import display_width, to_png
-from amptutor.viz.scene import printable
-from amptutor.viz.theme import page_variables
+from amptutor.viz.page import as_text, document
 
 _STYLE = """
-body { margin: 2rem; max-width: 60rem; font: 14px/1.5 system-ui, sans-serif;
-  color: var(--amp-ink); background: var(--amp-paper); }
+body { max-width: 60rem; }
 h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere; }
 h2 { font-size: 17px; margin: 24px 0 8px; }
 img { max-width: 100%; }
@@ -24,10 +21,6 @@ img { max-width: 100%; }
   margin: 6px 0; padding: 6px 14px; overflow-wrap: anywhere; white-space: pre-wrap; }
 .note { border-color: var(--amp-muted); }
 """
-
-
-def _text(text: str) -> str:
-    return html.escape("\n".join(map(printable, text.split("\n"))))
 
 
 def page(
@@ -41,10 +34,10 @@ def page(
 ) -> str:
     """In the place of a diagnosis there may be the reason why there is none."""
     parts = [
-        f"<h1>{_text(title)}</h1><p>{len(run):,} steps, {run.skipped.sum():,} skipped.</p>",
-        *(f'<p class="note">{_text(note)}</p>' for note in notes),
+        f"<h1>{as_text(title)}</h1><p>{len(run):,} steps, {run.skipped.sum():,} skipped.</p>",
+        *(f'<p class="note">{as_text(note)}</p>' for note in notes),
         "<h2>Alerts</h2>" + "<p>None.</p>" * (not alerts),
-        *(f'<p class="alert"><b>Step {a.step}.</b> {_text(a.text)}</p>' for a in alerts),
+        *(f'<p class="alert"><b>Step {a.step}.</b> {as_text(a.text)}</p>' for a in alerts),
     ]
     if len(run):
         figure = plot_run(run, headrooms, title="")
@@ -54,12 +47,7 @@ def page(
             'alt="Loss, loss scale, gradient norm, learning rate and headroom, by step">'
         )
     parts.append("<h2>Diagnosis</h2>")
-    parts.append(f"<p>{_text(diagnosis)}</p>" if isinstance(diagnosis, str) else section(diagnosis))
-    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{_text(title)}</title><style>{page_variables()}{_STYLE}</style></head>"
-        f'<body class="amp">{"".join(parts)}</body></html>\n'
+    parts.append(
+        f"<p>{as_text(diagnosis)}</p>" if isinstance(diagnosis, str) else section(diagnosis)
     )
+    return document(title, "".join(parts), style=_STYLE)
