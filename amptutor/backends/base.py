@@ -56,8 +56,11 @@ class Target(NamedTuple):
     updates_in_place: bool = False
     stores_halves: bool = False  # in two bytes, and not as float32
 
+    def storage(self, dtype: DType) -> DType:
+        return dtype if self.stores_halves else dtype.compute
+
     def itemsize(self, dtype: DType) -> int:
-        return (dtype if self.stores_halves else dtype.compute).itemsize
+        return self.storage(dtype).itemsize
 
 
 class MemoryUsage(NamedTuple):

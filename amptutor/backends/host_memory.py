@@ -4,11 +4,12 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from amptutor.formats.dtypes import HostArray
+from amptutor.backends.base import Target
+from amptutor.formats.dtypes import DType, HostArray
 from amptutor.formats.rounding import convert
 from amptutor.kernels.memory import ALIGNMENT, plan_memory
 from amptutor.kernels.primitives import Buffer, LaunchPlan
@@ -17,6 +18,10 @@ from amptutor.support.errors import DeviceError
 
 def allocate(buffer: Buffer) -> HostArray:
     return np.empty(buffer.size, buffer.dtype.compute.numpy)
+
+
+def _element(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(np.uint16) if dtype.is_half else dtype.numpy  # Only kernels read those.
 
 
 def aligned_bytes(size: int) -> HostArray:
@@ -48,10 +53,13 @@ class HostReadback(NamedTuple):
 
 
 class Storage:
-    """An array for each buffer of a launch plan: the state as given, and the rest in one arena."""
+    """An array for each buffer of a launch plan: the state as given, and the rest in one arena.
 
-    def __init__(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> None:
-        plan = launch_plan.memory or plan_memory(launch_plan, lambda dtype: dtype.compute.itemsize)
+    Inputs, outputs and state are tensors' arrays, so they hold half values as float32 in any case.
+    """
+
+    def __init__(self, launch_plan: LaunchPlan, state: Sequence[HostArray], target: Target) -> None:
+        plan = launch_plan.memory or plan_memory(launch_plan, target.itemsize)
         needed = plan.size + sum(array.nbytes for array in state)
         if (available := physical_memory()) is not None and needed > available:
             raise DeviceError(
@@ -60,11 +68,12 @@ class Storage:
             )
         arena = aligned_bytes(plan.size)
         self.arrays: dict[Buffer, HostArray] = {
-            buffer: np.ndarray(buffer.size, buffer.dtype.compute.numpy, arena, offset)
+            buffer: np.ndarray(buffer.size, _element(target.storage(buffer.dtype)), arena, offset)
             for buffer, offset in plan.offsets.items()
         }
         self.arrays.update(zip(launch_plan.state, state, strict=True))
-        self.arrays.update((buffer, allocate(buffer)) for buffer in launch_plan.inputs)
+        apart = [b for b in launch_plan.outputs if target.storage(b.dtype).is_half]
+        self.arrays.update((buffer, allocate(buffer)) for buffer in (*launch_plan.inputs, *apart))
         self.outputs = [self.arrays[buffer] for buffer in launch_plan.outputs]
         self.report = self.arrays[launch_plan.report] if launch_plan.report else None
         self._inputs = [(self.arrays[buffer], buffer.dtype) for buffer in launch_plan.inputs]

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,16 @@ from amptutor.backends.numba.jobs import (
     TASK_WORK,
     Argument,
     HostAddress,
+    Job,
+    Subroutine,
+    Tasks,
     Wave,
-    itemsize,
     side_by_side,
 )
 from amptutor.backends.numba.loops import plan_map, plan_reduce, plan_scatter_add
-from amptutor.backends.numba.native import address_of
+from amptutor.backends.numba.native import KernelSource, address_of
 from amptutor.backends.numba.products import SCRATCH_BYTES, plain, plan_matmul
+from amptutor.backends.numba.storage import WideBuffer, itemsize, with_buffers
 from amptutor.formats.dtypes import HostArray, boolean
 from amptutor.kernels.memory import ALIGNMENT
 from amptutor.kernels.primitives import (
@@ -82,45 +85,57 @@ def _commit_maps(launch_plan: LaunchPlan) -> Iterator[Map]:
             yield Map((state.size,), tuple(formula), (Store(len(formula) - 1, home),))
 
 
+def _buffers(arguments: Sequence[Argument]) -> Iterator[Buffer]:
+    for argument in arguments:
+        if isinstance(argument, HostAddress):
+            yield argument.buffer
+        elif isinstance(argument, Subroutine):
+            yield from _buffers(argument.arguments)
+
+
+class _BoundJob(NamedTuple):
+    head: tuple[int, int]  # the addresses of its code and of its arguments
+    tasks: Tasks | Callable[[int], Tasks]
+    work: int
+
+    def rows(self, threads: int) -> list[tuple[int, ...]]:
+        tasks = self.tasks(threads) if callable(self.tasks) else self.tasks
+        return [(*self.head, *task, *(0,) * (TASK_ROW - 2 - len(task))) for task in tasks]
+
+
+class _Step(NamedTuple):
+    """The tables for one number of threads."""
+
+    stretches: list[int]  # for each, the driver's first argument
+    counter_count: int
+
+
 class NumbaExecutable(Executable):
     def __init__(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> None:
-        self._storage = storage = Storage(launch_plan, state)
+        self._storage = storage = Storage(launch_plan, state, NumbaRunner.target)
         self._tables: list[HostArray] = []  # Kernels know them by address alone.
-        addresses = {buffer: array.ctypes.data for buffer, array in storage.arrays.items()}
+        self._constants: dict[bytes, int] = {}
+        shared = (*launch_plan.inputs, *launch_plan.state, *launch_plan.outputs)
+        wide: dict[Buffer, Buffer] = {
+            b: WideBuffer(b.size, b.dtype) for b in shared if b.dtype.is_half
+        }
+        addresses = {wide.get(b, b): array.ctypes.data for b, array in storage.arrays.items()}
         plans = [
-            plan_kernel(k)
-            for k in (*launch_plan.kernels, KernelGroup(tuple(_commit_maps(launch_plan))))
+            plan_kernel(with_buffers(kernel, wide))
+            for kernel in (*launch_plan.kernels, KernelGroup(tuple(_commit_maps(launch_plan))))
         ]
         self._place_temporaries(plans, addresses)
-
-        waves: list[tuple[int, int, int]] = []
-        tasks: list[tuple[int, ...]] = []
-        for wave in (wave for plan in plans for wave in plan):
-            first = len(tasks)
-            for job in wave:
-                head = (
-                    address_of(job.source),
-                    self._table([self._word(a, addresses) for a in job.arguments]),
-                )
-                tasks += [(*head, *task, *(0,) * (TASK_ROW - 2 - len(task))) for task in job.tasks]
-            count = len(tasks) - first
-            waves.append(
-                (first, count, count > 1 and sum(job.work for job in wave) >= 2 * TASK_WORK)
-            )
+        self._stretches = [
+            [[self._bind(job, addresses) for job in wave] for wave in stretch]
+            for stretch in launch_plan.stretches(plans)
+        ]
         self._between = []
         if (all_reduce := launch_plan.all_reduce) is not None:
             self._between = world.summing(*(storage.arrays[buffer] for buffer in all_reduce))
-        task_table = self._table(tasks)
-        rows = iter(waves)
-        self._layouts = [
-            (self._table([next(rows) for _ in stretch]), len(stretch), task_table)
-            for stretch in launch_plan.stretches(plans)
-        ]
-        self._counter_count = 1 + len(waves) + len(tasks)
         # Waking a helper takes some tens of microseconds.
-        work = sum(job.work for plan in plans for wave in plan for job in wave)
-        self._is_long = work > 32 * TASK_WORK and any(is_shared for _, _, is_shared in waves)
-        self._steps: dict[int, list[int]] = {}
+        works = [sum(job.work for job in wave) for plan in plans for wave in plan]
+        self._is_long = sum(works) > 32 * TASK_WORK and max(works) >= 2 * TASK_WORK
+        self._steps: dict[int, _Step] = {}
         self._alone = self._calls(threads=1)
 
     def _place_temporaries(self, plans: list[list[Wave]], addresses: dict[Buffer, int]) -> None:
@@ -128,15 +143,10 @@ class NumbaExecutable(Executable):
         size = 0
         for plan in plans:
             end = 0
-            for argument in (a for wave in plan for job in wave for a in job.arguments):
-                if isinstance(argument, HostAddress) and not (
-                    argument.buffer in addresses or argument.buffer in offsets
-                ):
-                    offsets[argument.buffer] = end
-                    end += (
-                        -(-argument.buffer.size * itemsize(argument.buffer) // ALIGNMENT)
-                        * ALIGNMENT
-                    )
+            for buffer in (b for wave in plan for job in wave for b in _buffers(job.arguments)):
+                if buffer not in addresses and buffer not in offsets:
+                    offsets[buffer] = end
+                    end += -(-buffer.size * itemsize(buffer) // ALIGNMENT) * ALIGNMENT
             size = max(size, end)
         start = self._table(aligned_bytes(size))
         addresses.update((buffer, start + offset) for buffer, offset in offsets.items())
@@ -147,26 +157,54 @@ class NumbaExecutable(Executable):
         )
         return self._tables[-1].ctypes.data
 
+    def _bind(self, job: Job, addresses: dict[Buffer, int]) -> _BoundJob:
+        words = [self._word(argument, addresses) for argument in job.arguments]
+        return _BoundJob((address_of(job.source), self._table(words)), job.tasks, job.work)
+
     def _word(self, argument: Argument, addresses: dict[Buffer, int]) -> int:
-        if isinstance(argument, HostAddress):
-            return addresses[argument.buffer] + argument.offset * itemsize(argument.buffer)
-        if isinstance(argument, bytes):
-            return int(np.frombuffer(argument.ljust(8, b"\0"), np.int64)[0])
-        return self._table(argument) if isinstance(argument, np.ndarray) else argument
+        match argument:
+            case HostAddress(buffer, offset):
+                return addresses[buffer] + offset * itemsize(buffer)
+            case KernelSource():
+                return address_of(argument)
+            case Subroutine(source, arguments):
+                return self._table([self._word(a, addresses) for a in (source, *arguments)])
+            case bytes():
+                return int(np.frombuffer(argument.ljust(8, b"\0"), np.int64)[0])
+            case np.ndarray():
+                # Layers of one shape share their offsets, of which each pixel may have one.
+                if (content := argument.tobytes()) not in self._constants:
+                    self._constants[content] = np.frombuffer(content, np.uint8).ctypes.data
+                return self._constants[content]
+        return argument
+
+    def _lay_out(self, threads: int) -> _Step:
+        tasks: list[tuple[int, ...]] = []
+        layouts = []
+        for stretch in self._stretches:
+            waves = []
+            for wave in stretch:
+                rows = [row for job in wave for row in job.rows(threads)]
+                is_shared = len(rows) > 1 and sum(job.work for job in wave) >= 2 * TASK_WORK
+                waves.append((len(tasks), len(rows), is_shared))
+                tasks += rows
+            layouts.append((self._table(waves), len(waves)))
+        scratch = self._table(aligned_bytes(threads * SCRATCH_BYTES))
+        rest = (self._table(tasks), scratch, SCRATCH_BYTES, threads, relax_address())
+        counter_count = 1 + sum(map(len, self._stretches)) + len(tasks)
+        return _Step([self._table([*layout, *rest]) for layout in layouts], counter_count)
 
     def _calls(self, threads: int) -> list[Callable[[], object]]:
-        if threads not in self._steps:  # For each stretch, the driver's first argument.
-            scratch = self._table(aligned_bytes(threads * SCRATCH_BYTES))
-            rest = (scratch, SCRATCH_BYTES, threads, relax_address())
-            self._steps[threads] = [self._table([*layout, *rest]) for layout in self._layouts]
-        first, *others = (self._run(step, threads) for step in self._steps[threads])
+        if threads not in self._steps:
+            self._steps[threads] = self._lay_out(threads)
+        first, *others = (self._run(step, threads) for step in self._steps[threads].stretches)
         return [*first, *self._between, *itertools.chain(*others)]
 
     def _run(self, step: int, threads: int) -> list[Callable[[], object]]:
         if threads == 1:
             return [partial(driver(), step, 0, 0)]
         # Each call has its own counters, so a helper that comes late finds nothing left to claim.
-        counters = np.zeros(self._counter_count, np.int64)
+        counters = np.zeros(self._steps[threads].counter_count, np.int64)
         run = partial(driver(), step, counters.ctypes.data)
         helpers = helpers_of(os.getpid())
         helpers.grow_to(threads - 1)
@@ -191,7 +229,7 @@ class NumbaExecutable(Executable):
 
 
 class NumbaRunner(Runner):
-    target = Target(updates_in_place=True)
+    target = Target(updates_in_place=True, stores_halves=True)
 
     def load(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> Executable:
         return NumbaExecutable(launch_plan, state)

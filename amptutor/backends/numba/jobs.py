@@ -1,12 +1,12 @@
 """A job is one kernel with its arguments, cut into tasks that threads can share.
 
-Sizes, strides and constants are arguments, so one compiled kernel serves many shapes. The cuts
-depend on shapes alone, so no result depends on the number of threads.
+Sizes, strides and constants are arguments, so one compiled kernel serves many shapes. Cuts through
+a sum depend on shapes alone, so no result depends on the number of threads.
 """
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from amptutor.backends.numba.native import KernelSource
@@ -24,22 +24,26 @@ class HostAddress(NamedTuple):
     offset: int = 0  # in elements
 
 
-# An integer; the address of an element, or of a table; or the bytes of a constant.
-Argument = int | HostAddress | HostArray | bytes
+class Subroutine(NamedTuple):
+    """What a kernel runs with `call`. Apart, a few small functions serve many combinations."""
+
+    source: KernelSource
+    arguments: tuple["Argument", ...]
+
+
+# An integer; the address of an element, a table or a function; or the bytes of a constant.
+Argument = int | HostAddress | HostArray | KernelSource | Subroutine | bytes
+Tasks = Sequence[tuple[int, ...]]
 
 
 class Job(NamedTuple):
     source: KernelSource
     arguments: tuple[Argument, ...]
-    tasks: Sequence[tuple[int, ...]]
+    tasks: Tasks | Callable[[int], Tasks]  # or from the number of threads
     work: int
 
 
 Wave = list[Job]  # jobs that may run at the same time
-
-
-def itemsize(buffer: Buffer) -> int:
-    return buffer.dtype.compute.itemsize
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:
@@ -76,9 +80,14 @@ class ArgumentTable:
         self.lines.append(f"{name} = integer({self.slot(argument)})")
         return name
 
-    def source(self, body: Iterable[str], width: int, narrow_width: int = 1) -> KernelSource:
-        lines = ["def kernel(arguments, task, scratch):", *indent([*self.lines, *body])]
-        return KernelSource("\n".join(lines) + "\n", width, narrow_width)
+    def source(
+        self, body: Iterable[str], width: int, parameters: str = "task, scratch"
+    ) -> KernelSource:
+        lines = [f"def kernel(arguments, {parameters}):", *indent([*self.lines, *body])]
+        return KernelSource("\n".join(lines) + "\n", width)
+
+    def subroutine(self, parameters: str, body: Iterable[str], width: int) -> Subroutine:
+        return Subroutine(self.source(body, width, parameters), tuple(self.arguments))
 
 
 def side_by_side(plans: Iterable[list[Wave]]) -> list[Wave]:

@@ -4,7 +4,7 @@ Numba's own vectorizer gives up on many pointers and on short rows, and may not 
 Written in lanes, every kernel is vectorized, and adds in an order that we choose.
 
 Addresses are plain integers, in bytes. `live` is the number of lanes that a load or a store may
-touch, or None for all of them.
+touch, or None for all of them. Half values are float32 in a register, and 16 bits in memory.
 """
 
 import functools
@@ -15,8 +15,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
+from amptutor.backends.numba import halves, processor
 from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
-from amptutor.formats.dtypes import DType, boolean, int32, int64
+from amptutor.formats.dtypes import HALVES, DType, bfloat16, boolean, float32, int32, int64
 from amptutor.kernels.scalars import FUNCTIONS
 
 _INT32, _INT64 = ELEMENTS[int32], ELEMENTS[int64]
@@ -62,7 +63,7 @@ def define(returns: Callable[..., Any], emit: Callable[..., Any]) -> Any:
 
 
 def _stored_type(dtype: DType) -> Any:
-    return ir.IntType(8) if dtype is boolean else ELEMENTS[dtype]
+    return ir.IntType(8) if dtype is boolean else halves.BITS if dtype.is_half else ELEMENTS[dtype]
 
 
 def pointer(builder: Any, address: Any, kind: Any = _INT64) -> Any:
@@ -95,6 +96,8 @@ def _mask(builder: Any, width: int, live: Any) -> Any:
 
 
 def _loaded(builder: Any, raw: Any, dtype: DType) -> Vector:
+    if dtype.is_half:
+        return halves.widen(builder, raw, dtype)
     if dtype is boolean:
         raw = builder.icmp_unsigned("!=", raw, ir.Constant(raw.type, None))
     return Vector(builder, raw, dtype)
@@ -108,26 +111,65 @@ def _target(builder: Any, where: Any, kind: Any) -> tuple[Any, str]:
     return pointer(builder, where, kind), f"{suffix(kind)}.p0"
 
 
-def _load(dtype: DType, width: int, builder: Any, where: Any, live: Any) -> Vector:
+def _access(builder: Any, where: Any, live: Any, width: int, whole: Any, masked: Any) -> Any:
+    """Emits `whole()` or `masked()`. Without AVX-512 masks are slow, and worth a branch."""
+    if isinstance(where, Vector) or (live is not None and processor.has_wide_registers()):
+        return masked()
+    if live is None:
+        return whole()
+    results = []
+    with builder.if_else(builder.icmp_signed(">=", live, _INT64(width)), likely=True) as branches:
+        for branch, emit in zip(branches, (whole, masked), strict=True):
+            with branch:
+                results.append((emit(), builder.block))
+    if isinstance(results[0][0].type, ir.VoidType):
+        return None
+    joined = builder.phi(results[0][0].type)
+    for result in results:
+        joined.add_incoming(*result)
+    return joined
+
+
+def _load_raw(dtype: DType, width: int, builder: Any, where: Any, live: Any) -> Any:
     kind = ir.VectorType(_stored_type(dtype), width)
     target, name = _target(builder, where, kind)
-    if live is None and not isinstance(where, Vector):
-        return _loaded(builder, builder.load(target, align=1), dtype)
-    how = "gather" if isinstance(where, Vector) else "load"
-    arguments = [target, _INT32(1), _mask(builder, width, live), ir.Constant(kind, None)]
-    return _loaded(builder, call(builder, f"llvm.masked.{how}.{name}", kind, arguments), dtype)
+
+    def masked() -> Any:
+        how = "gather" if isinstance(where, Vector) else "load"
+        arguments = [target, _INT32(1), _mask(builder, width, live), ir.Constant(kind, None)]
+        return call(builder, f"llvm.masked.{how}.{name}", kind, arguments)
+
+    return _access(builder, where, live, width, lambda: builder.load(target, align=1), masked)
 
 
-def _store(builder: Any, where: Any, live: Any, vector: Vector) -> None:
-    kind = ir.VectorType(_stored_type(vector.dtype), vector.value.type.count)
-    raw = builder.zext(vector.value, kind) if vector.dtype is boolean else vector.value
+def _load(dtype: DType, width: int, builder: Any, where: Any, live: Any) -> Vector:
+    return _loaded(builder, _load_raw(dtype, width, builder, where, live), dtype)
+
+
+def _load_pairs(stored: DType, width: int, builder: Any, where: Any, live: Any) -> Vector:
+    """Twice as many bfloat16 values as there are lanes. `live` counts the values."""
+    raw = _load_raw(stored, 2 * width, builder, where, live)
+    if stored is float32:
+        raw = halves.narrow(Vector(builder, raw, float32), bfloat16)
+    return Vector(builder, builder.bitcast(raw, ir.VectorType(_INT32, width)), int32)
+
+
+def _store(builder: Any, where: Any, live: Any, vector: Vector, dtype: DType | None = None) -> None:
+    """A value for a half `dtype` is rounded to it already."""
+    dtype, raw = dtype or vector.dtype, vector.value
+    kind = ir.VectorType(_stored_type(dtype), raw.type.count)
+    if dtype.is_half:
+        raw = halves.narrow(vector, dtype)
+    elif dtype is boolean:
+        raw = builder.zext(raw, kind)
     target, name = _target(builder, where, kind)
-    if live is None and not isinstance(where, Vector):
-        builder.store(raw, target, align=1)
-        return
-    how = "scatter" if isinstance(where, Vector) else "store"
-    arguments = [raw, target, _INT32(1), _mask(builder, kind.count, live)]
-    call(builder, f"llvm.masked.{how}.{name}", ir.VoidType(), arguments)
+
+    def masked() -> Any:
+        how = "scatter" if isinstance(where, Vector) else "store"
+        arguments = [raw, target, _INT32(1), _mask(builder, kind.count, live)]
+        return call(builder, f"llvm.masked.{how}.{name}", ir.VoidType(), arguments)
+
+    _access(builder, where, live, kind.count, lambda: builder.store(raw, target, align=1), masked)
 
 
 def _splat(dtype: DType, width: int, builder: Any, address: Any) -> Vector:
@@ -146,11 +188,10 @@ def _fold(function: str, builder: Any, vector: Vector) -> Vector:
 
 
 def _transpose(
-    dtype: DType, width: int, builder: Any, source: Any, offsets: Any, target: Any, stride: Any
+    dtype: DType, width: int, builder: Any, source: Any, step: Any, target: Any, stride: Any
 ) -> None:
-    """Copies a square block, whose lines are at `source + offsets[i]`, with its axes swapped."""
-    table, half = pointer(builder, offsets), width // 2
-    starts = (builder.load(builder.gep(table, [_INT64(i)])) for i in range(width))
+    """Copies a square block, whose lines are `step` bytes apart, with its axes swapped."""
+    half, starts = width // 2, (builder.mul(step, _INT64(i)) for i in range(width))
     lines = [_load(dtype, width, builder, builder.add(source, s), None).value for s in starts]
     zips = [[first + i // 2 + i % 2 * width for i in range(width)] for first in (0, half)]
     for _ in range(width.bit_length() - 1):
@@ -174,17 +215,25 @@ def _without_builder(function: Callable[..., Vector]) -> Callable[..., Vector]:
 
 @functools.cache
 def _for_any_width() -> dict[str, Any]:
+    roundings = {"round_float16": halves.round_float16, "round_bfloat16": halves.round_bfloat16}
     functions = {
         f"{name}_": define(_like_last(FUNCTIONS[name].returns), _without_builder(spelling))
-        for name, spelling in SPELLINGS.items()
+        for name, spelling in (SPELLINGS | roundings).items()
     }
     for name in ("add", "maximum", "minimum"):
         functions[f"fold_{name}"] = define(_like_last(), functools.partial(_fold, name))
     for dtype in ELEMENTS:
         convert = _without_builder(functools.partial(Vector.to, dtype=dtype))
         functions[f"to_{dtype}"] = define(_like_last(dtype), convert)
+    for dtype in (*ELEMENTS, *HALVES):
+        store = functools.partial(_store, dtype=dtype)
+        functions[f"store_{dtype}"] = define(_returning(types.none), store)
+    for function in (halves.dot_pairs, halves.multiply_add_pairs, halves.keep_least):
+        functions[function.__name__] = define(_like_last(), _without_builder(function))
     return functions | {
         "store": define(_returning(types.none), _store),
+        "interleave": define(_like_last(int32), _without_builder(halves.interleave)),
+        "least_exponent": define(_returning(types.int64), halves.least_exponent),
         "multiply_add": define(_like_last(), lambda _, a, b, c: a.intrinsic("fmuladd", b, c)),
         "integer": define(_returning(types.int64), lambda b, at: b.load(pointer(b, at))),
         "quotient": define(_returning(types.int64), lambda builder, a, b: builder.udiv(a, b)),
@@ -201,13 +250,16 @@ def _for_any_width() -> dict[str, Any]:
 def vocabulary(width: int) -> dict[str, Any]:
     """The names that a kernel's source may call. A scalar function's ends in an underscore."""
     functions = dict(_for_any_width())
-    for dtype in ELEMENTS:
-        lanes = _returning(Lanes(dtype, width))
+    for dtype in (*ELEMENTS, *HALVES):
+        lanes = _returning(Lanes(dtype.compute, width))
         functions[f"load_{dtype}"] = define(lanes, functools.partial(_load, dtype, width))
         functions[f"splat_{dtype}"] = define(lanes, functools.partial(_splat, dtype, width))
         functions[f"transpose_{dtype}"] = define(
             _returning(types.none), functools.partial(_transpose, dtype, width)
         )
+    for dtype in (bfloat16, float32):
+        pairs = functools.partial(_load_pairs, dtype, width)
+        functions[f"pairs_of_{dtype}"] = define(_returning(Lanes(int32, width)), pairs)
     functions["counting"] = define(
         _returning(Lanes(int64, width)), lambda builder, *line: _counting(builder, width, *line)
     )
@@ -219,11 +271,18 @@ def _call_address(builder: Any, address: Any, *arguments: Any) -> None:
     builder.call(pointer(builder, address, kind), arguments)
 
 
+def _call_subroutine(builder: Any, table: Any, *arguments: Any) -> None:
+    """Its table has the address of its code, and then its arguments."""
+    address = builder.load(pointer(builder, table))
+    _call_address(builder, address, builder.add(table, _INT64(8)), *arguments)
+
+
 @functools.cache
 def thread_vocabulary() -> dict[str, Any]:
-    """What the driver calls besides."""
+    """Calls of other kernels, and the driver's atomic counters."""
     number = _returning(types.int64)
     return {
+        "call": define(_returning(types.none), _call_subroutine),
         "call_address": define(_returning(types.none), _call_address),
         "atomic_read": define(number, lambda b, at: b.load_atomic(pointer(b, at), "acquire", 8)),
         "atomic_add": define(

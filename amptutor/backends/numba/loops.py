@@ -14,9 +14,9 @@ from amptutor.backends.numba.jobs import (
     ceil_divide,
     cut,
     indent,
-    itemsize,
     tasks_for,
 )
+from amptutor.backends.numba.storage import itemsize, storage
 from amptutor.formats.dtypes import DType, Shape
 from amptutor.kernels.formulas import COMBINERS, identity, is_exact, move_operands
 from amptutor.kernels.primitives import (
@@ -118,13 +118,13 @@ class _Loop:
             return f"{function}({arguments})"
         if step.function == "index":
             return self.place(step.operand, counts=True)
-        place = self.place(step.operand)
+        place, stored = self.place(step.operand), storage(step.operand.buffer)
         if step.function == "take":
-            offsets = f"multiply_({arguments}, counting({step.dtype.itemsize}, 0))"
+            offsets = f"multiply_({arguments}, counting({stored.itemsize}, 0))"
             place = f"add_(counting({place}, 0), {offsets})"
         elif not step.operand.strides[self.axis]:
-            return f"splat_{step.dtype}({place})"
-        return f"load_{step.dtype}({place}, {self.live})"
+            return f"splat_{stored}({place})"
+        return f"load_{stored}({place}, {self.live})"
 
 
 def _rounded(value: str, buffer: Buffer) -> str:
@@ -153,7 +153,8 @@ def plan_map(kernel: Map) -> Job:
     for step, target in stores:
         is_on_grid = is_exact(formula, step, target.buffer.dtype)
         value = f"v{step}" if is_on_grid else _rounded(f"v{step}", target.buffer)
-        loop.lines.append(f"store({loop.place(target)}, {loop.live}, {value})")
+        stored = storage(target.buffer)
+        loop.lines.append(f"store_{stored}({loop.place(target)}, {loop.live}, {value})")
     body = [
         *loop.once,
         "for row in range(first_row, end_row):",
@@ -207,15 +208,16 @@ def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
     dtype, combine, value = formula[-1].dtype, COMBINERS[function], f"v{len(formula) - 1}"
     neutral = np.array(identity(function, dtype), dtype.numpy).tobytes()
     place = loop.place(written._replace(strides=written.strides + (0,) * (len(shape) - kept)))
+    store = f"store_{storage(written.buffer)}"
     if by_column:
         before, inner = loop.count_live(), [*loop.lines, f"total = {combine}_(total, {value})"]
         place = place.replace("(", "(shift + ") if "counting" in place else f"shift + {place}"
-        after = f"store({place}, {loop.live}, {_rounded('total', written.buffer)})"
+        after = f"{store}({place}, {loop.live}, {_rounded('total', written.buffer)})"
     else:
         value = value if loop.is_whole else f"keep_live(live, {value}, neutral)"
         lanes = [*loop.count_live(), *loop.lines, f"total = {combine}_(total, {value})"]
         before, inner = [], [f"for c{axis} in range(first, end, {width}):", *indent(lanes)]
-        after = f"store(shift + {place}, 1, {_rounded(f'fold_{combine}(total)', written.buffer)})"
+        after = f"{store}(shift + {place}, 1, {_rounded(f'fold_{combine}(total)', written.buffer)})"
     body = [
         f"neutral = splat_{dtype}({signature.slot(neutral)})",
         *loop.once,
@@ -260,7 +262,8 @@ def plan_scatter_add(kernel: ScatterAdd) -> Job:
         "    for n in range(count):",
         "        for i in range(inner):",
         f"            slot = slots + (integer({places[0]}) * inner + i) * {size}",
-        f"            store(slot, None, add_(splat_{dtype}(slot), splat_{dtype}({places[1]})))",
+        f"            value = splat_{storage(source.buffer)}({places[1]})",
+        f"            store(slot, None, add_(splat_{dtype}(slot), value))",
     ]
     work = 4 * outer * count * inner
     tasks = cut(outer, tasks_for(work))

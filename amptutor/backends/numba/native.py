@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
+from amptutor.backends.numba import processor
 from amptutor.support.config import cache_folder
 from amptutor.support.errors import DeviceError
 from amptutor.support.interrupts import deferred_interrupts
@@ -26,10 +27,10 @@ from amptutor.support.interrupts import deferred_interrupts
 _DIGEST_BYTES = 32
 # In place of Numba's C wrapper, which needs Numba's runtime for exceptions. We raise none.
 _ENTRY = """
-define void @{symbol}(i64 %arguments, i64 %task, i64 %scratch) nounwind {{
+define void @{symbol}({parameters}) nounwind {{
   %result = alloca ptr
   %exception = alloca ptr
-  call i32 @"{inner}"(ptr %result, ptr %exception, i64 %arguments, i64 %task, i64 %scratch)
+  call i32 @"{inner}"(ptr %result, ptr %exception, {parameters})
   ret void
 }}
 """
@@ -37,23 +38,10 @@ _lock = threading.RLock()
 
 
 class KernelSource(NamedTuple):
-    """Defines `kernel(arguments, task, scratch)`. All three are addresses."""
+    """Defines a function `kernel` of integers, most of them addresses, that returns nothing."""
 
     text: str
     width: int  # of `load_float32` and its like
-    narrow_width: int = 1  # of the same functions as `narrow_load_float32` and so on
-
-
-@functools.cache
-def _features() -> str:
-    try:
-        return str(llvm.get_host_cpu_features().flatten())
-    except RuntimeError:
-        return ""
-
-
-def has_wide_registers() -> bool:
-    return "+avx512f" in _features().split(",")
 
 
 def _target_machine() -> Any:
@@ -62,7 +50,7 @@ def _target_machine() -> Any:
     target = llvm.Target.from_triple(llvm.get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(
-        llvm.get_host_cpu_name(), _features(), 2, relocation, "jitdefault", jit=True
+        llvm.get_host_cpu_name(), processor.features(), 2, relocation, "jitdefault", jit=True
     )
 
 
@@ -75,12 +63,13 @@ def _engine() -> Any:
 def _environment() -> bytes:
     """All that machine code depends on, besides the kernel's own source."""
     package = resources.files("amptutor")
-    files = ("backends/numba/lanes.py", "backends/numba/vector_math.py", "backends/numba/native.py")
+    modules = ("halves", "lanes", "native", "processor", "vector_math")
+    files = [f"backends/numba/{module}.py" for module in modules]
     digest = hashlib.sha256()
     for file in (*files, "kernels/scalars.py"):
         digest.update((package / file).read_bytes())
     machine = (llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name())
-    return digest.digest() + repr((*machine, _features())).encode()
+    return digest.digest() + repr((*machine, processor.features())).encode()
 
 
 def _compile(source: KernelSource, symbol: str) -> bytes:
@@ -89,12 +78,13 @@ def _compile(source: KernelSource, symbol: str) -> bytes:
     from amptutor.backends.numba.lanes import thread_vocabulary, vocabulary
 
     names = vocabulary(source.width) | thread_vocabulary()
-    names |= {f"narrow_{name}": f for name, f in vocabulary(source.narrow_width).items()}
     exec(source.text, names)  # Written by this package; it holds no text of the user's.
-    compiled = numba.cfunc("void(int64, int64, int64)", error_model="numpy")(names["kernel"])
+    count = names["kernel"].__code__.co_argcount
+    compiled = numba.cfunc(numba.void(*[numba.int64] * count), error_model="numpy")(names["kernel"])
+    parameters = ", ".join(f"i64 %argument{i}" for i in range(count))
     inner = compiled.native_name.removeprefix("cfunc.")
     module = llvm.parse_assembly(
-        compiled.inspect_llvm() + _ENTRY.format(symbol=symbol, inner=inner)
+        compiled.inspect_llvm() + _ENTRY.format(symbol=symbol, inner=inner, parameters=parameters)
     )
     for function in module.functions:
         if not function.is_declaration and function.name != symbol:

@@ -1,30 +1,35 @@
 """One kernel for matmuls and all three convolutions.
 
 An operand is a buffer and two tables of offsets, and its element (i, j) lies at their sum. So the
-patches of an image are a matrix like any other, and are never unfolded. BLAS cannot do that, nor
-round and add in the same pass, nor share our threads.
+patches of an image are a matrix like any other, and are never unfolded whole. BLAS cannot do that,
+nor round and add in the same pass, nor share our threads.
 
-A tile of the result stays in registers while a panel of the right operand, packed to fit the
-first-level cache, streams past.
+A task packs a block of the right operand into the second-level cache. Then it packs one strip of
+the left operand after another, and multiplies the two tile by tile.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from amptutor.backends.numba import processor
 from amptutor.backends.numba.jobs import (
     ArgumentTable,
     HostAddress,
     Job,
+    Tasks,
     Wave,
     ceil_divide,
     cut,
     tasks_for,
 )
 from amptutor.backends.numba.loops import plan_map, plan_reduce
-from amptutor.backends.numba.native import has_wide_registers
-from amptutor.formats.dtypes import DType, HostArray, bfloat16, float16, float32
+from amptutor.backends.numba.packing import WordFormat, copier, density, transposer
+from amptutor.backends.numba.storage import itemsize, storage
+from amptutor.backends.numba.tiles import Destination, Tile, choose_tile, finisher, multiplier
+from amptutor.formats.dtypes import HostArray, bfloat16, int32
 from amptutor.kernels.formulas import epilogue_map
 from amptutor.kernels.kernel_list import copy_map
 from amptutor.kernels.primitives import (
@@ -37,76 +42,71 @@ from amptutor.kernels.primitives import (
     Reduce,
 )
 
-_PANEL_BYTES = 32 * 1024
-_MOST_ROWS = 768  # of one task, whose sums wait in the second-level cache between panels
-SCRATCH_BYTES = _PANEL_BYTES + (_MOST_ROWS + 16) * 256
-_ROUNDINGS = {float16: 1, bfloat16: 2}
+_LINE_BYTES = 1280  # the most depth in one block
+_LINE_STRIDE = _LINE_BYTES + 64  # with room for a whole register after the last word
+_STRIP = 48  # rows; every tile's rows divide it
+_TALL_STRIP = 192  # if rows are neighbors in memory, so that long runs are read
+_RIGHT_BYTES = 384 * 1024
+_SUMS_BYTES = 1024 * 1024  # which wait for the next block in depth
+_LEFT_BYTES = _TALL_STRIP * _LINE_STRIDE
+SCRATCH_BYTES = 4096 + _RIGHT_BYTES + _LEFT_BYTES + _SUMS_BYTES
+_SHORTEST_PART = 2048  # of a depth that is summed in parts
 _PRODUCTS_PER_ELEMENT = 24  # as many as take the time of one element of a map
+# The dot-product instruction flushes subnormals to zero. None can arise from two normal bfloat16
+# values whose biased exponents add up to this: their product is a multiple of 2^-126.
+_SAFE_EXPONENTS = 2 * (127 + 7) - 126
 
-_KERNEL = """\
-zero = splat_{dtype}({zero})
-sums = scratch + {panel_bytes}
+_KERNEL = f"""\
+packed_right = scratch + 4096
+packed_left = packed_right + {_RIGHT_BYTES}
+sums = packed_left + {_LEFT_BYTES}
 for matrix in range(first_matrix, end_matrix):
-    left = left_start + matrix * left_step
-    right = right_start + matrix * right_step
-    for column in range(first_column, end_column, {columns}):
-        live = min(end_column - column, {columns})
-        for start in range(first_depth, max(end_depth, first_depth + 1), {panel_depth}):
-            depth = min(end_depth - start, {panel_depth})
-            depths = right_depths + 8 * start
-            for lane in range(0, live, {narrow}):
-                panel = scratch + {size} * lane
-                offsets = right_columns + 8 * (column + lane)
-                count = min(live - lane, {narrow})
-                done = 0
-                if integer(offsets + 8 * (count - 1)) - integer(offsets) == {size} * (count - 1):
-                    line = right + integer(offsets)
-                    for d in range(depth):
-                        values = narrow_load_{dtype}(line + integer(depths + 8 * d), count)
-                        store(panel + {line} * d, None, values)
-                    continue
-                if is_dense_in_depth and count == {narrow}:
-                    done = depth - depth % {narrow}
-                    for d in range(0, done, {narrow}):
-                        line = right + integer(depths + 8 * d)
-                        narrow_transpose_{dtype}(line, offsets, panel + {line} * d, {line})
-                spread = narrow_load_int64(offsets, count)
-                for d in range(done, depth):
-                    places = add_(spread, narrow_counting(right + integer(depths + 8 * d), 0))
-                    store(panel + {line} * d, None, narrow_load_{dtype}(places, count))
+    left, right = left_start + matrix * left_step, right_start + matrix * right_step
+    store(scratch, None, splat_int32(ones))
+    store(scratch + 64, None, splat_int32(ones))
+    for start in range(first_depth, max(end_depth, first_depth + 1), block_depth):
+        end = min(start + block_depth, end_depth)
+        words = quotient(end - start + per_word - 1, per_word)
+        if transpose:
+            panel, lane = packed_right, 0
+            for column in range(first_column, end_column, register):
+                last = min(column + register, end_column)
+                call(pack_right, right, column, last, start, end, packed_left, scratch)
+                call_address(transpose, packed_left, {_LINE_STRIDE}, panel + lane, line, words)
+                lane += register * size
+                if lane == line:
+                    panel, lane = panel + panel_bytes, 0
+        else:
+            call(pack_right, right, start, end, first_column, end_column, packed_right, scratch)
+        right_exponent = least_exponent(load_int32(scratch, None))
 
-            depths = left_depths + 8 * start
-            for row in range(first_row, end_row, {rows}):
-                tile = sums + {line} * (row - first_row)
-                a# = left + integer(left_rows + 8 * min(row + #, end_row - 1))
-                s# = zero
-                if start > first_depth:
-                    s# = load_{dtype}(tile + {line} * #, None)
-                for d in range(depth):
-                    b = load_{dtype}(scratch + {line} * d, None)
-                    offset = integer(depths + 8 * d)
-                    s# = multiply_add(splat_{dtype}(a# + offset), b, s#)
-                store(tile + {line} * #, None, s#)
-
-        added = zero
-        if bias:
-            added = load_{dtype}(bias + matrix * bias_step + {size} * column, live)
-        for row in range(first_row, end_row):
-            offset = matrix * target_step + integer(target_rows + 8 * row) + {size} * column
-            value = add_(load_{dtype}(sums + {line} * (row - first_row), None), added)
-            for turn in range(2 if addend else 1):
-                if turn:
-                    value = add_(value, load_{dtype}(addend + offset, live))
-                {rounding}
-            if relu:
-                value = maximum_(value, zero)
-            store(target + shift + offset, live, value)
+        tile = sums
+        for top in range(first_row, end_row, strip):
+            bottom = min(top + strip, end_row)
+            if strip_bytes:
+                call(pack_left, left, start, end, top, bottom, packed_left, scratch + 64)
+            else:
+                call(pack_left, left, top, bottom, start, end, packed_left, scratch + 64)
+            exponent = least_exponent(load_int32(scratch + 64, None))
+            is_normal = exponent > 0 and right_exponent > 0
+            is_safe = is_normal and exponent + right_exponent >= {_SAFE_EXPONENTS}
+            multiply = fast_multiply if is_safe else exact_multiply
+            for row in range(top, bottom, tile_rows):
+                strips = quotient(row - top, {_STRIP})
+                within = row - top - strips * {_STRIP}
+                rows = packed_left + strips * strip_bytes + within * row_bytes
+                panel = packed_right
+                for column in range(first_column, end_column, tile_columns):
+                    initial = tile if start > first_depth else zeros
+                    result = tile if end < end_depth else scratch + 128
+                    call_address(multiply, rows, panel, words, initial, result)
+                    if end == end_depth:
+                        last = min(row + tile_rows, bottom)
+                        live = min(tile_columns, end_column - column)
+                        call(finish, result, matrix, row, last, column, live, shift)
+                    panel += panel_bytes
+                    tile += line * tile_rows
 """
-_ROUND = """\
-if rounding == 1:
-                    value = round_float16_(value)
-                elif rounding == 2:
-                    value = round_bfloat16_(value)"""
 
 
 class IndexedMatrices(NamedTuple):
@@ -127,103 +127,164 @@ class TiledMatmul(NamedTuple):
     bias: HostAddress | None = None
     bias_step: int = 0
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Rows, depth and columns."""
+        return len(self.left.first), len(self.right.first), len(self.right.second)
+
 
 def line(length: int, stride: int) -> HostArray:
     return np.arange(length, dtype=np.int64) * stride
 
 
-def _tile(dtype: DType, columns: int) -> tuple[int, int, int]:
-    """Rows and columns that fill the registers, and the lanes of one register."""
-    register = (64 if has_wide_registers() else 32) // dtype.itemsize
-    widths = (4, 2, 1) if has_wide_registers() else (2, 1)
-    # A narrow tile loads more for each product, so it must save more than that in padding.
-    registers = min(widths, key=lambda n: ceil_divide(columns, n * register) * (n + 0.3))
-    return 6 if registers == widths[0] else 8, registers * register, register
+def multiplies_in_pairs() -> bool:
+    """Tests say yes on every processor; without the instruction, its exact spelling runs."""
+    return processor.has_bfloat16_dot_products()
 
 
-def _tasks(
-    product: TiledMatmul, tile: tuple[int, int, int], work: int, may_split: bool
-) -> list[tuple[int, ...]]:
-    """Each task packs its own panels, so rows are cut last, and depth only if it is long."""
-    rows, depth, columns = len(product.left.first), *map(len, product.right[2:])
-    matrices = cut(product.batch, pieces := tasks_for(work))
-    pieces //= len(matrices)
-    down = cut(rows, ceil_divide(rows, _MOST_ROWS), tile[0])
-    across = cut(columns, ceil_divide(pieces, len(down)), tile[1])
-    pieces //= len(across)
-    deep = cut(depth, min(pieces // len(down), depth // 1024) * may_split)
-    down = cut(rows, max(len(down), min(pieces // len(deep), rows // 96)), tile[0])
-    return [
-        (*m, *r, *c, *d, part)
-        for (part, d), m, r, c in itertools.product(enumerate(deep), matrices, down, across)
-    ]
+class _Blocking(NamedTuple):
+    word: WordFormat
+    tile: Tile
+    depth: int  # of a block, in elements
+    panel_bytes: int  # of a block's words for the columns of one tile
+
+    @property
+    def columns(self) -> int:
+        return self.tile.registers * self.word.register
+
+
+def _blocking(product: TiledMatmul, longest_part: int) -> _Blocking:
+    rows, _, columns = product.sizes
+    dtypes = {operand.start.buffer.dtype for operand in (product.left, product.right)}
+    dtype = int32 if dtypes == {bfloat16} and multiplies_in_pairs() else dtypes.pop().compute
+    word = WordFormat(dtype, (64 if processor.has_wide_registers() else 32) // dtype.itemsize)
+    tile, per_word = choose_tile(rows, columns, word.register), 1 + word.is_paired
+    words = max(ceil_divide(longest_part, per_word), 1)
+    blocks = ceil_divide(words * dtype.itemsize, _LINE_BYTES)
+    words = ceil_divide(words, blocks * word.register) * word.register
+    return _Blocking(
+        word, tile, words * per_word, words * tile.registers * word.register * dtype.itemsize
+    )
+
+
+def _parts(product: TiledMatmul, target: Buffer) -> list[tuple[int, int]]:
+    """A small result of a long depth is summed in parts, so that threads can share it."""
+    rows, depth, columns = product.sizes
+    if product.batch * rows * columns != target.size or product.bias is not None:
+        return [(0, depth)]
+    return cut(depth, min(depth // _SHORTEST_PART, 2**20 // target.size, 32), unit=32)
+
+
+def _cutter(
+    product: TiledMatmul, blocking: _Blocking, parts: Tasks, work: int
+) -> Callable[[int], Tasks]:
+    """Each task packs its own blocks, so the fewer the better. These cuts change no sum."""
+    batch, (rows, _, columns) = product.batch, product.sizes
+    panels = ceil_divide(columns, blocking.columns)
+    fewest_across = ceil_divide(panels, _RIGHT_BYTES // blocking.panel_bytes)
+    waits = parts[0][1] > blocking.depth
+
+    def tasks(threads: int) -> Tasks:
+        wanted = 1 if threads == 1 else min(2 * threads, tasks_for(work))
+        matrices = cut(batch, ceil_divide(wanted, len(parts)))
+        wanted = ceil_divide(wanted, len(matrices) * len(parts))
+        across, down = fewest_across, 1
+        while True:
+            width, height = ceil_divide(panels, across) * blocking.columns, ceil_divide(rows, down)
+            sums_bytes = (height + blocking.tile.rows) * width * blocking.word.dtype.itemsize
+            is_too_tall = waits and sums_bytes > _SUMS_BYTES
+            is_uneven = wanted > 1 and across * down < 4 * threads and across * down % wanted
+            if not is_too_tall and across * down >= wanted and not is_uneven:
+                break
+            if is_too_tall or height > width or across >= panels:
+                down += 1
+            else:
+                across += 1
+        spans = (cut(rows, down, blocking.tile.rows), cut(columns, across, blocking.columns))
+        return [(*m, *r, *c, *d) for d, m, r, c in itertools.product(parts, matrices, *spans)]
+
+    return tasks
+
+
+def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
+    left, right, (rows, depth, columns) = product.left, product.right, product.sizes
+    word, tile, block_depth, panel_bytes = blocking = _blocking(product, parts[0][1])
+    size, per_word, register = word.dtype.itemsize, 1 + word.is_paired, word.register
+    stored_left, stored_right = storage(left.start.buffer), storage(right.start.buffer)
+    line_bytes = blocking.columns * size
+
+    # Each operand is read along the axis on which its elements are neighbors.
+    is_tall = density(left.first, register) > density(left.second, register)
+    if is_tall:
+        left_strides, strip_bytes = (size, _STRIP * size), _STRIP * size * block_depth // per_word
+        panel = (_STRIP, strip_bytes)
+        pack_left = copier(
+            stored_left, word, left.second, left.first, stride=_STRIP * size, panel=panel
+        )
+    else:
+        left_strides, strip_bytes = (_LINE_STRIDE, size), 0
+        pack_left = copier(stored_left, word, left.first, left.second, stride=_LINE_STRIDE)
+    transposes = density(right.first, register) > density(right.second, register)
+    if transposes:
+        pack_right = copier(stored_right, word, right.second, right.first, stride=_LINE_STRIDE)
+    else:
+        panel = (blocking.columns, panel_bytes)
+        pack_right = copier(
+            stored_right, word, right.first, right.second, stride=line_bytes, panel=panel
+        )
+    exact = "multiply_add_pairs" if word.is_paired else "multiply_add"
+    has_instruction = word.is_paired and processor.has_bfloat16_dot_products()
+    sums = destination.dtype.compute
+
+    axes = ("matrix", "row", "column", "depth")
+    table = ArgumentTable(*(f"{end}_{axis}" for axis in axes for end in ("first", "end")), "shift")
+    for name, argument in {
+        "left_start": left.start,
+        "left_step": left.step * itemsize(left.start.buffer),
+        "right_start": right.start,
+        "right_step": right.step * itemsize(right.start.buffer),
+        "pack_left": pack_left,
+        "pack_right": pack_right,
+        "transpose": transposer(word) if transposes else 0,
+        "exact_multiply": multiplier(word, sums, tile, left_strides, exact),
+        "fast_multiply": multiplier(
+            word, sums, tile, left_strides, "dot_pairs" if has_instruction else exact
+        ),
+        "finish": finisher(destination, tile, register),
+        "block_depth": block_depth,
+        "per_word": per_word,
+        "register": register,
+        "size": size,
+        "line": line_bytes,
+        "panel_bytes": panel_bytes,
+        "strip": _TALL_STRIP if is_tall else 2 * tile.rows,
+        "strip_bytes": strip_bytes,
+        "row_bytes": left_strides[0],
+        "tile_rows": tile.rows,
+        "tile_columns": blocking.columns,
+        "zeros": np.zeros(tile.rows * line_bytes, np.uint8),
+        "ones": np.full(1, -1),
+    }.items():
+        table.add(name, argument)  # type: ignore[arg-type]
+    work = product.batch * (rows + 8) * depth * max(columns, register) // _PRODUCTS_PER_ELEMENT
+    source = table.source(_KERNEL.splitlines(), width=16)
+    return Job(source, tuple(table.arguments), _cutter(product, blocking, parts, work), work)
 
 
 def plan_product(product: TiledMatmul, kernel: FusedEpilogue) -> list[Wave]:
-    left, right, target = product.left, product.right, kernel.contraction.target
+    target = kernel.contraction.target
+    parts = [(*part, i * target.size) for i, part in enumerate(_parts(product, target))]
+    rows, step = product.target_rows, product.target_step
+    if len(parts) == 1:
+        extras = (product.bias, product.bias_step, kernel.addend, kernel.relu)
+        return [[_job(product, Destination(target, rows, step, kernel.dtype, *extras), parts)]]
     dtype = target.dtype.compute
-    size, (rows, depth, columns) = dtype.itemsize, (len(left.first), *map(len, right[2:]))
-    tile_rows, tile_columns, register = tile = _tile(dtype, columns)
-    work = product.batch * (rows + 8) * depth * max(columns, register) // _PRODUCTS_PER_ELEMENT
-    may_split = product.batch * rows * columns == target.size and product.bias is None
-    tasks = _tasks(product, tile, work, may_split)
-    parts = tasks[-1][-1] + 1
-    written = target if parts == 1 else Buffer(parts * target.size, dtype)
-    finish = kernel if parts == 1 else FusedEpilogue(kernel.contraction, dtype, None, relu=False)
-
-    ranges = (
-        f"{end}_{axis}" for axis in ("matrix", "row", "column", "depth") for end in ("first", "end")
-    )
-    signature = ArgumentTable(*ranges, "shift")
-    for name, argument in {
-        "left_start": left.start,
-        "left_step": left.step * size,
-        "left_rows": left.first * size,
-        "left_depths": left.second * size,
-        "right_start": right.start,
-        "right_step": right.step * size,
-        "right_depths": right.first * size,
-        "right_columns": right.second * size,
-        "is_dense_in_depth": int(np.all(np.diff(right.first) == 1)),
-        "target": HostAddress(written),
-        "target_step": product.target_step * size,
-        "target_rows": product.target_rows * size,
-        "bias": product.bias or 0,
-        "bias_step": product.bias_step * size,
-        "rounding": _ROUNDINGS.get(finish.dtype, 0),
-        "addend": HostAddress(finish.addend) if finish.addend else 0,
-        "relu": int(finish.relu),
-    }.items():
-        signature.add(name, argument)  # type: ignore[arg-type]
-    text = _KERNEL.format(
-        dtype=dtype,
-        size=size,
-        rows=tile_rows,
-        columns=tile_columns,
-        narrow=register,
-        line=tile_columns * size,
-        panel_bytes=_PANEL_BYTES,
-        panel_depth=_PANEL_BYTES // (tile_columns * size),
-        zero=signature.slot(bytes(8)),
-        rounding=_ROUND if dtype is float32 else "",
-    )
-    # A line with a # stands once for each row of the tile.
-    body = [
-        s.replace("#", str(i))
-        for s in text.splitlines()
-        for i in range(tile_rows if "#" in s else 1)
-    ]
-    tasks = [(*task[:-1], task[-1] * target.size * size) for task in tasks]
-    job = Job(
-        signature.source(body, tile_columns, register), tuple(signature.arguments), tasks, work
-    )
-    if parts == 1:
-        return [[job]]
-    load = Instruction("load", dtype, (), Operand(written, (1, target.size)))
-    total = Reduce("sum", (target.size, parts), 1, (load,), Operand(target, (1,)))
+    partial = Buffer(len(parts) * target.size, dtype)
+    load = Instruction("load", dtype, (), Operand(partial, (1, target.size)))
+    total = Reduce("sum", (target.size, len(parts)), 1, (load,), Operand(target, (1,)))
     is_plain = kernel == plain(kernel.contraction)
     return [
-        [job],
+        [_job(product, Destination(partial, rows, step, dtype), parts)],
         *plan_reduce(total, may_split=False),
         *([] if is_plain else [[plan_map(epilogue_map(kernel))]]),
     ]

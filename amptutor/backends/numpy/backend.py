@@ -20,7 +20,7 @@ from amptutor.kernels.primitives import LaunchPlan, raise_failed_check, written
 class NumpyExecutable(Executable):
     def __init__(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> None:
         self._checks = launch_plan.checks
-        self._storage = Storage(launch_plan, state)
+        self._storage = Storage(launch_plan, state, NumpyBackend.target)
         arrays = self._storage.arrays
         self._launches = [
             bind(p, arrays) for kernel in launch_plan.kernels for p in unfused(kernel)

@@ -93,8 +93,8 @@ def test_what_no_integer_holds_becomes_the_lowest(real):
 
 
 @slow
-def test_products_in_the_tiles_of_a_processor_without_avx_512(monkeypatch):
-    monkeypatch.setattr("amptutor.backends.numba.products.has_wide_registers", lambda: False)
+def test_products_in_the_tiles_of_a_processor_without_avx_512(other_processor):
+    other_processor("without AVX-512")
     a, b, c = (np.round(normal(*shape)) for shape in ((801, 1100), (27, 1100), (801, 5)))
     for ours, expected in on_both(lambda a, b, c: (a @ b.T, a.T @ c), a, b, c):
         np.testing.assert_array_equal(ours, expected)

@@ -1,0 +1,96 @@
+"""Half values in 16 bits, as LLVM instructions: to and from float32, and bfloat16 in pairs."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from amptutor.backends.numba import processor
+from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
+from amptutor.formats.dtypes import DType, bfloat16, float16, float32, int32
+
+BITS = ir.IntType(16)
+_HALF = ir.HalfType()
+_REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
+
+
+def _vector(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.type.count)
+
+
+def widen(builder: Any, raw: Any, dtype: DType) -> Vector:
+    if dtype is not bfloat16 and processor.converts_float16():
+        halves = builder.bitcast(raw, _vector(_HALF, raw))
+        return Vector(builder, builder.fpext(halves, _vector(ELEMENTS[float32], raw)), float32)
+    bits = Vector(builder, builder.zext(raw, _vector(ELEMENTS[int32], raw)), int32)
+    if dtype is bfloat16:
+        return (bits << 16).bits_as(float32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + size.compare("<", 0x7C00).select(size.like(_REBIAS), 2 * _REBIAS)
+    value = size.compare("<", 0x400).select(size.to(float32) * 2.0**-24, normal.bits_as(float32))
+    return value.intrinsic("copysign", (bits << 16).bits_as(float32))
+
+
+def narrow(x: Vector, dtype: DType) -> Any:
+    """The 16 bits of values that are rounded to `dtype` already."""
+    builder, kind = x.builder, _vector(BITS, x.value)
+    if dtype is not bfloat16 and processor.converts_float16():
+        return builder.bitcast(builder.fptrunc(x.value, _vector(_HALF, x.value)), kind)
+    bits = x.bits_as(int32) >> 16
+    if dtype is not bfloat16:
+        size = x.intrinsic("fabs")
+        subnormal = (size + 0.5).bits_as(int32) & 0x7FF  # Next to 0.5, floats are 2^-24 apart.
+        normal = (size.bits_as(int32) - _REBIAS) >> 13
+        special = x.compare("!=", x).select(bits.like(0x7E00), 0x7C00)
+        finite = size.compare("<", 2.0**-14).select(subnormal, normal)
+        bits = size.compare("<", 2.0**16).select(finite, special) | (bits & 0x8000)
+    return builder.trunc(bits.value, kind)
+
+
+def round_float16(x: Vector) -> Vector:
+    if processor.converts_float16():
+        return widen(x.builder, narrow(x, float16), float16)
+    return SPELLINGS["round_float16"](x)
+
+
+def round_bfloat16(x: Vector) -> Vector:
+    """A NaN is made quiet, for its upper half alone could be an infinity."""
+    bits = x.bits_as(int32)
+    rounded = x.compare("!=", x).select(bits | 0x40_0000, bits + 0x7FFF + ((bits >> 16) & 1))
+    return (rounded & -0x1_0000).bits_as(float32)
+
+
+def interleave(first: Vector, second: Vector) -> Vector:
+    """Pairs of bfloat16 values, each in the 32 bits of one lane."""
+    return (first.bits_as(int32) >> 16) | (second.bits_as(int32) & -0x1_0000)
+
+
+def dot_pairs(a: Vector, b: Vector, total: Vector) -> Vector:
+    """The instruction. It takes subnormal operands, and subnormal sums, for zero."""
+    name, arguments = "llvm.x86.avx512bf16.dpbf16ps.512", [total.value, a.value, b.value]
+    return total.holding(call(total.builder, name, total.value.type, arguments))
+
+
+def multiply_add_pairs(a: Vector, b: Vector, total: Vector) -> Vector:
+    """The same bits on any processor with fused multiply-add, but that subnormals are kept."""
+    for x, y in ((a & -0x1_0000, b & -0x1_0000), (a << 16, b << 16)):
+        total = x.bits_as(float32).intrinsic("fmuladd", y.bits_as(float32), total)
+    return total
+
+
+def _as_halves(pairs: Vector) -> Any:
+    return pairs.builder.bitcast(pairs.value, ir.VectorType(BITS, 2 * pairs.value.type.count))
+
+
+def keep_least(least: Vector, pairs: Vector) -> Vector:
+    """Tracks the least magnitude that is not zero. Doubling drops the sign, and 0 - 1 wraps."""
+    builder, old, new = least.builder, _as_halves(least), _as_halves(pairs)
+    new = builder.sub(builder.add(new, new), ir.Constant(new.type, [1] * new.type.count))
+    lower = call(builder, f"llvm.umin.{suffix(new.type)}", new.type, [old, new])
+    return least.holding(builder.bitcast(lower, least.value.type))
+
+
+def least_exponent(builder: Any, least: Vector) -> Any:
+    """The biased exponent of what `keep_least` has found, or one below it. 255 for all zeros."""
+    halves = _as_halves(least)
+    lowest = call(builder, f"llvm.vector.reduce.umin.{suffix(halves.type)}", BITS, [halves])
+    return builder.zext(builder.lshr(lowest, BITS(8)), ir.IntType(64))
