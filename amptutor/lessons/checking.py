@@ -1,12 +1,14 @@
 """Turns a function that examines an answer into an exercise that tells the learner how they did."""
 
+import difflib
 import functools
 import html
 import linecache
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import amptutor as flow
@@ -87,14 +89,21 @@ def given_number(value: Any) -> float:
             return float(plain.replace("−", "-").replace("∞", "inf"))
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
-        raise Mistake(f"The answer should be one number, but it is `{value!r}`.") from None
+        advice = " Python works a formula out only without quotes." if _is_formula(value) else ""
+        raise Mistake(f"The answer should be one number, but it is `{value!r}`.{advice}") from None
+
+
+def _is_formula(value: object) -> bool:
+    return isinstance(value, str) and bool(re.search(r"\d *[*/+]", value))
 
 
 def given_numbers(values: Any) -> list[float]:
-    """The numbers of a list, a tuple, an array or a tensor."""
+    """The numbers of a list, a tuple, a generator, an array or a tensor."""
     given(values)
     items = values.tolist() if hasattr(values, "tolist") else values
-    require(isinstance(items, list | tuple), f"Give a list of numbers, not `{values!r}`.")
+    require(
+        isinstance(items, list | tuple | Iterator), f"Give a list of numbers, not `{values!r}`."
+    )
     return [given_number(item) for item in items]
 
 
@@ -129,10 +138,26 @@ def exercise(check: Callable[Answer, str]) -> Callable[Answer, Feedback]:
 
 def _explained(error: Exception) -> str:
     """The error, and the learner's line that led to it, since feedback has no traceback."""
-    text = f"Trying your answer raised `{type(error).__name__}`: {error}"
+    text = _what_amptutor_lacks(error) or (
+        f"Trying your answer raised `{type(error).__name__}`: {error}"
+    )
     lines = [
         linecache.getline(frame.f_code.co_filename, number).strip()
         for frame, number in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__") == "__main__"
     ]
     return f"{text}\n  at `{lines[-1]}`" if lines and lines[-1] not in text else text
+
+
+def _what_amptutor_lacks(error: Exception) -> str | None:
+    """An answer may be sound PyTorch, and use a name that we do not have."""
+    if not isinstance(error, AttributeError) or error.name is None:
+        return None
+    owner = error.obj if isinstance(error.obj, ModuleType | type) else type(error.obj)
+    module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    if module.partition(".")[0] != "amptutor" or module.startswith("amptutor.lessons"):
+        return None
+    public = [name for name in dir(error.obj) if not name.startswith("_")]
+    similar = difflib.get_close_matches(error.name, public, n=1, cutoff=0.75)
+    advice = f"Did you mean `{similar[0]}`?" if similar else "Write it another way."
+    return f"`{owner.__name__}` has no `{error.name}` here, so your answer cannot run. {advice}"

@@ -3,7 +3,8 @@
 import copy
 import itertools
 import random
-from collections.abc import Callable, Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import amptutor as flow
 from amptutor.amp.sweeps import run_sweeps
@@ -50,11 +51,9 @@ class _Unlisted(_Layers):
 @exercise
 def check_colors(in_half: Collection[str]) -> str:
     """The half ops of the chain."""
-    require(
-        isinstance(in_half, Collection) and not isinstance(in_half, str),
-        "Give a list of names, with one name in each string.",
-    )
-    in_half = [given_as(name, str, "a list of names in quotes").strip().lower() for name in in_half]
+    parts = in_half if isinstance(in_half, Iterable) and not isinstance(in_half, str) else [in_half]
+    text = " ".join(given_as(part, str, "a list of names in quotes") for part in parts)
+    in_half = re.findall(r"\w+", text.lower())
     for name in in_half:
         require(name in (*_WHY, "linear"), f"The chain has no op called {name!r}.")
     for op in Forward(_Chain()).explain(flow.ones(4, 4)).ops:

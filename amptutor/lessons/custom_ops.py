@@ -42,7 +42,11 @@ _SLIPS_WITH_MAX = {
     "`if tensor:`": "It branches on a tensor, as Python's `if` and `max` do, and an op cannot.",
     "Extremum": "A tensor's `max(0)` or `min(0)` reduces along axis 0.",
 }
-_POINTS = np.array([0.5, 0, -0.5, 3, -3, 8, -8, 30, 200, -200, 60000], dtype=np.float32)
+_TRACED = (
+    "Your function is traced, on tensors that have no values, so NumPy, `math` and `.item()` "
+    "cannot read them. Use the tensor's own ops, such as `x.exp()`."
+)
+_POINTS = np.array([0.5, 0, -0.5, 3, -3, 5.5, -8, 30, 200, -200, 90, -90, 6e4], dtype=np.float32)
 
 
 @exercise
@@ -54,6 +58,7 @@ def check_softplus(op: Callable[[flow.Tensor], flow.Tensor]) -> str:
     except (flow.GraphError, TypeError) as error:
         for sign, slip in _SLIPS_WITH_MAX.items():
             require(sign not in str(error), f"{slip} The larger of each x and 0 is `x.relu()`.")
+        require("inside build" not in str(error), _TRACED)
         raise
     require(result.shape == x.shape, f"For a shape of {x.shape} it returns {result.shape}.")
     for point, value in zip(_POINTS, result.detach().numpy(), strict=True):
@@ -88,6 +93,6 @@ def check_softplus(op: Callable[[flow.Tensor], flow.Tensor]) -> str:
     require(
         middle[0].op_class == "gray",
         f"Values and gradients are right, but its `op_class` is {middle[0].op_class}. It rounds, "
-        "and its result is never much larger than its input.",
+        "and is no matmul, and what fits float16 on the way in fits on the way out.",
     )
     return "One gray op, right in value and gradient from −200 to 60,000."

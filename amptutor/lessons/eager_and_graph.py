@@ -33,13 +33,16 @@ def check_clipping(clipped_step: Callable[..., object]) -> str:
     norm = float(np.linalg.norm(large))
     found = f"A gradient of norm 5 gave an update of norm {norm:.3g}, where 1 is right."
     require(norm != 0, "The weights did not move. Keep `scaler.step(optimizer)`.")
-    if math.isclose(norm, 1 / 1024, rel_tol=1e-3):
-        require(
-            not np.allclose(large, small, rtol=1e-3),
-            f"{found} It was clipped while it still carried the scale of 1024, and divided by the "
-            "scale afterwards. The scaler has a method that divides first.",
-        )
-        raise Mistake(f"{found} It was divided by a scale that the loss was never multiplied by.")
+    require(
+        not np.allclose([large, small], np.array([0.6, 0.8]) / 1024, rtol=1e-3),
+        f"{found} It was clipped while it still carried the scale of 1024, and divided by the "
+        "scale afterwards. The scaler has a method that divides first.",
+    )
+    require(
+        not np.allclose(small, np.array([0.3, 0.4]) / 1024, rtol=1e-3),
+        f"{found} It was divided by the scale once more than it was multiplied by it. "
+        "`scaler.scale` multiplies, and `scaler.step` divides unless `scaler.unscale_` has.",
+    )
     require(
         np.allclose(large, [0.6, 0.8], rtol=1e-3),
         f"{found} Clip all the gradients together to a norm of 1, before the step.",
@@ -118,7 +121,12 @@ def check_evaluate(evaluate: Callable[..., object]) -> str:
         with flow.set_grad_enabled(start):
             result = given(evaluate(model, flow.tensor([3.0])))
             end = flow.is_grad_enabled()
-        require(model.modes == [False], "The model must run once, with gradients off.")
+        require(len(model.modes) == 1, f"The model runs {len(model.modes)} times, and not once.")
+        require(
+            not model.modes[0],
+            "The model runs with gradients on, so its ops are recorded. Only a grad mode stops "
+            "that: `eval()` and `detach()` do not.",
+        )
         require(end or not start, "Gradients are still off after `evaluate` returns.")
         require(
             end == start,

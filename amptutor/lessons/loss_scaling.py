@@ -9,6 +9,7 @@ import numpy as np
 
 import amptutor as flow
 from amptutor.lessons.checking import (
+    Mistake,
     exercise,
     given,
     given_number,
@@ -101,7 +102,11 @@ def check_resume(save: Callable[..., Any], load: Callable[..., object]) -> str:
     # It trains on before the load, so a checkpoint that only points to it is of no use.
     for batch in batches[20:]:
         unbroken(*batch)
-    load(resumed, checkpoint)
+    try:
+        load(resumed, checkpoint)
+    except flow.CheckpointError as error:
+        require(checkpoint is not None, "`save` returns nothing, so `load` was given `None`.")
+        raise Mistake(f"`load` cannot use what `save` returned. {error}") from error
     loaded = (resumed.grad_scaler or new_scaler).state_dict()
     for batch in batches[20:]:
         resumed(*batch)

@@ -24,6 +24,7 @@ def check_lost_update(update: float) -> str:
         not math.isclose(update, 2**-7, rel_tol=0.03),
         "That is the whole gap to the next number. A sum rounds to the nearer of the two.",
     )
+    require(not 1 < update < 1.01, "That looks like a weight. Give the size of the update alone.")
     require(is_lost(update * 0.97), f"1 + {update:.3g} is no longer 1 in bfloat16. Go lower.")
     require(
         not is_lost(update * 1.03),
@@ -50,7 +51,7 @@ def check_master_loop(descend: Callable[..., flow.Tensor]) -> str:
 
     # The tolerances leave room for one rounding to float16, at the very end.
     final = run(start=1.0, slope=lambda weight: 1, lr=1e-4, steps=100)
-    require(len(seen) == 100, f"In 100 steps, the calls of `gradient_at` number {len(seen)}.")
+    require(len(seen) == 100, f"100 steps need 100 calls of `gradient_at`, not {len(seen)}.")
     require(
         final != 1,
         "After 100 steps of 0.0001 the result is still 1. In float16, 1 − 0.0001 rounds to 1.",

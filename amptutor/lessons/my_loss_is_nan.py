@@ -37,9 +37,10 @@ def check_attention(attention: Callable[..., flow.Tensor]) -> str:
         require_close(weights, right_weights(query, key), graph, query, key, wrong=wrong)
     matmuls = matmuls_of(graph.explain())
     require(matmuls, "The weights are right, but there is no matmul left for the tensor cores.")
-    require(
-        all(op.dtype is flow.float16 for op in matmuls),
-        "That fixes it, but the matmul now runs in float32, off the tensor cores. Can you make "
-        "its result smaller instead?",
-    )
+    for op in matmuls:
+        require(
+            op.dtype is flow.float16,
+            f"That fixes it, but the matmul now runs in {op.dtype}. Can you make its result "
+            "smaller instead?",
+        )
     return "The weights are right, and the matmul stays in float16."

@@ -34,6 +34,11 @@ def check_rounding(in_float16: Mapping[float, float]) -> str:
         require(number in in_float16, f"Give a value for {number} too.")
         answer = given_number(in_float16[number])
         is_right = answer == flow.tensor(float(number)).half().item()
+        require(
+            (number, answer) != (65519, 65500),
+            "6.55e+04 is how NumPy prints that number, with the fewest digits that identify it. "
+            "`float()` gives them all.",
+        )
         require(is_right, f"{number} does not become {answer:g}. {hint}")
     return "Nearest, ties to even, and both ends of the range."
 
@@ -48,7 +53,7 @@ def check_bits(value: float) -> str:
         math.ldexp(significand, exponent + 15): "The exponent is stored with a bias: subtract 15.",
         math.ldexp(
             significand - 1, exponent
-        ): "The significand has a leading 1 that is not stored.",
+        ): "Before the fraction is a leading 1 that is not stored.",
     }
     require(
         value == right,
@@ -90,4 +95,9 @@ def check_normalize(normalize: Callable[[flow.Tensor], flow.Tensor]) -> str:
                 f"For {vector} it returns {found.round(3)}, not {expected.round(3)}. {hint}"
             )
         require(result.dtype is flow.float16, f"It returns {result.dtype}. Cast the result back.")
+        require(
+            length < 1 or np.allclose(found, expected, atol=1.2e-3),
+            f"For {vector} it returns {found.round(4)}, where float16 can hold "
+            f"{expected.round(3)} to three digits. Something on the way is too coarse.",
+        )
     return "It takes and returns float16, and is right for long, short and zero vectors."

@@ -1,7 +1,7 @@
 """The exercises on regions, `keep_fp32` and markers."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -33,8 +33,8 @@ def check_region(attend: Callable[..., flow.Tensor]) -> str:
     require(matmuls, "The result is right, but there is no matmul left to run in half.")
     require(
         matmuls[-1].dtype is flow.float16,
-        f"The result is right, but the last matmul, `{matmuls[-1].name}`, runs in float32. It is "
-        "safe in half.",
+        f"The result is right, but the last matmul, `{matmuls[-1].name}`, runs in "
+        f"{matmuls[-1].dtype}. It is safe in float16.",
     )
     return "The scores survive, and the last matmul is still half."
 
@@ -60,7 +60,7 @@ def _matches_an_op(entry: str) -> bool:
 @exercise
 def check_keep_fp32(keep: Collection[str]) -> str:
     """The layers that write or read a value beyond 65,504, and no others."""
-    entries = [keep] if isinstance(keep, str) else list(keep)
+    entries = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     for entry in entries:
         given_as(entry, str, 'a list of paths in quotes, such as `["model.fc1"]`')
         if not _matches_an_op(entry):
@@ -80,6 +80,12 @@ def check_keep_fp32(keep: Collection[str]) -> str:
             require(reads < 65504, f"`{op.module}` is half, and the cast of its input overflows.")
         else:
             require(max(reads, writes) > 65504, f"`{op.module}` would be safe in half.")
+    for entry in entries:
+        alone = _keeping([entry]).explain(flow.ones(1, 8)).ops
+        require(
+            any(op.op == "linear" and op.dtype is flow.float32 for op in alone),
+            f"That fixes it, but `{entry}` keeps no layer, and you can do without it.",
+        )
     return f"The output is {graph(flow.ones(1, 8)).max().item():.0f}, and three layers stay half."
 
 

@@ -1,5 +1,8 @@
 """The exercises of the how-to."""
 
+import copy
+import math
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +15,8 @@ from amptutor.lessons.checking import (
     given_number,
     require,
 )
+
+_SCALE_TOO_HIGH = "Nearly every step overflowed. Lower `init_scale`."
 
 
 @exercise
@@ -32,7 +37,9 @@ def check_scaler(scale: float, updates: float) -> str:
 @exercise
 def check_conversion(make_graph: Callable[[flow.nn.Module], flow.nn.Graph]) -> str:
     """A graph with float16 AMP, a dynamic scale, and 4 linear steps from half the `lr`."""
+    require(not isinstance(make_graph, flow.nn.Graph), "Pass the class itself, not an instance.")
     model = flow.models.MLP(sizes=[64, 16, 10])
+    untrained = copy.deepcopy(model)
     graph = given_as(make_graph(model), flow.nn.Graph, "a subclass of `flow.nn.Graph`")
     dtype = graph.config.amp_dtype
     require(dtype is not None, "AMP is still off. The switch is in `self.config`.")
@@ -45,8 +52,10 @@ def check_conversion(make_graph: Callable[[flow.nn.Module], flow.nn.Graph]) -> s
 
     run, before = flow.record(graph), _weights(model)
     graph.inject_overflow()
-    for x, y in flow.data.digits()[0].batches(batch_size=32, steps=40):
-        graph(x, y)
+    batches = list(flow.data.digits()[0].batches(batch_size=32, steps=40))
+    with warnings.catch_warnings(action="ignore"):  # The feedback says what went wrong.
+        for x, y in batches:
+            graph(x, y)
     require(
         any(op.op == "linear" and op.dtype is flow.float16 for op in graph.explain().ops),
         "AMP is on, but a policy or a region keeps every layer in float32.",
@@ -57,11 +66,19 @@ def check_conversion(make_graph: Callable[[flow.nn.Module], flow.nn.Graph]) -> s
         "`GradScaler` looks for overflows.",
     )
     lrs = run.lr[~run.skipped]
-    require(len(lrs) >= 6, "Nearly every step overflowed. Lower `init_scale`.")
+    require(len(lrs), _SCALE_TOO_HIGH)
     require(
         not np.array_equal(_weights(model), before),
         "The weights of the `model` that your graph was given did not move.",
     )
+    first = int(np.argmin(run.skipped))
+    ratio = run.grad_norm[first] / _gradient_norm(untrained, *batches[first])
+    require(
+        math.isclose(ratio, 1, rel_tol=0.1),
+        f"The gradients are {ratio:.3g} times those of the loss that you were given. Leave `build` "
+        "as it was: the graph scales the loss, and unscales the gradients.",
+    )
+    require(len(lrs) >= 6, _SCALE_TOO_HIGH if first > 30 else "Training diverges. Lower `lr`.")
     require(
         len(set(lrs)) > 1,
         f"The scaler works, but the learning rate stays at {lrs[0]:.4g} for {len(lrs)} updates. "
@@ -78,3 +95,8 @@ def check_conversion(make_graph: Callable[[flow.nn.Module], flow.nn.Graph]) -> s
 
 def _weights(model: flow.nn.Module) -> HostArray:
     return np.concatenate([weight.numpy().ravel() for weight in model.parameters()])
+
+
+def _gradient_norm(model: flow.nn.Module, x: HostArray, y: HostArray) -> float:
+    flow.nn.functional.cross_entropy(model.cpu()(flow.tensor(x)), flow.tensor(y)).backward()
+    return float(flow.nn.utils.clip_grad_norm_(model.parameters(), max_norm=math.inf).item())

@@ -51,8 +51,10 @@ def check_rates(rates: Sequence[float]) -> str:
 @exercise
 def check_schedule(make_schedule: Callable[[flow.optim.SGD], LRScheduler]) -> str:
     """Ten linear steps from a tenth of `lr` up to `lr`, then a cosine that ends at step 100."""
-    schedule = given(make_schedule(_optimizer(lr=0.5)[1]))
+    _, optimizer = _optimizer(lr=0.5)
+    schedule = given(make_schedule(optimizer))
     require(isinstance(schedule, LRScheduler), "`make_schedule` should return a scheduler.")
+    require(schedule.optimizer is optimizer, "Schedule the `optimizer` that you are given.")
     factors = np.array(_lrs(schedule, 101)) / 0.5
     peak = int(factors.argmax())
     require(peak > 0, "It starts at its peak, so what you return has no warm-up.")
@@ -69,6 +71,7 @@ def check_schedule(make_schedule: Callable[[flow.optim.SGD], LRScheduler]) -> st
         np.allclose(factors[:11], np.linspace(0.1, 1, 11)),
         "It does not climb in a straight line: see `warmup_method`.",
     )
+    require(factors[100] < 1, "It climbs as it should, and never comes down. Wrap the cosine.")
     require(
         factors[100] < 1e-7,
         f"At step 100 it is still at {factors[100]:.3g} × `lr`. How many steps does the warm-up "

@@ -16,7 +16,7 @@ LINES_ON_SCREEN = """(pre) => {
 
 
 def test_the_table_of_launches_does_not_wrap_and_the_source_unfolds(lab):
-    setup, *cells, source = code_of(*find_notebooks("10"))
+    _, setup, *cells, source = code_of(*find_notebooks("10"))
     (launches,) = [cell for cell in cells if cell.source.endswith("\ntiny_view")]
     notebook = lab.open(setup.source, launches.source, source.source)
     lab.narrow()

@@ -14,6 +14,7 @@ def converted(
     warmup="WarmUpLR(sgd, warmup_factor=0.5, warmup_iters=4)",
     policy="'default'",
     first="pass",
+    loss="flow.nn.functional.cross_entropy",
 ):
     return f"""
 def MyGraph(model):
@@ -21,10 +22,26 @@ def MyGraph(model):
     sgd = flow.optim.SGD(model.parameters(), lr=0.05)
     warmup = {warmup and f"flow.optim.lr_scheduler.{warmup}"}
     settings = dict(amp=flow.{dtype}, scaler={scaler}, lr_sch=warmup, policy={policy})
-    return flow.nn.TrainGraph(model, flow.nn.functional.cross_entropy, sgd, **settings)
+    return flow.nn.TrainGraph(model, {loss}, sgd, **settings)
 """
 
 
+SCALED_AS_IN_PYTORCH = """
+class MyGraph(flow.nn.Graph):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.scaler = model, flow.cuda.amp.GradScaler()
+        self.config.enable_amp()
+        self.set_grad_scaler(self.scaler)
+        adam = flow.optim.Adam(model.parameters())
+        self.add_optimizer(adam, lr_sch=flow.optim.lr_scheduler.WarmUpLR(adam, 0.5, 4))
+
+    def build(self, x, y):
+        loss = flow.nn.functional.cross_entropy(self.model(x), y)
+        self.scaler.scale(loss).backward()
+        return loss
+"""
+SCALED_BY_HAND = "lambda scores, y: 1024 * flow.nn.functional.cross_entropy(scores, y)"
 RIGHT_ANSWERS = {
     "check_scaler": [
         "scale, updates = 1024 * 0.5 * 0.5, 7 - 2",
@@ -36,6 +53,7 @@ RIGHT_ANSWERS = {
         converted(warmup="LinearLR(sgd, start_factor=0.5, total_iters=4)"),
         converted(scaler="flow.amp.GradScaler(init_scale=2.0**24, growth_interval=5)"),
         converted(policy="'pytorch'"),
+        SCALED_AS_IN_PYTORCH,
     ],
 }
 WRONG_ANSWERS = {
@@ -58,6 +76,9 @@ WRONG_ANSWERS = {
         (converted(warmup=None), "stays at 0.05"),
         (converted(warmup="WarmUpLR(sgd, 0.5, 10, 'constant')"), "jumps"),
         (converted(warmup="WarmUpLR(sgd, 0.5, 5)"), "0.025, 0.03, 0.035"),
+        (converted(loss=SCALED_BY_HAND), "Leave `build` as it was"),
+        ("MyGraph = MyGraph(flow.models.MLP(sizes=[64, 10]))", "the class itself"),
+        (converted(warmup="WarmUp(sgd, 0.5, 4)"), "has no `WarmUp`"),
     ],
 }
 

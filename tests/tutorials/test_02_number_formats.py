@@ -23,6 +23,12 @@ RIGHT_ANSWERS = {
         WIDE + "(w / w.norm().clamp(min=1e-12)).half()",
         WIDE + "(w * (w.square().sum() + 1e-20).rsqrt()).to(x.dtype)",
         WIDE + f"(w / {LENGTH}).half() if w.abs().max() > 0 else x",
+        WIDE + "flow.nn.functional.normalize(w, dim=0).half()",
+        """
+def normalize(x):  # All in half: the squares are at most 1.
+    x = x / x.abs().max().clamp(min=2**-24)
+    return x / (x * x).sum().sqrt().clamp(min=1)
+""",
     ],
 }
 WRONG_ANSWERS = {
@@ -34,6 +40,7 @@ WRONG_ANSWERS = {
         (f"{RIGHT} | {{1e-8: 2**-24}}", "nearer"),
         (f"{RIGHT} | {{70000: 'nan'}}", "does not become nan"),
         (f"{RIGHT} | {{70000: 'overflow'}}", "should be one number"),
+        (f"{RIGHT} | {{65519: 6.55e4}}", "how NumPy prints"),
     ],
     "check_bits": [
         ("value = 5.5", "sign bit"),
@@ -41,6 +48,7 @@ WRONG_ANSWERS = {
         ("value = -1.5", "leading 1"),
         ("value = 7", "Read the exponent"),
         ("value = -1.011 * 4", "the fraction as"),
+        ("value = '-11/2'", "without quotes"),
     ],
     "check_normalize": [
         ("", "past float16's range"),
@@ -51,6 +59,8 @@ WRONG_ANSWERS = {
         (WIDE + "(w / ((w * w).sum().sqrt() + 1e-4)).half()", "large epsilon"),
         (WIDE + "x / ((w * w).sum().sqrt() + 1e-7).half()", "Cast back last"),
         (WIDE + "w / ((w * w).sum().sqrt() + 1e-12)", "Cast the result back"),
+        (WIDE + "(w.bfloat16() / (w.norm() + 1e-12).bfloat16()).half()", "too coarse"),
+        (WIDE + "(x / ((x * x).float().sum().sqrt() + 1e-12)).half()", "300² is past"),
     ],
 }
 

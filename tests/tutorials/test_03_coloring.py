@@ -26,6 +26,8 @@ RIGHT_ANSWERS = {
         "in_half = {'relu', 'reshape', 'gelu'}",
         "in_half = ('linear', 'gelu', 'linear', 'reshape', 'linear', 'relu')",
         "in_half = 'GELU, reshape, ReLU'.split(',')",
+        "in_half = 'gelu, reshape, relu'",
+        "in_half = map(str.lower, ['GELU', 'reshape', 'ReLU'])",
     ],
     "check_policy": [
         f"my_policy = {CLEAR}",
@@ -58,7 +60,7 @@ WRONG_ANSWERS = {
         ("in_half = ['gelu', 'relu']", "Is it in the reach?"),
         ("in_half = ['transpose', 'gelu', 'reshape', 'relu']", "either of its neighbors"),
         ("in_half = ['tanh']", "no op called 'tanh'"),
-        ("in_half = 'gelu'", "a list of names"),
+        ("in_half = [flow.relu]", "a list of names"),
     ],
     "check_policy": [
         ("default.with_class('abs', 'clear')", "returns a changed copy"),
@@ -68,6 +70,7 @@ WRONG_ANSWERS = {
         (f"my_policy = {CLEAR}.with_class('add', 'black')", "add is black"),
         ("my_policy = flow.amp.Policy(gray=['abs', 'clamp', 'add'])", "linear is unlisted"),
         ("my_policy = 'oneflow'", "should be a `flow.amp.Policy`"),
+        ("my_policy = default.replace(gray=['abs', 'clamp'])", "add is unlisted"),
     ],
     "check_sweep": [
         ("def black_set(classes, inputs, reach): pass", "returns nothing"),
@@ -80,6 +83,7 @@ WRONG_ANSWERS = {
         (sweep("name in reach and inputs[name] and black >= set(inputs[name])"), "is missing"),
         (sweep("black & set(inputs[name])"), "Only members of `reach`"),
         (sweep("classes[name] == 'gray' and black & set(inputs[name])"), "`relu_1` is missing"),
+        (sweep("name in reach and black & set(inputs[name][:1])"), "input `exp_1` is"),
     ],
 }
 

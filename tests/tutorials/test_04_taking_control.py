@@ -28,6 +28,7 @@ RIGHT_ANSWERS = {
         attend(f"{F}.linear(q, k * 0.125)"),
         attend(f"{OFF}({F}.linear)(q, k) / 8"),
         f"attend = lambda q, k, v: {F}.scaled_dot_product_attention(q[None], k[None], v[None])[0]",
+        attend("flow.autocast('cuda', enabled=False)(flow.matmul)(q, k.T) / 8"),
     ],
     "check_keep_fp32": [
         "keep = ['model.fc[345]']",
@@ -49,6 +50,7 @@ WRONG_ANSWERS = {
         (attend("(q / 64) @ k.t()"), "no longer `softmax"),
         (attend("(k / 8) @ q.t()"), "no longer `softmax"),
         (f"{attend('q @ k.t() / 8')}\nattend = {OFF}(attend)", "`matmul_1`, runs in float32"),
+        (attend("(q / 8) @ k.tranpose(0, 1)"), "Did you mean `transpose`?"),
     ],
     "check_keep_fp32": [
         ("keep = []", "`model.fc3` is half"),
@@ -58,6 +60,8 @@ WRONG_ANSWERS = {
         ("keep = ['fc3', 'fc4', 'fc5']", "Write `model.fc3`, not `fc3`"),
         ("keep = ['sealed.fc3']", "matches no op"),
         ("keep = [sealed.fc3]", "paths in quotes"),
+        ("keep = ['model.fc[345]', 'model/relu_0']", "do without it"),
+        ("keep = 3", "paths in quotes"),
     ],
     "check_marker": [
         ("", "has no `flow.amp.white_identity`"),

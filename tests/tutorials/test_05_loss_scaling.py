@@ -65,6 +65,7 @@ WRONG_ANSWERS = {
         (rule(due="clean_steps == 1"), "only clean step 2"),
         (rule(due="clean_steps == 3"), "third clean step"),
         ("next_state = lambda scale, clean_steps, overflowed: scale", "Return a pair"),
+        (rule(overflow="max(scale // 2, 1), 0"), "halves"),
     ],
     "check_resume": [
         ("", "the resumed run starts at 16,384"),
@@ -78,6 +79,9 @@ WRONG_ANSWERS = {
             resume(WEIGHTS_AND_SCALER, LOAD_WEIGHTS, "graph.grad_scaler.load_state_dict(saved[1])"),
             "optimizer has state",
         ),
+        ("save = lambda graph: graph.state_dict()", "cannot use what `save` returned"),
+        (resume("None", "graph.load_state_dict(saved)"), "`save` returns nothing"),
+        (resume("graph.optimizer.state_dict()", "pass"), "has no `optimizer`"),
     ],
 }
 

@@ -30,6 +30,15 @@ RIGHT_ANSWERS = {
         loop(WIDE, result="weight.half()"),
         loop("lr * gradient_at(weight.to(flow.float16)).item()", result="weight.item()"),
         loop("gradient_at(weight.half()).double() * lr", before="weight = weight.double()"),
+        """
+def descend(weight, gradient_at, lr, steps):
+    master = flow.nn.Parameter(weight)
+    sgd = flow.optim.SGD([master], lr=lr)
+    for _ in range(steps):
+        master.grad = gradient_at(master.detach().half()).float()
+        sgd.step()
+    return master
+""",
     ],
 }
 WRONG_ANSWERS = {
@@ -39,12 +48,13 @@ WRONG_ANSWERS = {
         ("largest_lost_update = 2**-11", "so are larger updates"),
         ("largest_lost_update = 0.1", "no longer 1"),
         ("largest_lost_update = -8", "a positive size"),
+        ("largest_lost_update = 1 + 2**-8", "the update alone"),
     ],
     "check_master_loop": [
         ("", "still 1"),
         (loop("lr * gradient_at(weight)"), "was given float32"),
         (loop("lr * gradient_at(copy).float()", "copy = weight.half()"), "Cast in each step"),
-        (loop("lr * gradient", "gradient = gradient_at(weight.half()).float()"), "number 1"),
+        (loop("lr * gradient", "gradient = gradient_at(weight.half()).float()"), "not 1."),
         (loop("lr * gradient_at(weight.half())"), "widen the gradient first"),
         (loop("(lr * gradient_at(weight.half())).float()"), "widen the gradient first"),
         (loop(f"-{WIDE}"), "ends at 1.0100"),

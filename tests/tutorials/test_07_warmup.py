@@ -25,6 +25,7 @@ RIGHT_ANSWERS = {
         "rates = np.linspace(0.2, 0.8, 4, dtype=np.float32)",
         "rates = tuple(0.8 * (0.25 + 0.75 * t / 3) for t in range(4))",
         "rates = flow.tensor([1, 2, 3, 4]) / 5",
+        "rates = (0.2 * k for k in range(1, 5))",
     ],
     "check_schedule": [
         schedule(),
@@ -55,12 +56,14 @@ WRONG_ANSWERS = {
         ("", "tells it to wait"),
         (schedule("CosineDecayLR(optimizer, decay_steps=100)"), "still at 0.0245"),
         (schedule("CosineDecayLR(optimizer, decay_steps=80)"), "not before"),
-        (schedule("optimizer"), "still at 1 "),
+        (schedule("optimizer"), "never comes down"),
         (schedule(f"{SCHEDULERS}.LinearLR(optimizer, 1.0, 0.0, 90)"), "half a cosine"),
         (schedule(warmup_factor=0.5), "starts at 0.5"),
         (schedule(warmup_iters=5), "peak is at step 5"),
         (schedule(warmup_method="constant"), "straight line"),
         ("make_schedule = lambda sgd: CosineDecayLR(sgd, decay_steps=90)", "has no warm-up"),
+        (schedule("CosineDecayLR(toy_optimizer(lr=0.5), 90)"), "that you are given"),
+        (schedule("CosineDecayLR(optimizer, decay_steps=91)"), "still at 0.000298"),
     ],
     "check_eager_step": [
         ("", "moved on all the same"),
@@ -70,6 +73,7 @@ WRONG_ANSWERS = {
         (finish(STEP, "if scaler.get_scale() >= scale: schedule.step()", UPDATE), "all the same"),
         (finish(STEP, UPDATE, "if scaler.get_scale() == scale: schedule.step()"), "scale grew"),
         (finish(STEP, UPDATE, "if scaler.get_scale() >= 1024: schedule.step()"), "after a skip"),
+        (finish(f"if {STEP}: schedule.step()", UPDATE), "did not advance"),
     ],
 }
 

@@ -42,6 +42,7 @@ RIGHT_ANSWERS = {
         evaluate("with flow.no_grad(): return model(x)"),
         evaluate("model.eval()", f"with {OFF}: result = model(x)", "return result"),
         evaluate(WAS, OFF, "try: return model(x)", f"finally: {BACK}"),
+        "evaluate = flow.inference_mode()(lambda model, x: model(x))",
     ],
 }
 WRONG_ANSWERS = {
@@ -52,8 +53,10 @@ WRONG_ANSWERS = {
         (step(BACKWARD, UNSCALE, clip(), STEP), "Keep `scaler.update()`"),
         (step(BACKWARD, UNSCALE, clip()), "did not move"),
         (step(BACKWARD, clip("1024"), STEP, UPDATE), "not at 64"),
-        (step("loss.backward()", clip(), STEP, UPDATE), "never multiplied by"),
+        (step("loss.backward()", clip(), STEP, UPDATE), "once more than"),
         (step(BACKWARD, UNSCALE, f"for p in parameters: {clip(what='[p]')}", STEP), "together"),
+        (step("loss.backward()", UNSCALE, clip(), STEP, UPDATE), "once more than"),
+        (step(BACKWARD, "for p in parameters: p.grad /= 1024", clip(), STEP), "once more than"),
     ],
     "check_branch": [
         ("", "The graph refuses it"),
@@ -63,12 +66,13 @@ WRONG_ANSWERS = {
         (tame("x.abs().max() > 10"), "For [-40, 2, 4]"),
         (tame("x.max() >= 10"), "10, is not above 10"),
         (tame("x.max() < 10"), "For [2, 4, 1]"),
+        (tame("x.max(dim=-1, keepdim=True).values > 10"), "For [[1, 2], [3, 40]]"),
     ],
     "check_evaluate": [
         ("", "turns them on"),
         (evaluate("with flow.no_grad(): model(x)"), "returns nothing"),
         (evaluate("with flow.no_grad(): model(x)", "return x"), "returns [3.0]"),
-        (evaluate("return model(x).detach()"), "with gradients off"),
+        (evaluate("return model(x).detach()"), "with gradients on"),
         (evaluate(OFF, "return model(x)"), "still off"),
         (evaluate(WAS, OFF, "y = model(x)", BACK, "return y"), "gradients stay off"),
         (
@@ -77,6 +81,8 @@ WRONG_ANSWERS = {
             ),
             "hides the error",
         ),
+        (evaluate("flow.no_grad()", "return model(x)"), "with gradients on"),
+        (evaluate("return x"), "runs 0 times"),
     ],
 }
 

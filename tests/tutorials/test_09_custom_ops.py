@@ -26,6 +26,7 @@ RIGHT_ANSWERS = {
         softplus(f"lambda x: x.clamp(min=0) + {TAIL}", "grad / (1 + (-x).exp())"),
         softplus(f"lambda x: flow.maximum(x, flow.zeros_like(x)) + {TAIL}"),
         softplus("lambda x: flow.where(x > 20, x, x.exp().log1p())", "flow.sigmoid(x) * grad"),
+        softplus("lambda x: flow.logsumexp(flow.stack([x, x * 0]), dim=0)"),
     ],
 }
 WRONG_ANSWERS = {
@@ -49,6 +50,10 @@ WRONG_ANSWERS = {
         (softplus(backward="grad * x.exp() / (1 + x.exp())"), "At 200, with a `grad`"),
         (softplus(op_class="unlisted"), "`op_class` is unlisted"),
         (softplus(op_class="clear"), "It rounds"),
+        (softplus("lambda x: flow.where(x > 5, x, x.exp().log1p())"), "At 5.5"),
+        (softplus("lambda x: flow.where(x > 100, x, x.exp().log1p())"), "At 90 it returns inf"),
+        (softplus("lambda x: np.logaddexp(x, 0)"), "is traced"),
+        (softplus("lambda x: np.log1p(x.exp().item())"), "is traced"),
     ],
 }
 

@@ -24,6 +24,7 @@ RIGHT_ANSWERS = {
         attention("(query / 8**0.5) @ (key / 8**0.5).t()"),
         attention(f"{LINEAR}(query / 8, key)"),
         attention("query @ (key - key.mean(dim=0)).t() / 8"),
+        attention("(query / 64) @ key.T * 8"),
     ],
 }
 WRONG_ANSWERS = {
@@ -42,6 +43,8 @@ WRONG_ANSWERS = {
         (attention("(query / 8) @ (key.t() / 8)"), "no longer"),
         (attention("(query.clamp(max=10) / 8) @ key.clamp(max=10).t()"), "For entries near 40"),
         (attention("flow.amp.auto_cast(enable=False)(flow.matmul)(query, key.t()) / 8"), "float32"),
+        (attention("(query.double() @ key.double().T / 8)"), "runs in float64"),
+        (attention("(query[:, None] * key).sum(dim=-1) / 8"), "no matmul left"),
     ],
 }
 

@@ -20,6 +20,10 @@ RIGHT_ANSWERS = {
         step("mean = all_reduce(gradient / ranks)", IF_FINITE),
         step("total = all_reduce(gradient)", "if np.isfinite(total): return total / ranks"),
         step("if all_reduce(int(not np.isfinite(gradient))): return None", MEAN, "return mean"),
+        step(
+            "total, bad = all_reduce(np.array([gradient, not np.isfinite(gradient)]))",
+            "return None if bad else total / ranks",
+        ),
     ],
 }
 WRONG_ANSWERS = {
@@ -39,6 +43,7 @@ WRONG_ANSWERS = {
         (step(MEAN, "return mean if np.isfinite(gradient) else None"), "return [inf, None]"),
         (step(MEAN, "return None if np.isinf(mean) else mean"), "The sum is nan"),
         (step("return all_reduce(gradient if np.isfinite(gradient) else 0) / ranks"), "must skip"),
+        (step(MEAN, "return None if mean == np.inf or mean != mean else mean"), "The sum is -inf"),
     ],
 }
 

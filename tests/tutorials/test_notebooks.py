@@ -42,8 +42,9 @@ def assert_fit_for_a_reader(notebook):
             assert output.output_type != "error"
             assert output.get("name") != "stderr" or "warns" in tags(cell), output.text
         shown = [output.get("data", {}) for output in cell.outputs]
-        if any("to use the live" in data.get("text/plain", "") for data in shown):
-            assert any("image/png" in d for d in shown), f"A widget has no picture:\n{cell.source}"
+        has_widget = any("to use the live" in data.get("text/plain", "") for data in shown)
+        if has_widget or re.search(r"plt\.show\(|\.(plot|draw)\(.*\)$", cell.source):
+            assert any("image/png" in d for d in shown), f"A cell has no picture:\n{cell.source}"
 
 
 @pytest.mark.parametrize("path", [pytest.param(p, id=p.stem, marks=speed(p)) for p in LESSONS])
