@@ -92,13 +92,16 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
         )
     else:
         steps.append(f"It adds no cast, and {flops[1]:.1%} of the forward FLOPs stay in half.")
+    remedy = replayer.remedy(new, close)
     return Fix(
-        text=" ".join(steps),
+        text=" ".join(filter(None, [*steps, remedy.note])),
         dtype=new.dtype if new.dtype is not old.dtype else None,
         scale=new.scale if new.scale != old.scale else None,
         needed=tuple(ops[name] for name in needed if name in ops),
         close=tuple(ops[name] for name in close if name in ops),
         casts=casts,
         half_flops=flops,
-        **replayer.remedy(new, close)._asdict(),
+        code=remedy.code,
+        policy=remedy.policy,
+        other_code=remedy.other_code,
     )

@@ -207,8 +207,20 @@ class GraphReplayer(Replayer):
             p: m for p, m in self._members.modules() if hasattr(m, "_translate_fix")
         }
         translate = next((model._translate_fix for model in imported.values()), None)
+
+        def half_flops(others: list[str]) -> float:
+            return self.half_flops(
+                self.batches[0], settings._replace(kept=(*settings.kept, *others))
+            )
+
+        other_code, note = (
+            translate(imported, programs, policy, dtype, scale, half_flops)
+            if translate
+            else ({}, "")
+        )
         return Remedy(
             code=fix_code(self._members, policy, old, settings, close),
             policy=policy if settings.kept else None,
-            other_code=translate(imported, programs, policy, dtype, scale) if translate else {},
+            other_code=other_code,
+            note=note,
         )

@@ -72,6 +72,7 @@ class Remedy(NamedTuple):
     code: str
     policy: Policy | None
     other_code: Mapping[str, str]
+    note: str = ""  # the last sentence of the text
 
 
 class Replayer(ABC):

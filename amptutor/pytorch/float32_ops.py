@@ -57,6 +57,10 @@ class WithChosenOps:
     def __init__(self, forward: Any, dtypes: dict[Any, Any]) -> None:
         self.__wrapped__, self.dtypes = forward, dtypes
 
+    def __reduce__(self) -> Any:
+        """Each run of a fix defines this class anew, and pickle takes only the latest."""
+        return sys.modules[self.__module__].WithChosenOps, (self.__wrapped__, self.dtypes)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "everything" in self.dtypes:
             args, kwargs = converted_for_fix((args, kwargs), torch.float32)

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from amptutor.formats.dtypes import DType
 
@@ -11,7 +12,13 @@ OpKey = tuple[str, str] | str
 OpDtypes = Mapping[str, Mapping[OpKey, DType]]  # by the module's path
 
 
-def _definitions() -> str:
+def op_key(module: Any, op: str, line: str) -> OpKey:
+    """The lines of PyTorch's own layers change with its version, so there the op alone is used."""
+    is_layer = type(module).__module__.startswith("torch.nn.") and not any(module.children())
+    return op if is_layer else (op, line)
+
+
+def definitions() -> str:
     source = Path(__file__).with_name("float32_ops.py").read_text(encoding="utf-8")
     lines = source.splitlines()[ast.parse(source).body[1].lineno - 1 :]
     # Pickle looks a class up in its module, and code that is given to `exec` has none of its own.
@@ -32,10 +39,13 @@ def dtypes_code(dtypes: Mapping[OpKey, DType]) -> str:
     return "{\n" + "".join(f"    {entry},\n" for entry in entries) + "}"
 
 
-def op_dtypes_code(ops: OpDtypes, variable: str = "model") -> str:
-    """Gives the inputs of these ops these dtypes, with autocast off. No result is cast back."""
-    calls = (
+def op_dtypes_calls(ops: OpDtypes, variable: str = "model") -> list[str]:
+    """Give the inputs of these ops these dtypes, with autocast off. No result is cast back."""
+    return [
         f"set_dtypes({module_code(path, variable)}, {dtypes_code(dtypes)})"
         for path, dtypes in ops.items()
-    )
-    return "\n".join([_definitions(), *calls])
+    ]
+
+
+def op_dtypes_code(ops: OpDtypes) -> str:
+    return "\n".join([definitions(), *op_dtypes_calls(ops)])

@@ -23,7 +23,7 @@ from amptutor.pytorch.diagnosing.op_records import CONVERSIONS, our_dtype
 from amptutor.pytorch.diagnosing.patches import Patch
 from amptutor.pytorch.diagnosing.preserving import named_state
 from amptutor.pytorch.diagnosing.running import Job, Run, Trial, is_sound_in_float32, run_step
-from amptutor.pytorch.patch_code import OpKey
+from amptutor.pytorch.patch_code import OpKey, op_key
 
 _PATIENCE = 3.0  # seconds without a sign of life
 
@@ -90,10 +90,8 @@ class TorchReplayer(Replayer):
         return called
 
     def _key(self, site: Site) -> OpKey:
-        """The lines of PyTorch's own layers change with its version."""
         module = self.job.model.get_submodule(site.module)
-        is_layer = type(module).__module__.startswith("torch.nn.") and not any(module.children())
-        return site.op if is_layer and site.in_model else (site.op, site.line)
+        return op_key(module, site.op, site.line) if site.in_model else (site.op, site.line)
 
     def patch(self, settings: Settings) -> Patch:
         ops: dict[str, dict[OpKey, DType]] = {}

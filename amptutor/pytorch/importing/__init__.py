@@ -3,6 +3,7 @@
 notes, watching             follow the model's Python through `torch.export`
 dtype_reads, limits         `h.dtype` and `finfo(h.dtype)` remember `h`
 custom_functions            an `autograd.Function` keeps its backward
+branches, python_state      what an export cannot see: branches on values, state in attributes
 exporting, steps, writes    the result as plain data (`exported`), with writes turned into values
 aten, scatters, randomness  ATen's ops in ours; `casting` has the casts that follow a tensor
 decomposing, formulas       the other ops, from PyTorch's decompositions

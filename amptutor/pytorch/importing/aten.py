@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from amptutor.formats.dtypes import DType, HostArray, Shape
-from amptutor.frontend import Tensor, creation
+from amptutor.frontend import Tensor, creation, state
 from amptutor.frontend.functions import assembly, elementwise, indexing, reductions, sorting
+from amptutor.frontend.grad_mode import no_grad
 from amptutor.nn import functional
 from amptutor.pytorch.importing import scatters
 from amptutor.pytorch.importing.casting import cast, cast_like, finfo
@@ -186,6 +187,27 @@ def _max_pool1d(
 
 def _pool(function: Translation) -> Translation:
     return lambda x, size, stride=(), *rest: function(x, size, stride or None, *rest)
+
+
+def _instance_norm(
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    uses_input: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    """Without running statistics to update, it is decomposed."""
+    if mean is None or not uses_input:
+        raise NotImplementedError
+    with no_grad():
+        rows = cast(x, mean.dtype).flatten(2)
+        found = (mean, rows.mean(2).mean(0)), (variance, rows.var(2).mean(0))
+        state.write([(old, (1 - momentum) * old + momentum * new) for old, new in found])
+    return cast_like(functional.group_norm(x, x.shape[1], weight, bias, eps), x)
 
 
 def _embedding(
@@ -368,6 +390,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "batch_norm": lambda x, weight, bias, mean, variance, training, momentum, eps, _: (
         functional.batch_norm(x, mean, variance, weight, bias, training, momentum, eps)
     ),
+    "instance_norm": _instance_norm,
     "embedding": _embedding,
     "scaled_dot_product_attention": _attention,
     "feature_dropout": _dropout2d,

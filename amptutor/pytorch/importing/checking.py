@@ -20,10 +20,11 @@ from amptutor.frontend.functions import assembly
 from amptutor.frontend.grad_mode import set_grad_enabled
 from amptutor.frontend.state import Parameter, make_state
 from amptutor.pytorch import internals
-from amptutor.pytorch.importing.exported import ExportedCall
+from amptutor.pytorch.importing.exported import Caution, ExportedCall
 from amptutor.pytorch.importing.notes import their_dtype, without_autocast
 from amptutor.pytorch.importing.outputs import map_results
 from amptutor.pytorch.importing.playback import Playback
+from amptutor.pytorch.importing.python_state import carried_state, numbers_of, same_draws
 from amptutor.runtime.inputs import Signature
 from amptutor.support.errors import GraphError
 from amptutor.support.pytree import flatten, leaf_paths, unflatten
@@ -151,6 +152,25 @@ def _difference(ours: HostArray, theirs: HostArray, tolerance: float) -> str | N
     return f"is off by {error:.3g} in the L2 norm, where PyTorch's has a norm of {size:.3g}"
 
 
+def _state_in_python(
+    model: Any, signature: Signature, inputs: Sequence[Tensor], first: Mapping[str, Any]
+) -> list[Caution]:
+    """Calls the model a second time. A cache that the first call filled changes nothing now."""
+    before = numbers_of(model)
+    with same_draws():
+        second = _in_pytorch(model, signature, inputs, ())
+    counters = [name for name, v in numbers_of(model).items() if before.get(name, v) != v]
+    differs = any(
+        name not in first or _difference(_array(tensor), _array(first[name]), TOLERANCES[None])
+        for name, tensor in second.items()
+    )
+    return [carried_state(counters)] if counters or differs else []
+
+
+def _array(tensor: Any) -> HostArray:
+    return np.asarray(tensor.detach().double().numpy())
+
+
 def check(
     model: Any,
     recording: ExportedCall,
@@ -158,11 +178,12 @@ def check(
     signature: Signature,
     inputs: Sequence[Tensor],
     with_gradients: bool,
-) -> None:
+) -> list[Caution]:
     """Raises unless both agree. Neither side's buffers, gradients or random numbers move."""
     named = model.named_parameters() if with_gradients else ()
     trained = [path for path, parameter in named if parameter.requires_grad]
-    expected = _in_pytorch(model, signature, inputs, trained)
+    with same_draws():
+        expected = _in_pytorch(model, signature, inputs, trained)
     steps = [replace(step, regions=()) for step in recording.steps]
     with tracing.active(None), set_grad_enabled(bool(trained)):
         buffers = {name: make_state(state[name].detach()) for name, _ in model.named_buffers()}
@@ -180,7 +201,7 @@ def check(
         problems = [
             f"- {name} {difference}"
             for (name, theirs), ours in zip(expected.items(), found, strict=True)
-            for arrays in [(ours.numpy().astype(np.float64), theirs.detach().double().numpy())]
+            for arrays in [(ours.numpy().astype(np.float64), _array(theirs))]
             if (difference := _difference(*arrays, tolerance))
         ]
     if problems:
@@ -190,3 +211,4 @@ def check(
             + "\nLook for Python in the model that goes another way from call to call or during "
             "an export, and import its submodules one by one to find the place."
         )
+    return _state_in_python(model, signature, inputs, expected)

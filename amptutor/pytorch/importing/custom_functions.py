@@ -102,7 +102,7 @@ class CustomFunctions:
             )
             with self.notes.setting("grad_mode", True):
                 return _forward(function, context, args, kwargs)
-        with torch.no_grad():
+        with torch.no_grad(), self.notes.setting("in_custom_function", True):
             returned = _forward(function, context, args, kwargs)
         results = _as_tuple(returned)
         attached = tuple(

@@ -10,10 +10,8 @@ from __future__ import annotations
 import ast
 import dis
 import functools
-import inspect
 import operator
 import re
-import textwrap
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -21,6 +19,7 @@ from typing import Any
 import torch
 
 from amptutor.formats.dtypes import DType
+from amptutor.pytorch.importing.branches import statements_of
 from amptutor.pytorch.importing.exported import CAST_LIKE, READ_DTYPE
 from amptutor.pytorch.importing.notes import Notes, is_in_fix, is_torch, model_frames, our_dtype
 
@@ -63,12 +62,7 @@ def _only_guards_a_cast(statement: ast.AST, line: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_guard_of_cast(code: CodeType, line: int) -> bool:
-    try:
-        lines, first = inspect.getsourcelines(code)
-        tree = ast.parse(textwrap.dedent("".join(lines)))
-    except (OSError, SyntaxError):
-        return False
-    return any(_only_guards_a_cast(node, line - first + 1) for node in ast.walk(tree))
+    return any(_only_guards_a_cast(node, line) for node in statements_of(code))
 
 
 class DtypeReads:

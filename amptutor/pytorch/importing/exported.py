@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from amptutor.formats.dtypes import DType, TensorType
 from amptutor.ir.op import OpClass
+from amptutor.pytorch.patch_code import OpKey
 from amptutor.support.source import Source
 
 # Steps of our own, beside ATen's.
@@ -23,6 +24,24 @@ WRITE_THROUGH = "write_through"  # brings a tensor up to date after a write to a
 
 class Name(str):
     """Stands for a tensor: an input, a parameter, a buffer, a constant or an earlier result."""
+
+
+class CallSite(NamedTuple):
+    """A call of a torch function, as a PyTorch fix can tell it from others."""
+
+    modules: tuple[str, ...]  # whose `forward` is running, innermost first; the last is ""
+    op: str
+    line: str
+    key: OpKey  # what a fix to the innermost module calls it
+
+    def is_named_by(self, module: str, key: OpKey) -> bool:
+        return module in self.modules and key in ("everything", self.op, (self.op, self.line))
+
+
+class CallSource(Source):
+    """A line with the call on it. Nodes carry it through the compiler, and a fix reads it."""
+
+    site: CallSite
 
 
 @dataclass(frozen=True, eq=False)

@@ -139,7 +139,8 @@ def export(model: Any, signature: Signature, watcher: Watcher) -> ExportedCall:
             contextlib.redirect_stderr(io.StringIO()),  # A failed export prints its whole graph.
             warnings.catch_warnings(),
         ):
-            warnings.filterwarnings("ignore", ".*_flat_weights")  # of PyTorch's own RNNs
+            # The check finds out whether such an attribute matters.
+            warnings.filterwarnings("ignore", "The tensor attribute")
             program = torch.export.export(_Flat(model, call), examples, strict=False)
     except GraphError:
         raise

@@ -103,6 +103,29 @@ def _prod(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
     return last if keepdim else last.squeeze(dim)
 
 
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    parts = (part.narrow(dim, k - 1, 1) for part in x.sort(dim))
+    return tuple(part if keepdim else part.squeeze(dim) for part in parts)
+
+
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the two in the middle, or NaN if there is one."""
+    if dim is None:
+        return _median(x.flatten(), 0)[0]
+    values, places = _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    last, last_places = _kth(x, x.shape[dim], dim, keepdim)
+    return where(last != last, last, values), where(last != last, last_places, places)
+
+
+def _log_add_exp(x: Tensor, other: Tensor) -> Tensor:
+    return assembly.stack([x, other]).logsumexp(0)
+
+
+def _bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    pairs = (x.unsqueeze(-1) * other.unsqueeze(-2)).flatten(-2)
+    return functional.linear(pairs, weight.flatten(1), bias)
+
+
 def _searchsorted(edges: Tensor, x: Tensor, *, right: bool = False, side: Any = None) -> Any:
     rows, column = edges if edges.ndim == 1 else edges.unsqueeze(-2), x.unsqueeze(-1)
     return (rows <= column if right or side == "right" else rows < column).sum(-1)
@@ -280,6 +303,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "_cdist_forward": lambda x, y, p, mode: (x.unsqueeze(-2) - y.unsqueeze(-3)).norm(p, -1),
     "cumprod": _cumprod,
     "prod": _prod,
+    "logcumsumexp": functools.partial(_scan, _log_add_exp),
+    "kthvalue": _kth,
+    "median": _median,
+    "bilinear": _bilinear,
     "searchsorted": _searchsorted,
     "bucketize": lambda x, edges, *, right=False: _searchsorted(edges, x, right=right),
     **{f"max_pool{rank}d_with_indices": functools.partial(_max_pool, rank) for rank in (2, 3)},
@@ -298,4 +325,5 @@ def has(step: ExportedOp) -> bool:
 
 def count_results(step: ExportedOp) -> int | None:
     """None for a single tensor. Of an embedding bag's four, only the first is for the caller."""
-    return 1 if step.name == "embedding_bag" else 2 if "max_pool" in step.name else None
+    has_places = "max_pool" in step.name or step.op in ("kthvalue.default", "median.dim")
+    return 1 if step.name == "embedding_bag" else 2 if has_places else None

@@ -13,6 +13,7 @@ from amptutor.pytorch.importing.checking import check
 from amptutor.pytorch.importing.exported import Caution, ExportedCall
 from amptutor.pytorch.importing.exporting import copy_tensor, export
 from amptutor.pytorch.importing.modules import ImportedModule, Part, read_call
+from amptutor.pytorch.importing.python_state import same_attributes, same_draws
 from amptutor.pytorch.importing.settings import Settings, lent, settings_of
 from amptutor.pytorch.importing.survey import survey
 from amptutor.pytorch.importing.watching import Following, Watcher
@@ -94,6 +95,7 @@ class Importer:
         self._floats = [dtype for _, dtype in example.types if dtype.is_floating_point] or [float32]
         self._recordings: dict[object, ExportedCall] = {}
         self._following = Following()
+        self._carried: list[Caution] = []  # Only the example can show this.
         self._warned: set[Caution] = set()
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -151,13 +153,16 @@ class Importer:
         while True:
             watcher = Watcher(following)
             try:
-                recording = export(self.model, signature, watcher)
+                with same_attributes(self.model), same_draws() as draws:
+                    recording = export(self.model, signature, watcher)
                 survey(recording, state, signature.types)
-                recording.cautions += _backward_hooks(self.model)
                 if example is not None:
                     # Other gradients come from rules of ours that have their own tests.
                     is_custom = following.backwards and watcher.functions.is_used
-                    check(self.model, recording, state, signature, example, is_custom)
+                    with same_attributes(self.model):
+                        self._carried = check(
+                            self.model, recording, state, signature, example, is_custom
+                        )
                     self._following = following
             except GraphError:
                 if following.backwards and watcher.functions.is_used:
@@ -167,6 +172,7 @@ class Importer:
                 else:
                     raise
             else:
+                recording.cautions += [*draws, *self._carried, *_backward_hooks(self.model)]
                 return recording
 
     def _changed_since(self, settings: Settings) -> list[Caution]:
@@ -202,6 +208,12 @@ def import_module(model: Any, args: Any, kwargs: Any) -> ImportedModule:
     tracing.refuse_inside_build("from_torch was called", "Import the model before the graph runs.")
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, but got {type(model).__name__}.")
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(
+                f"{path or 'This model'} is TorchScript, which has no Python to export. "
+                "Pass the model as it was before torch.jit.script or torch.jit.trace."
+            )
     if isinstance(args, Mapping):
         raise TypeError("example_args must be a tuple. Pass keyword inputs as example_kwargs=...")
     if not isinstance(kwargs, Mapping | None):

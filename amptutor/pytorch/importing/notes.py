@@ -17,7 +17,9 @@ import torch
 from torch.fx.traceback import annotate
 
 from amptutor.formats import dtypes
-from amptutor.pytorch.importing.exported import Autocast, Caution
+from amptutor.pytorch.float32_ops import op_and_line
+from amptutor.pytorch.importing.exported import Autocast, CallSite, CallSource, Caution
+from amptutor.pytorch.patch_code import op_key
 from amptutor.support.source import Source
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -94,6 +96,15 @@ def model_line() -> Source:
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
+def call_site(func: Any, frame: FrameType, paths: Mapping[int, str]) -> CallSite:
+    """`frame` is that of a function mode, and `paths` has the model's modules by their ids."""
+    op, line = op_and_line(func, frame)
+    owners = (f.f_locals.get("self") for f in _frames() if f.f_code.co_name == "forward")
+    modules = [owner for owner in owners if id(owner) in paths]
+    key = op_key(modules[0], op, line) if modules else (op, line)
+    return CallSite((*(paths[id(module)] for module in modules), ""), op, line, key)
+
+
 @contextlib.contextmanager
 def without_autocast(regions: list[Autocast]) -> Iterator[None]:
     """Autocast blocks cast nothing, and are kept in `regions` while they are open."""
@@ -141,6 +152,8 @@ class Notes:
         self.cautions: list[Caution] = []
         self.is_writing = False  # whether the torch calls that are made now have their note
         self.grad_mode: bool | None = None  # what notes say in place of PyTorch's own
+        self.site: CallSite | None = None  # of the torch call that is being made
+        self.in_custom_function = False
 
     @property
     def has_grad(self) -> bool:
@@ -149,9 +162,17 @@ class Notes:
     def caution(self, text: str) -> None:
         self.cautions.append(Caution(model_line(), f"This line {text}."))
 
+    def _source(self) -> Source:
+        if self.site is None:
+            return model_line()
+        source = CallSource(*model_line())
+        # A custom backward is out of a fix's reach, but follows the dtypes that it is given.
+        source.site = self.site._replace(key="everything") if self.in_custom_function else self.site
+        return source
+
     @contextlib.contextmanager
     def noted(self, op: str | None = None, **kwargs: Any) -> Iterator[None]:
-        self.notes.append(Note(model_line(), tuple(self.regions), self.has_grad, op, kwargs))
+        self.notes.append(Note(self._source(), tuple(self.regions), self.has_grad, op, kwargs))
         with self.setting("is_writing", True), annotate({NOTE: len(self.notes) - 1}):
             yield
 

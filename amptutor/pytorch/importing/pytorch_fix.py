@@ -1,85 +1,79 @@
 """A diagnosis's fix, as code for the PyTorch model that was imported."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable
 
 from amptutor.amp.policy import Policy, matches
-from amptutor.formats.dtypes import DType
+from amptutor.diagnosis.wording import counted
+from amptutor.formats.dtypes import DType, float32
 from amptutor.ir.program import Node, Program
-from amptutor.layers.module import Module
+from amptutor.pytorch.importing.exported import CallSource
+from amptutor.pytorch.patch_code import OpKey, definitions, op_dtypes_calls
 
-# With autocast off PyTorch casts nothing, not even upward, so the inputs are widened by hand.
-_KEEP_IN_FLOAT32 = """\
-def keep_in_float32(module):
-    forward = module.forward
-
-    def widen(x):
-        if type(x) in (tuple, list):
-            return type(x)(map(widen, x))
-        return x.float() if torch.is_tensor(x) and x.is_floating_point() else x
-
-    def in_float32(*args, **kwargs):
-        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-            return forward(*widen(args), **{name: widen(x) for name, x in kwargs.items()})
-
-    module.forward = in_float32
-"""
+_OUTSIDE = 'Outside the model, use .float() and torch.autocast("cuda", enabled=False) for the'
 
 
-def _comment(text: str) -> str:
-    return "# " + " ".join(text.split())
+def _root_of(node: Node, roots: Iterable[str]) -> str | None:
+    return next((path for path in roots if f"{node.module}.".startswith(f"{path}.")), None)
 
 
-def _keeping(nodes: list[Node], models: Mapping[str, Module]) -> list[str]:
-    """PyTorch has no handle on a single op, so its whole module is kept."""
-    by_module: dict[str, list[Node]] = {}
-    for node in nodes:
-        by_module.setdefault(node.module, []).append(node)
-    lines = []
-    for module, kept in by_module.items():
-        notes = dict.fromkeys(f"{n.op} in: {n.source.code or n.source}" for n in kept if n.source)
-        root = next((path for path in models if f"{module}.".startswith(f"{path}.")), None)
-        if root is None:
-            fix = 'Outside the model, use .float() and torch.autocast("cuda", enabled=False) for'
-            lines += [_comment(f"{fix} the {note}") for note in notes]
-            continue
-        variable = "model" if len(models) == 1 else "_".join(root.split("."))
-        path = module[len(root) + 1 :]
-        part = models[root].get_submodule(path)
-        if any(part.children()) or not any(True for _ in part.parameters()):
-            lines += [_comment(f"Of this module, it is enough to keep the {n}") for n in notes]
-        target = f"{variable}.get_submodule({path!r})" if path else variable
-        lines.append(f"keep_in_float32({target})")
-    return lines
+def _keeping(root: str, kept: list[Node]) -> dict[str, dict[OpKey, DType]]:
+    ops: dict[str, dict[OpKey, DType]] = {}
+    for node in kept:
+        if isinstance(node.source, CallSource) and _root_of(node, [root]):
+            ops.setdefault(node.source.site.modules[0], {})[node.source.site.key] = float32
+    return ops
+
+
+def _is_reached(node: Node, root: str, ops: dict[str, dict[OpKey, DType]]) -> bool:
+    if not isinstance(node.source, CallSource) or not _root_of(node, [root]):
+        return False
+    site = node.source.site
+    return any(site.is_named_by(path, key) for path in site.modules for key in ops.get(path, ()))
 
 
 def pytorch_code(
-    models: Mapping[str, Module],
+    roots: Collection[str],
     programs: list[Program],
     policy: Policy,
     dtype: DType | None,
     scale: float | None,
-) -> dict[str, str]:
-    """The entry for `Fix.other_code`. `dtype` and `scale` are None if they stay as they are.
+    half_flops: Callable[[list[str]], float],
+) -> tuple[dict[str, str], str]:
+    """The entry for `Fix.other_code`, and a sentence on its cost if that is not the policy's.
 
-    There is none unless the graph follows PyTorch's rules: a fix that was tested under other rules
-    says nothing about PyTorch.
+    `roots` are the paths of the imported models. `dtype` and `scale` are None if they stay as they
+    are. `half_flops` gives the share that is left in half if these ops are kept too. There is no
+    code unless the graph follows PyTorch's rules: a fix that was tested under other rules says
+    nothing about PyTorch.
     """
     if policy.replace(keep_fp32=()) != Policy.preset("pytorch"):
-        return {}
-    kept = {
-        node.name: node
-        for program in programs
-        for node in program.nodes
-        if node.is_user_op and any(matches(entry, node) for entry in policy.keep_fp32)
-    }
-    lines = ["import torch", ""]
-    if kept:
-        lines += [_KEEP_IN_FLOAT32, *_keeping(list(kept.values()), models)]
+        return {}, ""
+    # To keep a cast or a limit changes nothing here, so it must change nothing there.
+    nodes = [n for p in programs for n in p.nodes if n.is_user_op and n.op not in ("cast", "finfo")]
+    kept = [node for node in nodes if any(matches(entry, node) for entry in policy.keep_fp32)]
+    changes = {root: ops for root in roots if (ops := _keeping(root, kept))}
+    lines = [definitions()] if changes else ["import torch", ""]
+    for root, ops in changes.items():
+        lines += op_dtypes_calls(ops, "model" if len(roots) == 1 else root.replace(".", "_"))
+    lines += dict.fromkeys(
+        " ".join(f"# {_OUTSIDE} {node.op} in: {node.source.code or node.source}".split())
+        for node in kept
+        if node.source and _root_of(node, roots) is None
+    )
     if dtype is not None:
         lines.append(f'autocast = torch.autocast("cuda", dtype=torch.{dtype})')
     if scale is not None:
         lines.append(
             f'scaler = torch.amp.GradScaler("cuda", init_scale=2.0**{math.log2(scale):.0f})'
         )
-    return {"PyTorch": "\n".join(lines)}
+
+    reached = {n.name for n in nodes if any(_is_reached(n, *each) for each in changes.items())}
+    note = ""
+    if others := sorted(reached - {node.name for node in kept}):
+        if (share := half_flops(others)) != half_flops([]):
+            note = (
+                "The PyTorch code knows an op only by its module, function and line, so it keeps "
+                f"{counted(len(others), 'more op')} and runs {share:.1%} of the FLOPs in half."
+            )
+    return {"PyTorch": "\n".join(lines)}, note

@@ -10,6 +10,7 @@ from amptutor.pytorch import internals
 from amptutor.pytorch.importing.exported import ExportedCall, ExportedOp, Name
 from amptutor.pytorch.importing.notes import Note, our_dtype
 from amptutor.pytorch.importing.writes import Memory
+from amptutor.support.source import Source
 
 # Where a tensor lies and how it is laid out are the engine's business.
 _PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -88,7 +89,8 @@ class StepWriter:
                 kwargs=arguments[1],
                 type=kind,
                 module=module,
-                source=note.source,
+                # A fix would make it write to a copy. It has the dtype of its target anyway.
+                source=Source(*note.source) if op[1] else note.source,
                 regions=note.regions,
                 has_grad=note.has_grad,
                 writes=op[1],

@@ -9,10 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from amptutor.pytorch import internals
+from amptutor.pytorch.importing.branches import Branches
 from amptutor.pytorch.importing.custom_functions import FUNCTION_BASE, CustomFunctions
 from amptutor.pytorch.importing.dtype_reads import DtypeOf, DtypeReads, map_arguments, plain
 from amptutor.pytorch.importing.limits import Limit, choosing, finfo
-from amptutor.pytorch.importing.notes import Notes, call_model, is_torch, model_line
+from amptutor.pytorch.importing.notes import Notes, call_model, call_site, is_torch, model_line
 from amptutor.support.errors import GraphError
 from amptutor.support.source import locate
 
@@ -24,6 +25,7 @@ _TAKE_TENSORS = _CLAMPS | {
     *("div", "rdiv", "idiv", "truediv", "rtruediv", "itruediv"),
     *("eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "setitem"),
 }
+_DETECT_CAUSAL = "torch.nn.modules.transformer._detect_is_causal_mask"
 _FILLS = {"tensor", "as_tensor", "new_tensor", "scalar_tensor", "full", "full_like", "new_full"}
 
 
@@ -40,15 +42,21 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         self.notes = Notes()
         self.dtypes = DtypeReads(self.notes, following.dtypes)
         self.functions = CustomFunctions(self.notes, following.backwards)
+        self._branches = Branches(self.notes)
+        self._paths: dict[int, str] = {}
         self._is_autocast_enabled = torch.is_autocast_enabled
 
     def call(self, module: Any, args: Any, kwargs: Any) -> Any:
+        self._paths = {id(part): path for path, part in module.named_modules()}
         apply = classmethod(lambda *args, **kwargs: self.functions.apply(*args, **kwargs))
         try:
             with (
                 mock.patch.multiple(torch, is_autocast_enabled=self._ask, finfo=finfo),
                 mock.patch.multiple(builtins, max=choosing(max), min=choosing(min)),
                 mock.patch.object(FUNCTION_BASE, "apply", apply),
+                mock.patch.object(torch.Tensor, "__bool__", self._branches.as_method()),
+                # nn.Transformer reads its mask's values, but only to choose a faster kernel.
+                mock.patch(_DETECT_CAUSAL, lambda mask, is_causal=None, size=None: bool(is_causal)),
                 # A distribution branches on its arguments' values, but only to raise errors.
                 mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
                 self,
@@ -56,8 +64,6 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 return call_model(module, args, kwargs)
         finally:
             self.dtypes.is_open = False
-            for part in module.modules():
-                vars(part).update({name: plain(value) for name, value in vars(part).items()})
 
     def _ask(self, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
@@ -83,10 +89,18 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 "This model differentiates in its forward, which an export cannot keep. "
                 f"flow.pytorch.diagnose runs it as it is.{locate(model_line())}"
             )
+        if torch.is_tensor(out := kwargs.get("out")):
+            result = self.__torch_function__(func, types, args, {**kwargs, "out": None})
+            return self._run(torch.Tensor.copy_, (out, result), {})
+        with self.notes.setting("site", call_site(func, sys._getframe(), self._paths)):
+            return self._export_call(func, name, args, kwargs)
+
+    def _export_call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         like = self._dtype_giver(name, args, kwargs)
         if name in _CASTS and args and torch.is_tensor(args[0]):
             return self._cast(func, args, kwargs, like)
         result = self._with_limits(func, args, kwargs)
+        self._branches.observe(name, args, result)
         if like is not None and torch.is_tensor(result):
             return self.dtypes.cast_like(result, like)
         # The wider of a half dtype and float32 is the same for each.

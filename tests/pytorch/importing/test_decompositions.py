@@ -26,6 +26,8 @@ def formulas(x):
         *(small.tan(), x.sinh(), x.cosh(), x.atan2(x.flip(0)), (9 * x).atan(), small.asin()),
         *(small.acos(), x.asinh(), (positive + 1).acosh(), small.atanh(), x.lgamma()),
         *(positive.digamma(), x.prod(), x.prod(1), x.relu().cumprod(2), (x > 0) ^ (x > 1)),
+        *(x.median(), *x.median(2), *x.kthvalue(2, 1, keepdim=True), x.logcumsumexp(1)),
+        F.bilinear(x[0, :, :3], x[1], x, x[0, 0, :2]),
         torch.bucketize(x.detach(), torch.tensor([-1.0, 0.0, 1.0])),
     ]
 

@@ -3,9 +3,14 @@
 That is under CPU autocast, which makes matrix products half just as CUDA autocast does.
 """
 
+import copy
+import io
+import re
+
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import amptutor as flow
 from amptutor.pytorch.importing.pytorch_fix import pytorch_code
@@ -47,8 +52,8 @@ def test_the_code_cures_the_model_in_pytorch():
     assert report.verdict == "forward_overflow" and report.culprit.source.file == __file__
     assert {op.module for op in report.fix.kept} == {"model.scores", "model.up"}
     code = report.fix.other_code["PyTorch"]
-    assert "keep_in_float32(model.get_submodule('up'))" in str(report)
-    assert "matmul in: return (query @ key.T" in code
+    assert "set_dtypes(model.get_submodule('up'), {'linear': torch.float32})" in code
+    assert "report.fix.other_code['PyTorch']" in str(report)
 
     exec(code, {"model": model})
     with torch.autocast("cpu", dtype=torch.float16):
@@ -62,6 +67,107 @@ def test_the_code_cures_the_model_in_pytorch():
     )
     # Other rules than PyTorch's say nothing about PyTorch.
     assert not flow.diagnose(Inference(imported, policy="default"), x).fix.other_code
+
+
+def fix_for(model, x):
+    return flow.diagnose(Inference(flow.from_torch(model, example_args=(x,))), x).fix
+
+
+def test_a_fixed_model_can_be_copied_and_saved():
+    model, x = Loud(), torch.randn(4, 8)
+    code = fix_for(model, x).other_code["PyTorch"]
+    exec(code, {"model": model})
+    exec(code, {"model": Loud()})  # It defines its classes again, as a cell that is run twice does.
+    file = io.BytesIO()
+    torch.save(model, file)
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    with torch.autocast("cpu", dtype=torch.float16):
+        expected = model(x)
+        with torch.no_grad():
+            model.up.weight.neg_()
+        for other in copies:
+            output = other(x)
+            assert torch.equal(output, expected) and output.isfinite().all()
+            output.sum().backward()
+            assert other.up.weight.grad is not None and model.up.weight.grad is None
+
+
+class MatmulFlops(TorchDispatchMode):
+    half = total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            self.total += result.numel() * args[-2].shape[-1]
+            self.half += result.numel() * args[-2].shape[-1] * (result.dtype is torch.float16)
+        return result
+
+
+class Attention(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.query, self.out = attend, nn.Linear(256, 256), nn.Linear(256, 256)
+
+    def forward(self, x):
+        return self.out(self.attend(self.query(x), x))
+
+
+def on_two_lines(query, x):
+    weights = (query @ query.T / 16).softmax(dim=-1)
+    return weights @ x
+
+
+def on_one_line(query, x):
+    return (query @ query.T / 16).softmax(dim=-1) @ x
+
+
+@pytest.mark.parametrize("attend", [on_two_lines, on_one_line])
+def test_the_stated_cost_is_that_of_the_pytorch_code(attend):
+    model, x = Attention(attend), 40 * torch.randn(32, 256)
+    fix = fix_for(model, x)
+    exec(fix.other_code["PyTorch"], {"model": model})
+    with torch.autocast("cpu", dtype=torch.float16), MatmulFlops() as flops:
+        assert model(x).isfinite().all()
+    stated = float(re.findall(r"runs ([\d.]+)% of \w+ FLOPs", fix.text)[-1])
+    assert stated == pytest.approx(100 * flops.half / flops.total, abs=0.3) and stated > 85
+    assert ("keeps 1 more op" in fix.text) == (attend is on_one_line)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x @ x.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (grad + grad.T) @ ctx.saved_tensors[0]
+
+
+def in_a_function(query, x):
+    return Square.apply(query).softmax(dim=-1) @ x
+
+
+def in_place(query, x):
+    scores = query @ query.T
+    scores.mul_(1e-5)
+    return scores.softmax(dim=-1) @ x
+
+
+def in_a_composite(query, x):
+    return torch.einsum("ik,jk->ij", query, query).softmax(dim=-1) @ x
+
+
+@pytest.mark.parametrize("attend", [in_a_function, in_place, in_a_composite])
+def test_the_code_reaches_each_kind_of_op(attend):
+    model, x = Attention(attend), 40 * torch.randn(4, 256)
+    expected = model(x)
+    exec(fix_for(model, x).other_code["PyTorch"], {"model": model})
+    with torch.autocast("cpu", dtype=torch.float16):
+        output = model(x)
+    output.float().mean().backward()
+    assert (output - expected).norm() < 1e-2 * expected.norm()
+    assert model.query.weight.grad.isfinite().all()
 
 
 def test_the_scale_cures_the_gradients_in_pytorch():
@@ -100,9 +206,9 @@ class Outside(Inference):
 def test_a_dtype_and_ops_outside_the_model_are_given_too():
     model, x = nn.Linear(2, 2), torch.full((2, 2), 3e5)
     graph = Outside(flow.from_torch(model, example_args=(x,)))
-    found = {"model": graph.model}, [graph.explain(x)._step.uncast]
+    found = ["model"], [graph.explain(x)._step.uncast]
     policy = flow.amp.Policy.preset("pytorch").replace(keep_fp32=["matmul_0"])
-    code = pytorch_code(*found, policy, dtype=flow.bfloat16, scale=None)["PyTorch"]
+    code = pytorch_code(*found, policy, flow.bfloat16, scale=None, half_flops=None)[0]["PyTorch"]
     assert "# Outside the model" in code and "matmul in: return y @ y.T" in code
     variables = {}
     exec(code.replace('"cuda"', '"cpu"'), variables)

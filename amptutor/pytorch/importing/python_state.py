@@ -1,0 +1,63 @@
+"""What a model's Python keeps from call to call: its attributes, and the random generators.
+
+An import runs that Python only to export and check it. It must leave no trace, and must say so if
+a later call would have gone another way.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from amptutor.pytorch.importing.exported import Caution
+
+
+@contextmanager
+def same_draws() -> Iterator[list[Caution]]:
+    """Rewinds the generators that an export cannot see. The list then says which were used."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    cautions: list[Caution] = []
+    try:
+        yield cautions
+    finally:
+        now = np.random.get_state()
+        drew = {
+            "Python's": random.getstate() != of_python,
+            "NumPy's": not all(map(np.array_equal, now, of_numpy)),
+        }
+        text = "It draws {} random numbers, and the import repeats one draw. Draw with torch."
+        cautions += [Caution(None, text.format(whose)) for whose in drew if drew[whose]]
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+@contextmanager
+def same_attributes(model: Any) -> Iterator[None]:
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
+
+
+def numbers_of(model: Any) -> dict[str, Any]:
+    """The attributes that may be counters, by their paths."""
+    return {
+        ".".join(filter(None, (path, name))): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float) and value == value
+    }
+
+
+def carried_state(names: list[str]) -> Caution:
+    where = f" in {', '.join(names)}" if names else ""
+    return Caution(
+        None,
+        f"Its Python carries state from call to call{where}, and the import repeats the first "
+        "call. Keep that state in a buffer, or pass it in and out.",
+    )
