@@ -6,15 +6,20 @@ composite is built so that PyTorch's autocast and our "pytorch" policy give it t
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from amptutor.formats.dtypes import DType, HostArray, Shape
 from amptutor.frontend import Tensor, creation, state
+from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions import assembly, elementwise, indexing, reductions, sorting
 from amptutor.frontend.grad_mode import no_grad
+from amptutor.kernels.lazy import Lazy, where
 from amptutor.nn import functional
+from amptutor.ops import arithmetic
+from amptutor.ops.numbers import rounded
 from amptutor.pytorch.importing import scatters
 from amptutor.pytorch.importing.casting import cast, cast_like, finfo
 from amptutor.pytorch.importing.einsum import einsum
@@ -42,6 +47,19 @@ def _div(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> Any:
         return x // other if rounding_mode else x / other
     magnitude = abs(x) // abs(other)
     return elementwise.where((x < 0) != (other < 0), -magnitude, magnitude)
+
+
+def _within_bounds(grad: Lazy, x: Lazy, min: float, max: float) -> Lazy:
+    low, high = rounded(min, grad.storage), rounded(max, grad.storage)
+    return where((x > low) & (x < high), grad, 0)
+
+
+# Unlike a plain clamp, it passes no gradient at the bounds themselves.
+_OPEN_CLAMP = replace(arithmetic.clamp, gradients={"x": _within_bounds})
+
+
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return apply(_OPEN_CLAMP, x=x, min=low, max=high)
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -309,10 +327,10 @@ TRANSLATIONS: dict[str, Translation] = {
     "clip": elementwise.clamp,
     "clamp_min": elementwise.clamp,
     "clamp_max": lambda x, max: x.clamp(max=max),
-    "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high),
-    "relu6": lambda x: x.clamp(0, 6),
-    "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
-    "hardswish": lambda x: x * ((x + 3).clamp(0, 6) / 6),
+    "hardtanh": _hardtanh,
+    "relu6": lambda x: _hardtanh(x, 0, 6),
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * (_hardtanh(x + 3, 0, 6) / 6),
     "elu": lambda x, alpha=1.0: functional.elu(x, alpha),  # With a scale, it is decomposed.
     "bitwise_and": Tensor.__and__,
     "bitwise_or": Tensor.__or__,

@@ -76,6 +76,42 @@ def _digamma(x: Tensor) -> Any:
     return where(wide < 0, value - math.pi * turn.cos() / turn.sin(), value).to(x.dtype)
 
 
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return scale * where(x > 0, x, alpha * _expm1(x.clamp(max=0) * input_scale))
+
+
+def _sinc(x: Tensor) -> Any:
+    angle = math.pi * where(x == 0, 1, x)
+    return where(x == 0, 1, angle.sin() / angle)
+
+
+def _xlogy(x: Any, y: Any) -> Any:
+    if not isinstance(y, Tensor):
+        y = creation.full_like(x, y)
+    return x * where((y <= 0) & (x == 0), 1, y).log()
+
+
+def _passing_nan(choose: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other: where(choose(x, other) | (other != other), x, other)
+
+
+def _fake_quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int) -> Any:
+    """The gradient passes straight through, wherever the value is in range."""
+    level = (x * (1 / scale)).round() + zero_point
+    value = ((level.clamp(low, high) - zero_point) * scale).detach()
+    return value + where((level >= low) & (level <= high), x - x.detach(), 0)
+
+
+def _fake_quantize_channels(x: Tensor, scale: Any, zero_point: Any, axis: int, *bounds: int) -> Any:
+    shape = (-1, *[1] * (x.ndim - 1 - axis))
+    return _fake_quantize(x, scale.reshape(shape), zero_point.reshape(shape), *bounds)
+
+
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = np.triu_indices(len(x), 1)
+    return (x[first] - x[second]).norm(p, -1)
+
+
 def _xor(x: Tensor, other: Any) -> Any:
     if x.dtype is not boolean:
         raise ValueError("it is supported for booleans only")
@@ -111,7 +147,9 @@ def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
 def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of the two in the middle, or NaN if there is one."""
     if dim is None:
-        return _median(x.flatten(), 0)[0]
+        value = _median(x.flatten(), 0)[0].detach()
+        is_it = x == value  # Ties share the gradient.
+        return value + where(is_it, x - x.detach(), 0).sum() / is_it.sum()
     values, places = _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim)
     last, last_places = _kth(x, x.shape[dim], dim, keepdim)
     return where(last != last, last, values), where(last != last, last_places, places)
@@ -298,6 +336,17 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
     "lgamma": _log_gamma,
     "digamma": _digamma,
+    # PyTorch's decompositions of these have the right values, but other gradients.
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "sinc": _sinc,
+    "xlogy": _xlogy,
+    "fmax": _passing_nan(Tensor.__ge__),
+    "fmin": _passing_nan(Tensor.__le__),
+    "hypot": lambda x, other: (x.double().square() + other.double().square()).sqrt().to(x.dtype),
+    "pdist": _pdist,
+    "fake_quantize_per_tensor_affine": _fake_quantize,
+    "fake_quantize_per_channel_affine": _fake_quantize_channels,
     "logical_xor": lambda x, other: x.bool() != other.bool(),
     "bitwise_xor": _xor,
     "_cdist_forward": lambda x, y, p, mode: (x.unsqueeze(-2) - y.unsqueeze(-3)).norm(p, -1),

@@ -70,10 +70,10 @@ def pytorch_code(
 
     reached = {n.name for n in nodes if any(_is_reached(n, *each) for each in changes.items())}
     note = ""
-    if others := sorted(reached - {node.name for node in kept}):
-        if (share := half_flops(others)) != half_flops([]):
-            note = (
-                "The PyTorch code knows an op only by its module, function and line, so it keeps "
-                f"{counted(len(others), 'more op')} and runs {share:.1%} of the FLOPs in half."
-            )
+    others = sorted(reached - {node.name for node in kept})
+    if others and (share := half_flops(others)) != half_flops([]):
+        note = (
+            "The PyTorch code knows an op only by its module, function and line, so it keeps "
+            f"{counted(len(others), 'more op')} and runs {share:.1%} of the FLOPs in half."
+        )
     return {"PyTorch": "\n".join(lines)}, note

@@ -103,6 +103,24 @@ def test_values_and_gradients(function):
     assert_same_results(imported, model, torch.randn(2, 3, 4))
 
 
+def corners(x):
+    zeros = torch.zeros(3, dtype=torch.int32)
+    return [
+        *(F.relu6(x), F.hardtanh(x), F.hardsigmoid(x), F.hardswish(x), F.selu(x), F.celu(x, 2.0)),
+        *(x.sinc(), x.xlogy(x.flip(0).abs() + 1), x.median(), x.fmax(x.flip(1)), x.fmin(x.flip(0))),
+        *(F.pdist(x), x.hypot(x + 1), torch.fake_quantize_per_tensor_affine(x, 0.4, 1, -8, 7)),
+        torch.fake_quantize_per_channel_affine(x, torch.tensor([0.1, 0.3, 0.7]), zeros, 0, -8, 7),
+    ]
+
+
+def test_gradients_at_ties_bounds_and_large_values():
+    x = torch.tensor([[0.0, 0, 0, 0], [-3, 3, 6, 1], [100, -100, -1, 1]])
+    model = Function(corners, shape=x.shape)
+    model.weight.data = x  # So that the gradient of the weight is that of the function.
+    imported = flow.from_torch(model, example_args=(torch.ones(3, 4),))
+    assert_same_results(imported, model, torch.ones(3, 4))
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers(kind):
     class Recurrent(nn.Module):

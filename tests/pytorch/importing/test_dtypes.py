@@ -141,12 +141,13 @@ def test_a_question_that_has_one_answer_is_not_named():
     assert not Inference(flow.from_torch(AfterLinear(function), (x,))).explain(x).warnings[1:]
 
 
-def test_a_dtype_that_the_model_stores_is_pytorchs_own_afterwards():
-    class Remembering(nn.Linear):
-        def forward(self, x):
-            self.seen = getattr(self, "seen", x.dtype)
-            return super().forward(x.to(self.seen))
+def test_a_dtype_that_the_model_stores_acts_as_pytorchs_own_afterwards():
+    seen = []
 
-    model = Remembering(2, 2)
-    flow.from_torch(model, example_args=(torch.ones(2),))
-    assert model.seen is torch.float32 and pickle.loads(pickle.dumps(model.seen)) is torch.float32
+    def remember(hidden, x):
+        seen.append(hidden.dtype)
+        return hidden
+
+    flow.from_torch(AfterLinear(remember), example_args=(torch.ones(2, 4),))
+    assert seen[0] == torch.float32 and torch.ones(1).to(seen[0]).dtype is torch.float32
+    assert pickle.loads(pickle.dumps(seen[0])) is torch.float32
