@@ -7,13 +7,14 @@ scale together, with no further message, and their weights stay the same to the 
 import math
 
 from amptutor.compiler.compilation import Compilation
+from amptutor.compiler.recipe import HistorySlot
 from amptutor.compiler.update import with_injected_overflow
 from amptutor.formats.dtypes import DType, Shape, widest
 from amptutor.frontend import tracing
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.tracing import NodeMetadata, Trace
-from amptutor.ir.op import Op
+from amptutor.ir.op import Op, given_dtype
 from amptutor.kernels.lazy import Lazy, where
 from amptutor.kernels.primitives import AllReduce
 from amptutor.ops.assembly import join
@@ -52,13 +53,30 @@ _ALL_REDUCE = Op("all_reduce", _all_reduce)
 _UNPACK_MEAN = Op(
     "unpack_mean",
     _unpack_mean,
-    dtype=lambda call: dict(call.attributes)["dtype"],
+    dtype=given_dtype,
     never_cast=("x",),
 )
 
 
+def _in_own_row(x: Lazy, rank: int, ranks: int) -> Lazy:
+    rows = x.expand((ranks, *x.shape))
+    return where(rows.positions(0).equals(rank), rows, 0)
+
+
+def _unpack_maximum(x: Lazy, start: int, shape: Shape, dtype: DType, ranks: int) -> Lazy:
+    return x.narrow(0, start, math.prod(shape)).reshape(shape).max(0)
+
+
+# The all-reduce only sums. For a maximum, each rank fills a row of its own.
+_IN_OWN_ROW = Op("in_own_row", _in_own_row)
+_UNPACK_MAXIMUM = Op("unpack_maximum", _unpack_maximum, dtype=given_dtype, never_cast=("x",))
+
+
 def average_over_ranks(compilation: Compilation) -> Compilation:
-    """Running statistics and the reported loss ride along with the gradients."""
+    """Running statistics and the reported loss ride along with the gradients.
+
+    Delayed scaling needs the largest amax of any rank, so its histories are not averaged.
+    """
     program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
     assert setup.place is not None
     ranks, trace = setup.place.size, Trace(bindings, start=program)
@@ -70,14 +88,25 @@ def average_over_ranks(compilation: Compilation) -> Compilation:
     with tracing.active(trace), no_grad(), trace.inside("all_reduce", NodeMetadata("update")):
         gradients = [trace.value(name) for name in program.gradients.values()]
         others = [*statistics.values(), program.losses[0]]
-        parts = [*with_injected_overflow(gradients, setup), *map(trace.value, others)]
+        amaxes = {
+            new
+            for name, new in statistics.items()
+            if isinstance(bindings.tensors[name], HistorySlot)
+        }
+        parts = with_injected_overflow(gradients, setup) + [
+            apply(_IN_OWN_ROW, x=trace.value(name), rank=setup.place.rank, ranks=ranks)
+            if name in amaxes
+            else trace.value(name)
+            for name in others
+        ]
         flat = apply(_PACK, tensors=parts, rank=setup.place.rank, ranks=ranks)
         total = apply(_ALL_REDUCE, x=flat, ranks=ranks)
         means, start = [], 0
         for origin, part in zip([*program.gradients.values(), *others], parts, strict=True):
             place = {"start": start, "shape": part.shape, "dtype": part.dtype}
             with trace.inside("all_reduce", NodeMetadata("update", origin)):
-                means.append(apply(_UNPACK_MEAN, x=total, **place, ranks=ranks))
+                unpack = _UNPACK_MAXIMUM if origin in amaxes else _UNPACK_MEAN
+                means.append(apply(unpack, x=total, **place, ranks=ranks))
             start += part.numel()
         mean = iter(means)
         result = trace.program(

@@ -23,8 +23,8 @@ from amptutor.compiler.fusing import fuse, kept_apart
 from amptutor.compiler.grad_calls import expand_grad_calls, without_idle_casts
 from amptutor.compiler.gradients import accumulate, differentiate
 from amptutor.compiler.probe import add_statistics
+from amptutor.compiler.recipe import apply_recipe, layer_recipes, recipe_warnings
 from amptutor.compiler.reference import add_reference, drop_updates
-from amptutor.compiler.setup import Setup
 from amptutor.compiler.update import append_call_count, append_update
 from amptutor.ir.lowering import lower_program
 from amptutor.ir.program import drop_dead_nodes
@@ -50,7 +50,9 @@ def _insert_casts(colored: Compilation) -> Compilation:
 
 
 def _remove_markers(cast: Compilation) -> Compilation:
-    return expand_grad_calls(replace(cast, program=remove_markers(cast.program)))
+    program = remove_markers(cast.program)
+    warnings = (*cast.warnings, *recipe_warnings(program, cast.setup.recipe))
+    return expand_grad_calls(replace(cast, program=program, warnings=warnings))
 
 
 def _lower(step: Compilation) -> Compilation:
@@ -70,14 +72,14 @@ def _plan_memory(fused: Compilation) -> Compilation:
     return replace(fused, launch_plan=replace(fused.launch_plan, memory=memory))
 
 
-def _updates(setup: Setup) -> bool:
-    return bool(setup.optimizers) and not setup.replay
+def _updates(compilation: Compilation) -> bool:
+    return bool(compilation.setup.optimizers) and not compilation.setup.replay
 
 
 class Pass(NamedTuple):
     run: Callable[[Compilation], Compilation]
     shown_as: str | None = None  # the name of its program in `plan.stages`
-    applies: Callable[[Setup], object] = lambda setup: True
+    applies: Callable[[Compilation], object] = lambda compilation: True
 
 
 STAGES = {
@@ -85,20 +87,22 @@ STAGES = {
     "color": Pass(_color),
     "insert_casts": Pass(_insert_casts, "colored"),
     "remove_markers": Pass(_remove_markers, "cast"),
-    "differentiate": Pass(differentiate, "differentiated", lambda s: s.optimizers),
+    "differentiate": Pass(differentiate, "differentiated", lambda c: c.setup.optimizers),
+    "quantize": Pass(apply_recipe, "quantized", lambda c: layer_recipes(c.program, c.setup.recipe)),
     "accumulate": Pass(
-        accumulate, "accumulated", lambda s: _updates(s) and s.accumulation_steps > 1
+        accumulate, "accumulated", lambda c: _updates(c) and c.setup.accumulation_steps > 1
     ),
-    "average": Pass(average_over_ranks, "averaged", lambda s: _updates(s) and s.place),
+    "average": Pass(average_over_ranks, "averaged", lambda c: _updates(c) and c.setup.place),
     "update": Pass(append_update, "train_step", _updates),
     "count_calls": Pass(
-        append_call_count, "inference_step", lambda s: not (s.optimizers or s.replay)
+        append_call_count, "inference_step", lambda c: not (c.setup.optimizers or c.setup.replay)
     ),
-    "drop_updates": Pass(drop_updates, None, lambda s: s.replay),
-    "add_reference": Pass(add_reference, None, lambda s: s.replay),
-    "probe": Pass(add_statistics, "observed", lambda s: s.with_statistics),
+    "drop_updates": Pass(drop_updates, None, lambda c: c.setup.replay),
+    "add_reference": Pass(add_reference, None, lambda c: c.setup.replay),
+    "probe": Pass(add_statistics, "observed", lambda c: c.setup.with_statistics),
     "lower": Pass(_lower),
-    "fuse": Pass(_fuse, None, lambda s: not s.replay),  # A replay runs too few times to repay it.
+    # A replay runs too few times to repay it.
+    "fuse": Pass(_fuse, None, lambda c: not c.setup.replay),
     "plan_memory": Pass(_plan_memory),
 }
 _ORDER = ["trace", *STAGES]
@@ -112,7 +116,7 @@ def resume(
     """Runs the stages that are still to come, up to and including `until`, and verifies each."""
     for name in _ORDER[_ORDER.index(compilation.stage) + 1 : _ORDER.index(until) + 1]:
         run, shown_as, applies = STAGES[name]
-        if applies(compilation.setup):
+        if applies(compilation):
             before = compilation
             compilation = replace(run(before), stage=name, shown_as=shown_as, earlier=before)
             if compilation.program is not before.program:

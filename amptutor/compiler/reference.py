@@ -1,8 +1,8 @@
 """The stages of a replay: the step changes nothing, and runs beside its float32 reference.
 
-The reference is the same nodes with every half dtype widened, the user's own casts included. So
-each tensor has a partner, and both draw the same dropout masks. The loss scale and the key of those
-masks become inputs, so that no state need be written to try one.
+The reference is the same nodes with every half dtype widened, the user's own casts included, and
+with no recipe. So each tensor has a partner, and both draw the same dropout masks. The loss scale
+and the key of those masks become inputs, so that no state need be written to try one.
 """
 
 from dataclasses import replace
@@ -39,6 +39,8 @@ def _partner(node: Node, partners: dict[str, Node]) -> Node:
     """The node itself if the reference can share it: it is float32, as was all that led to it."""
     if node.name == SCALE:
         return node._replace(name=REFERENCE_SCALE)
+    if node.is_inserted_quantization:
+        return partners[node.inputs[0]]
     # A forward pass that reads the scale, as a gradient penalty does, also divides by it again.
     shared = SCALE if node.phase == "forward" else None
     inputs = tuple(name if name == shared else partners[name].name for name in node.inputs)
@@ -92,7 +94,7 @@ def add_reference(step: Compilation) -> Compilation:
             continue
         node = node._replace(op=INPUT) if node.name in (SEED, STEP, SCALE) else node
         partner = partners[node.name] = _partner(node, partners)
-        nodes += [node] if partner is node else [node, partner]
+        nodes += [node] if partner is node or node.is_inserted_quantization else [node, partner]
         if node.phase == "backward" and not scaled.isdisjoint(node.inputs):
             scaled.add(node.name)
         elif node.phase == "backward" and SCALE in program.by_name and node.name not in gradients:

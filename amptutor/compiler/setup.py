@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.amp.scaler import Scaling
 from amptutor.backends.base import Target
 from amptutor.compiler.fusing import Switches
@@ -43,6 +44,7 @@ class Setup:
     counters: Counters
     amp_dtype: DType | None
     policy: Policy
+    recipe: Recipe | None = None
     optimizers: tuple[FrozenOptimizer, ...] = ()
     scaling: Scaling | None = None  # None also for a scaler that is not enabled
     accumulation_steps: int = 1

@@ -5,6 +5,7 @@ Nothing here branches. The update is always computed, and each piece of state th
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from amptutor.compiler.compilation import Compilation
@@ -21,6 +22,8 @@ from amptutor.kernels import lazy
 from amptutor.optim.clipping import total_norm
 from amptutor.optim.update_rule import Slots, UpdateRule, slot_type
 
+# For stochastic rounding of the weights. Unlike dropout's, these are the same on every rank.
+_WEIGHT_STREAMS = 1 << 62
 _INJECT = Op(
     "inject_overflow",
     lambda x, wanted: lazy.where(wanted & x.positions().equals(0), math.inf, x),
@@ -47,7 +50,7 @@ def with_injected_overflow(gradients: list[Tensor], setup: Setup) -> list[Tensor
 
 def append_update(compilation: Compilation) -> Compilation:
     program, setup, bindings = compilation.program, compilation.setup, compilation.bindings
-    trace = Trace(bindings, start=program)
+    trace = Trace(replace(bindings, first_stream=_WEIGHT_STREAMS), start=program)
     scaler, counters = setup.scaling, setup.counters
     gradients = {bindings.tensors[p]: trace.value(g) for p, g in program.gradients.items()}
     with tracing.active(trace), no_grad(), trace.inside("graph", NodeMetadata("update")):

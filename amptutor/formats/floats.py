@@ -69,7 +69,7 @@ class Float:
         """
         _, exponent, fraction = self.fields
         significand = ("1" in exponent) + int(fraction, 2) / 2 ** len(fraction)
-        return significand, max(int(exponent, 2), 1) - self.dtype.format.max_exponent
+        return significand, max(int(exponent, 2), 1) - self.dtype.format.bias
 
     @property
     def place(self) -> float:

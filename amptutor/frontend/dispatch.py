@@ -66,11 +66,8 @@ def dispatch(
     if trace is not None:
         inputs = [trace.lift(tensor) for tensor in inputs]
     call = Call(op, roles, tuple([tensor._type for tensor in inputs]), attributes)
-    region = regions.current.region
-    if trace is None and region is not None:
-        wanted = region.input_dtypes(region, call)
-        inputs = [_auto_cast(tensor, dtype) for tensor, dtype in zip(inputs, wanted, strict=True)]
-        call = call._replace(types=tuple(tensor._type for tensor in inputs))
+    if trace is None and regions.current.region is not None:
+        call, inputs = auto_cast_inputs(call, inputs)
     lowered = _lower(call)
     requires_grad = (
         lowered.type.dtype.is_floating_point
@@ -129,6 +126,15 @@ def _common_backend(call: Call, inputs: Sequence[Tensor]) -> Backend:
             f"Move them with .to(device).{locate()}"
         )
     return backends.pop() if backends else CPU
+
+
+def auto_cast_inputs(call: Call, inputs: Sequence[Tensor]) -> tuple[Call, Sequence[Tensor]]:
+    """As the region of eager code wants them, if there is one."""
+    if (region := regions.current.region) is None:
+        return call, inputs
+    wanted = region.input_dtypes(region, call)
+    inputs = [_auto_cast(tensor, dtype) for tensor, dtype in zip(inputs, wanted, strict=True)]
+    return call._replace(types=tuple(tensor._type for tensor in inputs)), inputs
 
 
 def _auto_cast(tensor: Tensor, dtype: DType) -> Tensor:

@@ -62,11 +62,11 @@ class active:
         self._trace = trace
 
     def __enter__(self) -> None:
-        self._outer = current.trace, regions.current.region
-        current.trace, regions.current.region = self._trace, None
+        self._outer = current.trace, regions.current.region, regions.current.recipe
+        current.trace, regions.current.region, regions.current.recipe = self._trace, None, None
 
     def __exit__(self, *exception: object) -> None:
-        current.trace, regions.current.region = self._outer
+        current.trace, regions.current.region, regions.current.recipe = self._outer
 
 
 def outside_regions() -> active:
@@ -78,11 +78,12 @@ def sheltered(work: Callable[[], Result]) -> Result:
 
     Its `with` blocks do so too, unless an interrupt lands in the very lines that end one.
     """
-    outer, grad_mode = (current.trace, regions.current.region), is_grad_enabled()
+    outer = current.trace, regions.current.region, regions.current.recipe
+    grad_mode = is_grad_enabled()
     try:
         return work()
     except BaseException:
-        current.trace, regions.current.region = outer
+        current.trace, regions.current.region, regions.current.recipe = outer
         set_grad_enabled(grad_mode)
         raise
 

@@ -1,11 +1,18 @@
 """Counts the bytes of a compiled step, with and without AMP."""
 
+from amptutor.amp.recipes.recipe import OPERANDS, Recipe
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
-from amptutor.formats.dtypes import float16
+from amptutor.compiler.recipe import layer_recipes
+from amptutor.formats.dtypes import float16, float32
+from amptutor.inspection.recipe_bytes import history_bytes, quantized_copies
 from amptutor.ir.op import Trait
 from amptutor.ir.program import PARAMETER, Node, Program
 from amptutor.observe.cost import Bytes, Cost
+from amptutor.optim.update_rule import slot_type
+
+# What a linear layer keeps for the gradient of each of its inputs.
+_KEPT_OPERANDS = {"x": "weight_for_grad_input", "weight": "input_for_grad_weight"}
 
 
 def _size(node: Node) -> int:
@@ -19,7 +26,10 @@ def _owners(program: Program) -> dict[str, Node]:
     return owners
 
 
-def _kept_for_backward(program: Program, owners: dict[str, Node]) -> set[str]:
+def _kept_for_backward(
+    program: Program, owners: dict[str, Node], recipes: dict[str, Recipe]
+) -> set[str]:
+    """In their own dtypes. A recipe keeps quantized copies in their place."""
     kept = set()
     has_gradient = set(program.losses)
     for node in reversed(program.nodes):
@@ -30,6 +40,9 @@ def _kept_for_backward(program: Program, owners: dict[str, Node]) -> set[str]:
             if program.by_name[name].requires_grad and role in node.definition.gradients:
                 has_gradient.add(name)
                 needs = node.definition.gradient_ops[role].needs
+                recipe = recipes.get(node.name)
+                if recipe and role in _KEPT_OPERANDS and getattr(recipe, _KEPT_OPERANDS[role]):
+                    continue
                 kept |= {owners[value].name for key, value in values if key in needs}
     return kept
 
@@ -47,24 +60,39 @@ def _most_alive(program: Program, owners: dict[str, Node], counted: set[str]) ->
     return most
 
 
-def _count(program: Program, compilation: Compilation) -> Bytes:
+def _count(program: Program, compilation: Compilation, recipes: dict[str, Recipe]) -> Bytes:
     setup, owners = compilation.setup, _owners(program)
     casts = [node for node in program.nodes if node.is_inserted_cast]
     copies = {node.name for node in casts if owners[node.inputs[0]].op == PARAMETER}
     computed = {n.name for n in owners.values() if n.op == "input" or n.definition} - copies
     trained = resume(compilation, "differentiate").program.gradients
+    kept = _kept_for_backward(program, owners, recipes) if setup.optimizers else set()
+    quantized = quantized_copies(program, recipes, trains=bool(setup.optimizers))
+    weights = [copy for copy in quantized if OPERANDS[copy.operand].tensor == "weight"]
+    inputs = [copy for copy in quantized if copy.operand == "input_for_grad_weight"]
+    # A half weight that only a quantizer reads is never stored.
+    passing = {
+        name
+        for name in copies - kept
+        if all(
+            getattr(recipes.get(c), "weight", None) and program.by_name[c].inputs[1] == name
+            for c in program.consumers[name]
+        )
+    }
     if setup.optimizers:
-        activations = sum(_size(owners[n]) for n in _kept_for_backward(program, owners) & computed)
+        activations = sum(_size(owners[n]) for n in kept & computed)
+        activations += sum(copy.elements for copy in inputs)
     else:
         activations = _most_alive(program, owners, computed)
     tensors = {compilation.bindings.tensors[name] for name in trained}
     return Bytes(
         masters=sum(_size(node) for node in program.nodes if node.op == PARAMETER),
-        half_copies=sum(_size(owners[name]) for name in copies),
+        half_copies=sum(_size(owners[name]) for name in copies - passing)
+        + sum(copy.elements for copy in weights),
         activations=activations,
         gradients=sum(_size(program.by_name[name]) for name in trained),
         optimizer_state=sum(
-            parameter.numel() * parameter.dtype.compute.itemsize
+            parameter.numel() * slot_type(parameter, slot).dtype.itemsize
             for optimizer in setup.optimizers
             for group in optimizer.groups
             for slot in group.slots
@@ -76,7 +104,18 @@ def _count(program: Program, compilation: Compilation) -> Bytes:
             * (2 if trained and node.requires_grad else 1)
             * (setup.accumulation_steps if trained and node.name not in copies else 1)
             for node in casts
+        )
+        + sum(
+            (_size(copy.source) + copy.elements + copy.scales)
+            * (
+                setup.accumulation_steps
+                if trained and OPERANDS[copy.operand].tensor != "weight"
+                else 1
+            )
+            for copy in quantized
         ),
+        scales=sum(copy.scales for copy in weights + inputs)
+        + history_bytes(recipes, trains=bool(setup.optimizers)),
     )
 
 
@@ -84,7 +123,10 @@ def estimate_cost(compilation: Compilation) -> Cost:
     plain, setup = compilation.stages["pruned"], compilation.setup
     asked = (node.region.dtype for node in plain.nodes if node.region and node.region.dtype)
     dtype = setup.amp_dtype or next(asked, float16)
-    variants = (compilation.at("prune", amp_dtype=half) for half in (None, dtype))
-    forward = (resume(variant, "remove_markers").program for variant in variants)
-    without_amp, with_amp = (_count(program, compilation) for program in forward)
-    return Cost(without_amp, with_amp, dtype)
+    recipes = layer_recipes(plain, setup.recipe)
+    half = setup.amp_dtype if recipes else dtype
+    variants = (compilation.at("prune", amp_dtype=each) for each in (None, half))
+    wide, narrow = (resume(variant, "remove_markers").program for variant in variants)
+    names = " and ".join(dict.fromkeys(recipe.name for recipe in recipes.values()))
+    sides = _count(wide, compilation, {}), _count(narrow, compilation, recipes)
+    return Cost(*sides, half or float32, names or None)

@@ -3,6 +3,7 @@
 import glob
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from amptutor.observe.ranges import Ranges, layers_of
 from amptutor.observe.replays import Batch, Remedy, Replay, Replayer, Settings
 from amptutor.observe.sources import Arguments
 from amptutor.ops import casts
+from amptutor.runtime.histories import Histories
 from amptutor.runtime.inputs import Signature, arrays_for, read_arguments
 from amptutor.runtime.members import Members, backend_of, bound_arrays
 
@@ -159,7 +161,9 @@ class GraphReplayer(Replayer):
         copies = copies if lowered.setup.replay == "compare" else {}
         leaves = [node for node in program.nodes if node.definition is None and node.op != INPUT]
         bound = {node.name: node for node in leaves if node.name not in copies}
-        memory = bound_arrays([*bound.values()], bindings.tensors, bindings)
+        histories = Histories(self._members.histories)  # What a replay adds is not the graph's.
+        tensors = replace(self._members, histories=histories).bound_tensors(bindings)
+        memory = bound_arrays([*bound.values()], tensors, bindings)
         arrays = dict(zip(bound, memory, strict=True))
         wanted = {(name, node.dtype) for name, node in copies.items()}
         self._copies = {key: copy for key, copy in self._copies.items() if key in wanted}

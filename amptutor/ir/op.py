@@ -45,6 +45,7 @@ class Trait(enum.Flag):
     READS_MASKS = enum.auto()  # an inf that it absorbs is a mask
     CLASS_LOSS = enum.auto()  # a mean over the targets that are not ignored
     BATCH_STATISTICS = enum.auto()  # normalizes by its batch, unless it is given a `running_mean`
+    QUANTIZES = enum.auto()  # rounds to the format of its `quantizer`
 
 
 class Call(NamedTuple):
@@ -97,6 +98,12 @@ def floating(call: Call) -> DType:
     """As `promoted`, but integers and booleans give float32."""
     dtype = promoted(call)
     return dtype if dtype.is_floating_point else dtypes.float32
+
+
+def given_dtype(call: Call) -> DType:
+    """For an op that has its result's dtype as the argument `dtype`."""
+    dtype: DType = dict(call.attributes)["dtype"]
+    return dtype
 
 
 def only_floating(call: Call) -> DType:

@@ -49,6 +49,11 @@ class Node(NamedTuple):
         return self.op == "cast" and self.phase == "forward" and self.origin is not None
 
     @property
+    def is_inserted_quantization(self) -> bool:
+        """Whether a recipe put it there. Its origin is then the linear layer."""
+        return self.origin is not None and self.has(Trait.QUANTIZES)
+
+    @property
     def is_user_op(self) -> bool:
         """Whether the user's code called this op."""
         is_op = self.definition is not None and self.op != OUTPUT

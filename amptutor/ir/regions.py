@@ -1,10 +1,11 @@
-"""The `auto_cast` region that this thread is in."""
+"""The `auto_cast` region and the `use_recipe` block that this thread is in."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from amptutor.formats.dtypes import DType
 from amptutor.ir.op import Call, OpClass
@@ -25,8 +26,20 @@ class Region:
     expects_amp: bool = False  # An enabled `autocast`: a graph without AMP warns of it.
 
 
+class RecipeScope(Protocol):
+    """One entry into a `use_recipe` block. `amp` supplies it."""
+
+    @property
+    def recipe(self) -> object: ...
+
+    def run_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any: ...
+
+
 class _Current(threading.local):
     region: Region | None = None
+    recipe: RecipeScope | None = None
 
 
 current = _Current()

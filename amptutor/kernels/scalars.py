@@ -50,6 +50,10 @@ def _hash(key: HostArray, counter: HostArray) -> HostArray:
     return bits
 
 
+def _binade(x: HostArray) -> Any:
+    return (x.view(np.uint32) & np.uint32(0x7F80_0000)).view(np.float32)
+
+
 def _power(base: HostArray, exponent: HostArray) -> Any:
     # NumPy turns a lone exponent of 0.5 into a square root, which differs at -inf.
     return np.float_power(base, exponent).astype(base.dtype)
@@ -95,6 +99,8 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "floor": ScalarFunction(np.floor, "floor{f}({0})"),
     # floor(log2(|x|)), exactly, for a finite x that is not 0.
     "exponent": ScalarFunction(lambda x: np.frexp(x)[1] - 1, "ilogb{f}({0})", int32),
+    # 2^floor(log2(|x|)), or 0 for 0 and the subnormals: the exponent's bits alone. Float32 only.
+    "binade": ScalarFunction(_binade, "__int_as_float(__float_as_int({0}) & 0x7F800000)"),
     "equal": ScalarFunction(operator.eq, "{0} == {1}", boolean),
     "not_equal": ScalarFunction(operator.ne, "{0} != {1}", boolean),
     "less": ScalarFunction(operator.lt, "{0} < {1}", boolean),

@@ -13,6 +13,7 @@ from amptutor.formats.dtypes import DType
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
 from amptutor.frontend.state import Parameter
 from amptutor.frontend.writes import Writes
+from amptutor.ir import regions
 from amptutor.support.checks import check_flag
 from amptutor.support.errors import CheckpointError, GraphError
 
@@ -99,7 +100,8 @@ class Module:
             args = tuple(conversion.as_tensor(a, device) if _is_array(a) else a for a in args)
         trace = tracing.current.trace
         if trace is None:
-            return self.forward(*args, **kwargs)
+            scope = regions.current.recipe
+            return scope.run_module(self, args, kwargs) if scope else self.forward(*args, **kwargs)
         # One made on the fly, such as nn.ReLU()(x), counts as a part of its caller.
         trace.modules[id(self)] = self
         with trace.inside(trace.module_paths.get(id(self), trace.module)):

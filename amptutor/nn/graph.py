@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from amptutor.amp.scaler import Scaler
 from amptutor.compiler.setup import Counters, Setup
 from amptutor.frontend import Tensor, conversion, creation, state, tracing
+from amptutor.ir import regions
 from amptutor.layers.module import Module, describe_tree
 from amptutor.nn import debugging
 from amptutor.nn.graph_config import GraphConfig
@@ -26,6 +27,7 @@ from amptutor.runtime import graph_state
 from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.events import Hook
 from amptutor.runtime.executor import Executor
+from amptutor.runtime.histories import Histories
 from amptutor.runtime.members import Members, Optimization
 from amptutor.runtime.seeds import GraphSeed
 from amptutor.support.checks import check_integer
@@ -41,6 +43,7 @@ class _Parts:
         self.optimizations: list[Optimization] = []
         self.scaler: Scaler | None = None
         self.counters = Counters.start()
+        self.histories = Histories()
         self.executor = Executor()
         self.has_seed = False
         self.seed = GraphSeed()
@@ -99,6 +102,8 @@ class Graph:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracing.refuse_inside_build("A graph was called", "Call its modules instead.")
+        if (scope := regions.current.recipe) and scope.recipe != self.config.recipe:
+            warn("use_recipe does not reach into a graph. Call graph.config.set_recipe instead.")
         return self._parts.executor.call(self, args, kwargs)
 
     # Setting up
@@ -165,6 +170,7 @@ class Graph:
             counters=parts.counters,
             amp_dtype=config.amp_dtype,
             policy=config.policy,
+            recipe=config.recipe,
             optimizers=tuple(optimization.frozen() for optimization in parts.optimizations),
             scaling=scaler._scaling() if scaler else None,
             accumulation_steps=config.gradient_accumulation_steps,
@@ -172,7 +178,7 @@ class Graph:
             fusion=config._fusion,
         )
         attributes = {n: v for n, v in vars(self).items() if isinstance(v, Module | Tensor)}
-        return Members(self, attributes, tuple(parts.optimizations), scaler, setup)
+        return Members(self, attributes, tuple(parts.optimizations), scaler, parts.histories, setup)
 
     @property
     def _step_source(self) -> GraphSource:

@@ -1,17 +1,26 @@
 """`graph.config`: the switches of one graph. A change takes effect at the next call."""
 
 from amptutor.amp.policy import Policy, as_policy
+from amptutor.amp.recipes.recipe import Recipe, as_recipe
 from amptutor.compiler.fusing import Switches
 from amptutor.formats.dtypes import DType, check_half, float16
 from amptutor.support.checks import check_flag, check_integer
 
 
 class GraphConfig:
-    __slots__ = ("_accumulation_steps", "_amp_dtype", "_data_parallel", "_fusion", "_policy")
+    __slots__ = (
+        "_accumulation_steps",
+        "_amp_dtype",
+        "_data_parallel",
+        "_fusion",
+        "_policy",
+        "_recipe",
+    )
 
     def __init__(self) -> None:
         self._amp_dtype: DType | None = None
         self._policy: Policy | str = "default"
+        self._recipe: Recipe | None = None
         self._accumulation_steps = 1
         self._data_parallel: bool | None = None
         self._fusion = Switches()
@@ -26,6 +35,10 @@ class GraphConfig:
         check_half(dtype)
         as_policy(policy)
         self._amp_dtype, self._policy = dtype if mode else None, policy
+
+    def set_recipe(self, recipe: Recipe | str | None) -> None:
+        """Quantizes the linear layers' operands, with AMP on or off. None removes the recipe."""
+        self._recipe = as_recipe(recipe)
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Splits each call's batch in `value` along axis 0, and averages their gradients."""
@@ -60,6 +73,10 @@ class GraphConfig:
         return as_policy(self._policy)
 
     @property
+    def recipe(self) -> Recipe | None:
+        return self._recipe
+
+    @property
     def gradient_accumulation_steps(self) -> int:
         return self._accumulation_steps
 
@@ -68,4 +85,5 @@ class GraphConfig:
         amp = f"{self._amp_dtype}, policy={policy}" if self._amp_dtype else "off"
         steps = f"gradient_accumulation_steps={self._accumulation_steps}"
         parallel = ", data_parallel=True" if self._data_parallel else ""
-        return f"GraphConfig(amp={amp}, {steps}{parallel})"
+        recipe = f", recipe={self._recipe.name!r}" if self._recipe else ""
+        return f"GraphConfig(amp={amp}{recipe}, {steps}{parallel})"

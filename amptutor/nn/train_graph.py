@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.amp.scaler import Scaler
 from amptutor.formats.dtypes import DType, float16
 from amptutor.frontend import Tensor
@@ -32,6 +33,7 @@ class TrainGraph(Graph):
         scaler: Scaler | None = None,
         amp: DType | None = None,
         policy: Policy | str = "default",
+        recipe: Recipe | str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(model, Module):
@@ -55,6 +57,7 @@ class TrainGraph(Graph):
         self.config.enable_amp(
             amp is not None, dtype=float16 if amp is None else amp, policy=policy
         )
+        self.config.set_recipe(recipe)
         self.set_grad_scaler(scaler)
         self.add_optimizer(optimizer, lr_sch=lr_sch)
 

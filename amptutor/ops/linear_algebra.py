@@ -8,7 +8,7 @@ from amptutor.kernels.lazy import Lazy
 from amptutor.ops.registry import define
 
 
-def _rows(x: Lazy) -> Lazy:
+def as_rows(x: Lazy) -> Lazy:
     """All leading axes as the rows of one matrix: one large product beats many small ones."""
     return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
@@ -16,7 +16,7 @@ def _rows(x: Lazy) -> Lazy:
 def _product(left: Lazy, right: Lazy, *, rounded: bool = True) -> Lazy:
     if right.ndim > 2:
         return contractions.matmul(left, right, rounded=rounded)
-    product = contractions.matmul(_rows(left), right, rounded=rounded)
+    product = contractions.matmul(as_rows(left), right, rounded=rounded)
     return product.reshape((*left.shape[:-1], right.shape[-1]))
 
 
@@ -35,7 +35,7 @@ def _left_gradient(grad: Lazy, other: Lazy, input_shape: tuple[int, ...]) -> Laz
 def _right_gradient(grad: Lazy, x: Lazy, input_shape: tuple[int, ...]) -> Lazy:
     grad = _as_matrices(grad, x.ndim, len(input_shape))
     if len(input_shape) <= 2:
-        return contractions.matmul(_rows(x).swap(), _rows(grad)).reshape(input_shape)
+        return contractions.matmul(as_rows(x).swap(), as_rows(grad)).reshape(input_shape)
     left = x.unsqueeze(-1) if x.ndim == 1 else x.swap()
     return contractions.matmul(left, grad, rounded=grad.shape[:-2] == input_shape[:-2])
 
@@ -69,11 +69,12 @@ def matmul(x: Lazy, other: Lazy) -> Lazy:
     same_dtype=True,
     gradients={
         "x": lambda grad, weight: _product(grad, weight),
-        "weight": lambda grad, x: contractions.matmul(_rows(grad).swap(), _rows(x)),
+        "weight": lambda grad, x: contractions.matmul(as_rows(grad).swap(), as_rows(x)),
         "bias": lambda grad: grad,
     },
 )
-def linear(x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
+def linear(x: Lazy, weight: Lazy, bias: Lazy | None, recipe: object = None) -> Lazy:
+    """`recipe` is a note from `use_recipe` to the compiler, which quantizes the operands."""
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         raise ValueError(
             "the weight must be (out_features, in_features), the bias (out_features,)."
@@ -83,5 +84,5 @@ def linear(x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
             f"expected {weight.shape[1]} features in the last dimension, but the input has shape "
             f"{x.shape}. Flatten the input, or change the layer's in_features."
         )
-    product = contractions.matmul(_rows(x), weight.swap(), bias=bias)
+    product = contractions.matmul(as_rows(x), weight.swap(), bias=bias)
     return product.reshape((*x.shape[:-1], weight.shape[0]))

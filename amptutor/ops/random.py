@@ -7,7 +7,7 @@ every back end makes the same ones, and the gradient recomputes the mask instead
 import math
 
 from amptutor.formats.dtypes import DType, Shape, float32
-from amptutor.ir.op import Call, only_floating
+from amptutor.ir.op import given_dtype, only_floating
 from amptutor.kernels.lazy import Lazy, call, where
 from amptutor.ops.registry import define
 from amptutor.support.checks import check_number
@@ -29,9 +29,9 @@ def _uniform(shape: Shape, seed: Lazy, step: Lazy, stream: int) -> Lazy:
     return (_bits(shape, seed, step, stream) // 2**39).to(float32) * 2.0**-24
 
 
-def _given_dtype(call: Call) -> DType:
-    dtype: DType = dict(call.attributes)["dtype"]
-    return dtype
+def rounding_noise(shape: Shape, seed: Lazy, step: Lazy, stream: int) -> Lazy:
+    """Uniform in [0, 1), without the integer division that makes `_uniform` slow."""
+    return (_bits(shape, seed, step, stream).to(float32) * 2.0**-63).minimum(1 - 2.0**-24)
 
 
 def drop(x: Lazy, seed: Lazy, step: Lazy, stream: int, p: float) -> Lazy:
@@ -52,20 +52,20 @@ def dropout(x: Lazy, seed: Lazy, step: Lazy, stream: int, p: float) -> Lazy:
     return drop(x, seed, step, stream, p)
 
 
-@define("rand", dtype=_given_dtype, never_cast=KEY)
+@define("rand", dtype=given_dtype, never_cast=KEY)
 def rand(seed: Lazy, step: Lazy, stream: int, shape: Shape, dtype: DType) -> Lazy:
     uniform = _uniform(shape, seed, step, stream)
     return uniform.minimum(BELOW_ONE) if dtype.is_half else uniform
 
 
-@define("randn", dtype=_given_dtype, never_cast=KEY)
+@define("randn", dtype=given_dtype, never_cast=KEY)
 def randn(seed: Lazy, step: Lazy, stream: int, shape: Shape, dtype: DType) -> Lazy:
     """By the Box-Muller transform."""
     radius = (-2 * (1 - _uniform(shape, seed, step, stream)).then("log")).then("sqrt")
     return radius * (2 * math.pi * _uniform(shape, seed, step, ~stream)).then("cos")
 
 
-@define("randint", dtype=_given_dtype, never_cast=KEY)
+@define("randint", dtype=given_dtype, never_cast=KEY)
 def randint(
     seed: Lazy, step: Lazy, stream: int, shape: Shape, dtype: DType, low: int, high: int
 ) -> Lazy:

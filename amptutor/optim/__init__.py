@@ -3,6 +3,7 @@
 from amptutor.optim import lr_scheduler
 from amptutor.optim.adam import Adam, AdamW
 from amptutor.optim.optimizer import Optimizer
+from amptutor.optim.rmsprop import RMSprop
 from amptutor.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]

@@ -27,9 +27,13 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
+        *,
+        weight_rounding: str = "nearest",
     ) -> None:
         settings = {"betas": betas, "eps": eps, "amsgrad": amsgrad}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **settings})
+        super().__init__(
+            params, {"lr": lr, "weight_decay": weight_decay, **settings}, weight_rounding
+        )
 
     def _slots(self, settings: Settings) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * settings["amsgrad"])
@@ -76,5 +80,9 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
+        *,
+        weight_rounding: str = "nearest",
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, weight_rounding=weight_rounding
+        )

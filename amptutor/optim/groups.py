@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from amptutor.formats.dtypes import float64
 from amptutor.frontend import Tensor, creation, state, tracing
 from amptutor.optim.clipping import check_norm_type
-from amptutor.support.checks import check_flag, check_number
+from amptutor.optim.half_weights import ROUNDINGS
+from amptutor.support.checks import check_choice, check_flag, check_number
 from amptutor.support.source import warn
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "centered": check_flag,
     "alpha": lambda name, value: check_number(name, value, at_least=0, at_most=1),
     "betas": _betas,
+    "weight_rounding": lambda name, value: check_choice(name, value, ROUNDINGS),
     "clip_grad_max_norm": lambda name, value: None if value is None else _not_negative(name, value),
     "clip_grad_norm_type": check_norm_type,
 }

@@ -15,8 +15,10 @@ from amptutor.frontend.grad_mode import no_grad
 from amptutor.frontend.state import Restoration, saved_entry
 from amptutor.frontend.writes import Writes
 from amptutor.optim.groups import CHECKS, ParamGroup
+from amptutor.optim.half_weights import COMPENSATION
 from amptutor.optim.update_rule import Settings, Slots, UpdateRule, slot_type
 from amptutor.support.errors import CheckpointError
+from amptutor.support.source import warn
 
 if TYPE_CHECKING:
     from amptutor.optim.schedule import LRScheduler
@@ -35,15 +37,19 @@ def _check_parameters(params: list[Any]) -> None:
 
 
 class Optimizer(ABC):
-    """The base of SGD, Adam and AdamW.
+    """The base of SGD, Adam, AdamW and RMSprop.
 
-    The arithmetic and the state are float32 even for half parameters, which are rounded once.
+    The arithmetic and the state are float32 even for half parameters, which are rounded once, as
+    `weight_rounding` says: to the "nearest", by "stochastic" rounding, or with "kahan" summation.
     """
 
     _all: ClassVar[weakref.WeakSet[Optimizer]] = weakref.WeakSet()
 
-    def __init__(self, params: Parameters, defaults: Settings) -> None:
+    def __init__(
+        self, params: Parameters, defaults: Settings, weight_rounding: str = "nearest"
+    ) -> None:
         self.defaults = {**defaults, "clip_grad_max_norm": None, "clip_grad_norm_type": 2.0}
+        self.defaults["weight_rounding"] = weight_rounding
         self.param_groups: list[ParamGroup] = []
         self._schedule: LRScheduler | None = None
         self._drivers: list[weakref.ref[Any]] = []  # the graphs that advance that schedule
@@ -75,6 +81,10 @@ class Optimizer(ABC):
         settings: Settings,
     ) -> Tensor:
         """Returns the next weight, and replaces the entries of `slots` by their next values."""
+
+    def _all_slots(self, settings: Settings) -> tuple[str, ...]:
+        slots = self._slots(settings)
+        return (*slots, COMPENSATION) if settings["weight_rounding"] == "kahan" else slots
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Adds parameters, with settings that override the defaults."""
@@ -123,7 +133,7 @@ class Optimizer(ABC):
 
     def _state_of(self, parameter: Tensor, settings: Settings) -> Slots:
         """Made on first use, and moved to wherever the parameter has gone."""
-        slots = self._slots(settings)
+        slots = self._all_slots(settings)
         owned = self._state.setdefault(parameter, {}) if slots else {}
         for slot in slots:
             shape, dtype = slot_type(parameter, slot)
@@ -147,7 +157,12 @@ class Optimizer(ABC):
 
     def _update_rule(self, group: ParamGroup) -> UpdateRule:
         settings = dict(group.settings)
-        slots = self._slots(settings)
+        slots, rounding = self._all_slots(settings), settings["weight_rounding"]
+        if rounding != "nearest" and not any(p.dtype.is_half for p in self._parameters()):
+            warn(
+                f"weight_rounding={rounding!r} has no effect on float32 weights. It is for a model "
+                "with no master weights: convert it with model.to(amptutor.bfloat16)."
+            )
         return UpdateRule(tuple(group.params), settings, group.base_lr, slots, self._rule)
 
     def _refuse_in_graph(self, method: str) -> None:
@@ -214,6 +229,11 @@ class Optimizer(ABC):
                 raise ValueError(
                     f"It is for {kind} with groups of {sizes} parameters, not of {own}."
                 )
+            # Files from before `weight_rounding` was a setting have none.
+            groups = [
+                {"weight_rounding": own["weight_rounding"], **group}
+                for own, group in zip(self.param_groups, groups, strict=True)
+            ]
             settings = [
                 {key: CHECKS[key](key, group[key]) for key in self.defaults} for group in groups
             ]
@@ -240,7 +260,7 @@ class Optimizer(ABC):
         """What the saved state lacks, as for a parameter that was frozen then, starts afresh."""
         if saved is not None:
             self._state_of(parameter, settings)
-        wanted = () if saved is None else self._slots(settings)
+        wanted = () if saved is None else self._all_slots(settings)
         return [
             state.restoring(tensor, saved[slot], f"{slot} of parameter {number}")
             if slot in wanted

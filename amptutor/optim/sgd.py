@@ -23,9 +23,13 @@ class SGD(Optimizer):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        *,
+        weight_rounding: str = "nearest",
     ) -> None:
         settings = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **settings})
+        super().__init__(
+            params, {"lr": lr, "weight_decay": weight_decay, **settings}, weight_rounding
+        )
 
     def _slots(self, settings: Settings) -> tuple[str, ...]:
         if settings["nesterov"] and (not settings["momentum"] or settings["dampening"]):

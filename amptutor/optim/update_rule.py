@@ -10,6 +10,7 @@ from amptutor.formats.dtypes import TensorType, int64
 from amptutor.frontend import Tensor
 from amptutor.frontend.writes import Writes
 from amptutor.optim.clipping import clip, total_norm
+from amptutor.optim.half_weights import COMPENSATION, round_weight
 
 Settings = Mapping[str, Any]
 Slots = dict[str, Tensor]  # one parameter's moments and counts, by name
@@ -18,7 +19,8 @@ Slots = dict[str, Tensor]  # one parameter's moments and counts, by name
 def slot_type(parameter: Tensor, slot: str) -> TensorType:
     if slot == "step":
         return TensorType((), int64)
-    return TensorType(parameter.shape, parameter.dtype.compute)
+    dtype = parameter.dtype if slot == COMPENSATION else parameter.dtype.compute
+    return TensorType(parameter.shape, dtype)
 
 
 class UpdateRule(NamedTuple):
@@ -47,6 +49,7 @@ class UpdateRule(NamedTuple):
             weight = self.next_weight(
                 parameter.to(dtype), gradient, lrs[parameter.device, dtype], slots, settings
             )
-            writes.append((parameter, weight.to(parameter.dtype)))
+            rounded = round_weight(weight, parameter.dtype, settings["weight_rounding"], slots)
+            writes.append((parameter, rounded))
             writes += [(owned[slot], slots[slot]) for slot in owned]
         return writes

@@ -17,6 +17,7 @@ import numpy as np
 
 from amptutor.formats import dtypes
 from amptutor.formats.dtypes import DType, HostArray
+from amptutor.formats.float_format import FORMATS
 from amptutor.frontend import Tensor, conversion, creation, tracing
 from amptutor.ranks.writing import write_once
 from amptutor.support.errors import CheckpointError
@@ -30,6 +31,7 @@ _LENGTH_BYTES = 8  # A safetensors file opens with the length of its JSON header
 _READABLE = {"BOOL", "F16", "BF16", "F32", "F64"} | {
     f"{s}{n}" for s in "IU" for n in (8, 16, 32, 64)
 }
+_FLOAT8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F8_E8M0": "e8m0"}
 
 Arrays = dict[str, HostArray]
 
@@ -68,7 +70,8 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """Reads what `save` wrote, or any plain safetensors file as a dict of tensors.
 
-    Tensors arrive on the CPU; `load_state_dict` copies them to wherever the model is.
+    Tensors arrive on the CPU; `load_state_dict` copies them to wherever the model is. Float8
+    tensors arrive as float32, with their stored values: no scale is applied.
     """
     tracing.refuse_inside_build("amptutor.load was called", "Load before calling the graph.")
     _check_path(path, "load(path)")
@@ -184,18 +187,35 @@ def _read(file: Path) -> tuple[Arrays, dict[str, str]]:
         with safetensors.safe_open(file, framework="numpy") as opened:
             metadata = opened.metadata() or {}
             _check_version(file, metadata.get(_VERSION_KEY, "1"))
-            names = opened.keys()
-            for name in names:
-                if (dtype := opened.get_slice(name).get_dtype()) not in _READABLE:
+            kinds = {name: opened.get_slice(name).get_dtype() for name in opened.keys()}  # noqa: SIM118
+            for name, dtype in kinds.items():
+                if dtype not in _READABLE and dtype not in _FLOAT8:
                     raise CheckpointError(
                         f"In {file}, {name!r} has the dtype {dtype}, which amptutor lacks. "
                         "Convert it to float32 or a half dtype, and save it again."
                     )
                 if dtype == "BF16":
                     dtypes.bfloat16.numpy  # noqa: B018  NumPy knows the name from then on.
-            return {name: opened.get_tensor(name) for name in names}, metadata
+            widened = _read_float8(file) if _FLOAT8.keys() & kinds.values() else {}
+            arrays = {n: widened[n] if n in widened else opened.get_tensor(n) for n in kinds}
+            return arrays, metadata
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"{file} {_why_unreadable(start, error)}") from None
+
+
+def _read_float8(file: Path) -> Arrays:
+    """As float32, which holds each of their values. safetensors gives NumPy only their bytes."""
+    import safetensors
+
+    values = {
+        kind: np.array([FORMATS[name].decode(code) for code in range(256)], np.float32)
+        for kind, name in _FLOAT8.items()
+    }
+    return {
+        name: values[entry["dtype"]][np.frombuffer(entry["data"], np.uint8)].reshape(entry["shape"])
+        for name, entry in safetensors.deserialize(file.read_bytes())
+        if entry["dtype"] in _FLOAT8
+    }
 
 
 def _check_version(file: Path, version: str) -> None:

@@ -18,6 +18,7 @@ from amptutor.support.errors import CheckpointError
 from amptutor.support.source import warn
 
 COUNTERS = "graph.counters"
+HISTORIES = "graph.amax_histories"  # Only a graph that has run under delayed scaling has it.
 _SAVED_COUNTERS = ("calls", "updates", "seed")
 
 
@@ -64,6 +65,8 @@ def save_state(members: Members, scaler: Scaler | None) -> dict[str, Any]:
         name: owner._snapshot() if isinstance(owner, Tensor) else owner.state_dict()
         for name, owner in _owners(members, scaler).items()
     }
+    if members.histories:
+        saved[HISTORIES] = members.histories.state_dict()
     return saved | {
         COUNTERS: {n: getattr(members.setup.counters, n).item() for n in _SAVED_COUNTERS}
     }
@@ -79,7 +82,7 @@ def load_state(members: Members, scaler: Scaler | None, saved: Mapping[str, Any]
     counts = saved_entry(saved, COUNTERS, "a graph")
     owners = _owners(members, scaler)
     missing = [name for name in owners if name not in saved]
-    unexpected = [name for name in saved if name not in owners and name != COUNTERS]
+    unexpected = [name for name in saved if name not in (*owners, COUNTERS, HISTORIES)]
     if missing or unexpected:
         raise CheckpointError(
             f"The saved state does not fit this graph. {state.describe_keys(missing, unexpected)} "
@@ -91,7 +94,7 @@ def load_state(members: Members, scaler: Scaler | None, saved: Mapping[str, Any]
         writes.append(
             (getattr(members.setup.counters, name), state.saved_count(counts, name, "a graph"))
         )
-    parts = []
+    parts = [members.histories._loading(saved.get(HISTORIES, {}))]
     for name, owner in owners.items():
         try:
             if isinstance(owner, Tensor):

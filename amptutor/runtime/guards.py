@@ -36,6 +36,7 @@ def settings_of(members: Members) -> Facts:
         ("a trained tensor", [(Same(p._array), p.requires_grad) for p in setup.trained]),
         ("the scaler", scaler and (Same(scaler), scaler._rule)),
         ("the config", (setup.amp_dtype, setup.policy, setup.accumulation_steps, setup.fusion)),
+        ("the recipe", setup.recipe),
         ("data parallelism", setup.place),
         ("config.cpu_kernels", config.cpu_kernels),
     ]
@@ -44,7 +45,7 @@ def settings_of(members: Members) -> Facts:
 def watch_settings(dependencies: Dependencies, members: Members, state: Iterable[Tensor]) -> None:
     """Makes `dependencies.is_unchanged` notice what `settings_of` would, and state that moves."""
     parts = members.graph._parts
-    views: list[Collection[object]] = [parts.optimizations]
+    views: list[Collection[object]] = [parts.optimizations, parts.histories.values()]
     fields: list[tuple[object, str]] = [(config, "_cpu_kernels"), (world, "place")]
     fields += [(parts, "scaler"), *((parts.config, name) for name in parts.config.__slots__)]
     fields += [(members.scaler, "_rule")] * (members.scaler is not None)

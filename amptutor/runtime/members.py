@@ -9,6 +9,7 @@ from amptutor.backends import CPU
 from amptutor.backends.base import Backend, DeviceArray
 from amptutor.compiler.capture import capture
 from amptutor.compiler.compilation import Compilation
+from amptutor.compiler.recipe import HistorySlot
 from amptutor.compiler.setup import FrozenOptimizer, Setup
 from amptutor.compiler.update import StateSlot
 from amptutor.formats.dtypes import HostArray
@@ -20,6 +21,7 @@ from amptutor.ir.program import BUFFER, INPUT, PARAMETER, STATE, Node
 from amptutor.layers.module import Module
 from amptutor.optim.optimizer import Optimizer
 from amptutor.runtime.frozen_state import frozen_values, untrained_parameters
+from amptutor.runtime.histories import Histories
 from amptutor.runtime.inputs import Signature, check_signature
 from amptutor.support.errors import DeviceError
 from amptutor.support.pytree import static_values
@@ -42,6 +44,7 @@ class Members:
     attributes: dict[str, Module | Tensor]  # the graph's modules and tensors, by name
     optimizations: tuple[Optimization, ...]
     scaler: Scaler | None  # None also for one that is not enabled
+    histories: Histories
     setup: Setup  # all these as they are now, for the compiler
 
     def roots(self, signature: Signature) -> dict[str, object]:
@@ -127,7 +130,7 @@ class Members:
         return compilation, [*modules, *tensors]
 
     def bound_tensors(self, bindings: Bindings) -> dict[str, Tensor]:
-        """By node. This makes the optimizers' state, where they have none yet."""
+        """By node. This makes any optimizer state and amax history that is not there yet."""
         owners = {
             parameter: (optimizer, group.settings)
             for optimizer, _ in self.optimizations
@@ -136,6 +139,8 @@ class Members:
         }
 
         def real(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, HistorySlot):
+                return self.histories.for_slot(tensor)
             if not isinstance(tensor, StateSlot):
                 return tensor
             optimizer, settings = owners[tensor.parameter]

@@ -47,6 +47,7 @@ def _describe(
     }
     facts |= {name: str(tensor._type) for name, tensor in tensors.items()}
     facts["the AMP dtype"] = str(setup.amp_dtype)
+    facts["the recipe"] = str(setup.recipe)
     facts["the scaler's rule"] = str(setup.scaling and setup.scaling.rule)
     for number, (optimizer, advances_schedule) in enumerate(members.optimizations):
         settings = [dict(group.settings) for group in optimizer.param_groups]

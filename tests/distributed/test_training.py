@@ -147,3 +147,21 @@ def two_graphs_in_turns():
 def test_two_graphs_share_their_models(tmp_path):
     results = run(tmp_path, two_graphs_in_turns)
     assert results[0] == results[1] and results[0][1] == 0.875 - (1 - 0.875 / 8) / 8
+
+
+def delayed_scaling_and_stochastic_rounding():
+    model = nn.Linear(4, 3).to(flow.bfloat16)
+    optimizer = flow.optim.SGD(model.parameters(), lr=0.01, weight_rounding="stochastic")
+    delayed = flow.amp.Recipe.preset("fp8_delayed")
+    by_chance = delayed.grad_output.replace(rounding="stochastic")
+    recipe = delayed.replace(grad_output_for_grad_weight=by_chance)
+    graph = parallel(nn.TrainGraph(model, nn.functional.cross_entropy, optimizer, recipe=recipe))
+    for amaxes in [(1, 5), (3, 2)]:
+        graph(flow.full((8, 4), amaxes[rank()], dtype=flow.bfloat16), np.arange(8) % 3)
+    saved = graph.state_dict()
+    return saved["graph.amax_histories"]["model/linear_0/input"].tolist()[:3], bits(saved)
+
+
+def test_ranks_agree_on_the_largest_amax_and_on_how_weights_are_rounded(tmp_path):
+    first, second = run(tmp_path, delayed_scaling_and_stochastic_rounding)
+    assert first == second and first[0] == [3, 5, 0]

@@ -17,6 +17,11 @@ SETTINGS = [
     ("Adam", {"betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True}),
     ("AdamW", {}),
     ("AdamW", {"weight_decay": 0.5}),
+    ("RMSprop", {}),
+    (
+        "RMSprop",
+        {"alpha": 0.5, "eps": 0.01, "weight_decay": 0.1, "momentum": 0.5, "centered": True},
+    ),
 ]
 
 

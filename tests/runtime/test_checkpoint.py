@@ -99,12 +99,24 @@ def test_weights_go_to_and_come_from_pytorch(path):
     theirs.load_state_dict(safetensors.torch.load_file(path))
     assert theirs[0].weight.tolist() == [[1.0] * 4] * 3
 
-    safetensors.torch.save_file({"w": torch.ones(2).to(torch.float8_e4m3fn)}, path)
-    with pytest.raises(flow.CheckpointError, match="'w' has the dtype F8_E4M3"):
+    safetensors.torch.save_file({"w": torch.ones(2).to(torch.complex64)}, path)
+    with pytest.raises(flow.CheckpointError, match="'w' has the dtype C64"):
         flow.load(path)
     torch.save(theirs.state_dict(), path)
     with pytest.raises(flow.CheckpointError, match=r"torch\.save.*save_file"):
         flow.load(path)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"])
+def test_every_float8_code_loads_as_pytorch_reads_it(path, name):
+    import safetensors.torch
+    import torch
+
+    codes = torch.arange(256).to(torch.uint8).view(getattr(torch, name)).reshape(8, 32)
+    safetensors.torch.save_file({"w": codes, "scale": torch.tensor(0.5)}, path)
+    loaded = flow.load(path)
+    assert (loaded["w"].dtype, loaded["scale"].item()) == (flow.float32, 0.5)
+    np.testing.assert_array_equal(loaded["w"].numpy(), codes.float().numpy())
 
 
 def test_what_would_need_pickle_is_refused_by_its_place(path):

@@ -173,10 +173,13 @@ def _erfc(x: Vector) -> Vector:
     return x.compare("<", 0.0).select(x.like(2.0) - tail, tail)
 
 
+def _binade(x: Vector) -> Vector:
+    return (x.bits_as(int32) & 0x7F80_0000).bits_as(float32)
+
+
 def _round_float16(x: Vector) -> Vector:
-    """See `core.rounding`."""
-    power = (x.bits_as(int32) & 0x7F80_0000).bits_as(float32)
-    magnet = _clamp(power, 2.0**-14, 2.0**16) * (1.5 * 2.0**13)
+    """See `formats/rounding.py`."""
+    magnet = _clamp(_binade(x), 2.0**-14, 2.0**16) * (1.5 * 2.0**13)
     return (((x + magnet) - magnet) * 2.0**112 * 2.0**-112).intrinsic("copysign", x)
 
 
@@ -237,6 +240,7 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "cos": lambda x: x.by_c_library("cos"),
     "floor": lambda x: x.intrinsic("floor") if x.dtype.is_floating_point else x,
     "exponent": lambda x: x.by_c_library("ilogb", returns=int32),
+    "binade": _binade,
     "equal": lambda a, b: a.compare("==", b),
     "not_equal": lambda a, b: a.compare("!=", b),
     "less": lambda a, b: a.compare("<", b),

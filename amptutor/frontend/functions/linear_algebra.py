@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from amptutor.frontend import dispatch
+from amptutor.ir import regions
 from amptutor.ops import linear_algebra
 
 if TYPE_CHECKING:
@@ -37,4 +38,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias, rounded once. The weight is (out_features, in_features)."""
+    if (scope := regions.current.recipe) is not None:
+        quantized: Tensor = scope.linear(input, weight, bias)
+        return quantized
     return dispatch.apply(linear_algebra.linear, x=input, weight=weight, bias=bias)
