@@ -1,17 +1,16 @@
 """A diagnosis as HTML: a fragment for a notebook, or a page that needs no other file.
 
-It holds no script. Every name and line of the user's passes through `_text`, and so stays text.
+It holds no script. Every name and line of the user's passes through `as_text`, and so stays text.
 """
 
 import base64
-import html
 from collections.abc import Sequence
 
 from amptutor.diagnosis.report import COLUMNS, Report, TensorReport
 from amptutor.diagnosis.wording import number, percent
 from amptutor.viz.drawing import Drawing, Overlay, Paint
 from amptutor.viz.engine import GraphvizMissing
-from amptutor.viz.scene import printable
+from amptutor.viz.page import as_text, document
 from amptutor.viz.theme import css_variables, page_variables
 
 # The upper end of each band of error, and its fill. Darker is worse, in any kind of color vision.
@@ -50,10 +49,6 @@ _STYLE = """
 .amp.diagnosis tr > :first-child { text-align: left; }
 .amp.diagnosis tr.broken { color: var(--amp-alert); font-weight: 600; }
 """
-
-
-def _text(text: str) -> str:
-    return html.escape("\n".join(map(printable, text.split("\n"))))
 
 
 def _fill(share: float) -> str:
@@ -116,7 +111,7 @@ def _picture(report: Report, *, as_png: bool) -> str:
         else:
             content = picture.svg()
     except (GraphvizMissing, ValueError) as error:  # The rest of the report is still of use.
-        return f"<p>{_text(str(error))}</p>"
+        return f"<p>{as_text(str(error))}</p>"
     return f'<details open><summary>Graph</summary><div class="scrolls">{content}</div></details>'
 
 
@@ -125,7 +120,7 @@ def _table(title: str, tensors: Sequence[TensorReport]) -> str:
         return ""
     rows = [f"<tr>{''.join(f'<th>{column}</th>' for column in COLUMNS)}</tr>"]
     for tensor in tensors:
-        cells = "".join(f"<td>{_text(cell)}</td>" for cell in tensor.cells())
+        cells = "".join(f"<td>{as_text(cell)}</td>" for cell in tensor.cells())
         rows.append(f'<tr class="broken">{cells}</tr>' if tensor.nonfinite else f"<tr>{cells}</tr>")
     table = f'<div class="scrolls"><table>{"".join(rows)}</table></div>'
     return f"<details><summary>{title}</summary>{table}</details>"
@@ -134,26 +129,26 @@ def _table(title: str, tensors: Sequence[TensorReport]) -> str:
 def _fix(report: Report) -> str:
     if report.fix is None:
         return f"<h4>Fix</h4><p>{text}</p>" if (text := report._without_fix()) else ""
-    parts = [f"<h4>Fix</h4><p>{_text(report.fix.text)}</p>"]
+    parts = [f"<h4>Fix</h4><p>{as_text(report.fix.text)}</p>"]
     if report.fix.code:
-        parts.append(f"<pre>{_text(report.fix.code)}</pre>")
+        parts.append(f"<pre>{as_text(report.fix.code)}</pre>")
     for framework, code in report.fix.other_code.items():
-        parts.append(f"<p>In {_text(framework)}:</p><pre>{_text(code)}</pre>")
+        parts.append(f"<p>In {as_text(framework)}:</p><pre>{as_text(code)}</pre>")
     return "".join(parts)
 
 
 def _verdict(report: Report) -> str:
     """The warnings come with it: a step can be healthy, and its settings still a mistake."""
     lines = report._culprit_lines()
-    culprit = "".join(f"<dt>{_text(label)}</dt><dd>{_text(text)}</dd>" for label, text in lines)
-    heading = f"<b>{report.verdict}</b>{_text(report.summary)}"
+    culprit = "".join(f"<dt>{as_text(label)}</dt><dd>{as_text(text)}</dd>" for label, text in lines)
+    heading = f"<b>{report.verdict}</b>{as_text(report.summary)}"
     parts = [f'<div class="verdict {report.verdict}">{heading}</div>']
-    parts += [f'<p class="warning"><b>Warning.</b> {_text(text)}</p>' for text in report.warnings]
+    parts += [f'<p class="warning"><b>Warning.</b> {as_text(text)}</p>' for text in report.warnings]
     return "".join(parts) + f"<dl>{culprit}</dl>" * bool(culprit)
 
 
 def _findings(report: Report) -> str:
-    evidence = "".join(f"<li>{_text(sentence)}</li>" for sentence in report.evidence)
+    evidence = "".join(f"<li>{as_text(sentence)}</li>" for sentence in report.evidence)
     return f"<h4>Evidence</h4><ul>{evidence}</ul>{_fix(report)}"
 
 
@@ -184,12 +179,4 @@ def section(report: Report) -> str:
 
 
 def page(report: Report) -> str:
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta name="color-scheme" content="light dark">'
-        f"<title>amptutor diagnosis: {report.verdict}</title></head>"
-        f'<body style="margin: 2rem">{section(report)}</body></html>\n'
-    )
+    return document(f"amptutor diagnosis: {report.verdict}", section(report))

@@ -1,5 +1,6 @@
-"""What all widgets share: their script and style files, and a picture for readers with no kernel.
+"""What all widgets share: their script and style files, and two forms that need no kernel.
 
+One is the HTML file that `save` writes; see `saving/replies.py`. The other is a picture.
 A saved notebook cannot hold a live widget, and JupyterLab shows an error for one whose kernel is
 gone, whatever else the output has. So a widget is displayed as two outputs: its picture, and the
 live view. A style sheet in the first shows whichever of the two is of use.
@@ -17,13 +18,18 @@ Put `StaticPicture` on the outermost widget, and the class `amp` on a child of a
 
 import base64
 import html
+import os
 from collections.abc import Callable
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from IPython.display import DisplayHandle, display
 
+from amptutor.support.files import replacing
 from amptutor.viz.theme import css_variables
+from amptutor.widgets.saving.page import page
+from amptutor.widgets.saving.replies import Saved
+from amptutor.widgets.static_files import read
 
 _Bundle = tuple[dict[str, Any], dict[str, Any]]  # An output's data, and its metadata.
 
@@ -40,20 +46,15 @@ _SAVED_VIEW = """\
 </style></div>"""
 
 
-def _read(*names: str) -> str:
-    folder = resources.files("amptutor.widgets") / "static"
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
-
-
 def script(*names: str) -> str:
     """Files of `static/`, joined into one JavaScript module: a widget cannot import a file."""
-    before, export, after = _read(*names).partition("\nexport default ")
-    return f"{before}\nconst ownExport = {after}\n{_read('host.js')}" if export else before
+    before, export, after = read(*names).partition("\nexport default ")
+    return f"{before}\nconst ownExport = {after}\n{read('host.js')}" if export else before
 
 
 def stylesheet(*names: str) -> str:
     """The theme's colors and the shared styles, followed by these files of `static/`."""
-    return css_variables() + _read("shared.css", *names)
+    return css_variables() + read("shared.css", *names)
 
 
 class StaticPicture:
@@ -63,6 +64,20 @@ class StaticPicture:
     add_class: Callable[[str], object]
     _picture_width: int | None = None  # In CSS pixels; None shows one image pixel on each.
     _displays: tuple[DisplayHandle, ...] = ()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the widget as one .html file, which any browser opens with no Python."""
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise ValueError(
+                f"A widget is saved as a web page, so the file's name must end in .html, "
+                f"but got {os.fspath(path)!r}."
+            )
+        with replacing(path) as temporary:
+            temporary.write_bytes(page(self, self._saved(), text=self._picture_text()).encode())
+
+    def _saved(self) -> Saved:
+        """What the saved file needs in the kernel's place."""
+        return Saved()
 
     def _picture(self) -> bytes | None:
         """The widget's present state as a PNG, or None while there is nothing to show."""

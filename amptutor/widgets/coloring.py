@@ -23,6 +23,8 @@ from amptutor.viz.engine import GraphvizMissing
 from amptutor.viz.story import film
 from amptutor.widgets.base import StaticPicture, script, stylesheet
 from amptutor.widgets.exploration import Exploration
+from amptutor.widgets.saving.explorer_views import explorer_views, without_paths
+from amptutor.widgets.saving.replies import Saved, on_trial
 
 
 def _start(subject: object, call: Arguments) -> Exploration:
@@ -132,3 +134,18 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
             return super()._picture_text()
         data, _ = Plan(self._exploration.base)._repr_mimebundle_()
         return str(data["text/plain"])
+
+    def _saved(self) -> Saved:
+        def code_of(exploration: Exploration) -> str:
+            with on_trial(self):
+                self._exploration = exploration
+                return self.code
+
+        if not self._film["steps"]:  # With no Graphviz, there is only a table.
+            return Saved()
+        return Saved(
+            needs_python="The controls under “What if” need Python." * self._exploration.can_change,
+            responder="saved_coloring.js",
+            responder_data=explorer_views(self._exploration, code_of),
+            state={"_panels": without_paths(self._panels)},
+        )

@@ -5,6 +5,7 @@ does not grow with the run. The browser does the drawing, so training does not w
 """
 
 import asyncio
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -31,7 +32,10 @@ from amptutor.widgets.base import StaticPicture, script, stylesheet
 from amptutor.widgets.dashboard_frames import encode_curve, encode_headroom, encode_legend
 from amptutor.widgets.frame_budget import FrameBudget
 from amptutor.widgets.history import History
+from amptutor.widgets.saving.replies import Saved, on_trial
 from amptutor.widgets.trainer import Trainer, why_clicks_cannot_arrive
+
+_REPLAY_FRAMES = 40
 
 
 class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
@@ -228,6 +232,20 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         )
         self._picture_width = display_width(figure)
         return to_png(figure)
+
+    def _saved(self) -> Saved:
+        self._flush()
+        with on_trial(self):
+            self._trainer, self._histories = None, copy.deepcopy(self._histories)
+            steps = [step for each in self._histories for step in each.curve()["step"][:1]]
+            first, end = int(min(steps, default=0)), max(h.next_step for h in self._histories)
+            frames = [{"_frame": self._make_frame()}]
+            self._outcome = "following"
+            for step in range(end, first, -((end - first) // _REPLAY_FRAMES + 1))[1:]:
+                for history in self._histories:
+                    history.forget_from(step)
+                frames.insert(0, {"_frame": self._make_frame()})
+        return Saved("Training, and its buttons, need Python.", replay=frames, state=frames[-1])
 
 
 def _history_so_far(source: StepSource, with_headroom: bool) -> History:

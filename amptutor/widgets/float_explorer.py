@@ -1,6 +1,7 @@
 """One number in float32, bfloat16 and float16, with bits that can be flipped."""
 
 import numbers
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +13,7 @@ from amptutor.formats.number_text import Number, nearest_float, parse_number
 from amptutor.viz import floats as view
 from amptutor.viz.figures import display_width, to_png
 from amptutor.widgets.base import StaticPicture, script, stylesheet
+from amptutor.widgets.saving.replies import Request, Saved, record
 
 _EXAMPLES = {
     "0.1": "No binary format holds a tenth",
@@ -87,6 +89,18 @@ class FloatExplorer(StaticPicture, anywidget.AnyWidget):
     def _picture_text(self) -> str:
         described = map(view.describe, self._roundings)
         return f"{self._text} is " + ", ".join(f"{d.stored} in {d.name}" for d in described)
+
+    def _saved(self) -> Saved:
+        def requests() -> Iterator[Request]:
+            for text in _EXAMPLES:
+                yield Request("send", {"text": text}, is_absolute=True)
+            for number, row in enumerate(self._frame["formats"]):
+                bits = range(len("".join(row["fields"].values())))
+                for wish in [{"step": -1}, {"step": 1}, *({"flip": bit} for bit in bits)]:
+                    yield Request("send", {"format": number} | wish)
+
+        limit = "Pick an example, and change one bit of it. Any other number needs Python."
+        return Saved(limit, replies=record(self, requests))
 
 
 def _read(value: object) -> tuple[str, Number]:

@@ -1,6 +1,7 @@
 """WarmUpLR around each of the other schedulers, with a control for each of its arguments."""
 
 from dataclasses import asdict, replace
+from itertools import product
 from typing import Any
 
 import anywidget
@@ -15,6 +16,7 @@ from amptutor.optim.schedule_curves import (
 from amptutor.viz import schedules as view
 from amptutor.viz.figures import display_width, to_png
 from amptutor.widgets.base import StaticPicture, script, stylesheet
+from amptutor.widgets.saving.replies import Request, Saved, record
 
 
 class ScheduleExplorer(StaticPicture, anywidget.AnyWidget):
@@ -77,3 +79,10 @@ class ScheduleExplorer(StaticPicture, anywidget.AnyWidget):
 
     def _picture_text(self) -> str:
         return " ".join(["ScheduleExplorer.", *view.notes(self._curves)])
+
+    def _saved(self) -> Saved:
+        names = "inner", "warmup_method", "warmup_prefix"
+        choices = product(INNER_SCHEDULERS, ("linear", "constant"), (False, True))
+        settings = [self._settings | dict(zip(names, choice, strict=True)) for choice in choices]
+        requests = [Request("set", {"_settings": each}, is_absolute=True) for each in settings]
+        return Saved("The sliders need Python.", replies=record(self, lambda: requests))

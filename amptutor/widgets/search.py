@@ -7,7 +7,7 @@ from amptutor.ir.decisions import Coloring
 from amptutor.viz.hierarchy import Hierarchy, Unit
 from amptutor.viz.scene import decision_for
 
-_SPELLINGS = {
+SPELLINGS = {
     "fp16": "float16",
     "bf16": "bfloat16",
     "fp32": "float32",
@@ -24,14 +24,11 @@ def _plain(text: str) -> str:
 
 def _spellings(word: str) -> set[str]:
     word = re.sub(r"^(torch\.|flow\.)?(nn\.)?(functional\.|f\.)?(?=.)", "", _plain(word))
-    return {word, _SPELLINGS.get(word, word), re.sub(r"(?<=norm)[123]d$", "", word)}
+    return {word, SPELLINGS.get(word, word), re.sub(r"(?<=norm)[123]d$", "", word)}
 
 
-def find(query: str, units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> list[Unit]:
-    """The units that have each word of the query in their name, op type, class or dtype."""
-    words = [_spellings(word) for word in query.split()]
-    if not words:
-        return []
+def texts(units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> dict[Unit, str]:
+    """What a search looks through: each unit's name, op type, class and dtype."""
     after_casts = {wire.target for wire in hierarchy.wires if wire.casts}
 
     def text(unit: Unit) -> str:
@@ -44,9 +41,16 @@ def find(query: str, units: Iterable[Unit], hierarchy: Hierarchy, coloring: Colo
             parts.append(decision.op_class if decision else "")
         return _plain(" ".join(parts))
 
-    texts = {unit: text(unit) for unit in units if unit.nodes}
+    return {unit: text(unit) for unit in units if unit.nodes}
+
+
+def find(query: str, units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> list[Unit]:
+    """The units whose text has each word of the query."""
+    words = [_spellings(word) for word in query.split()]
+    if not words:
+        return []
     return [
         unit
-        for unit, text in texts.items()
+        for unit, text in texts(units, hierarchy, coloring).items()
         if all(any(spelling in text for spelling in word) for word in words)
     ]

@@ -18,6 +18,8 @@ import nbformat
 from nbclient import NotebookClient
 from PIL import Image
 
+from tests.site.runs import keeping
+
 ROOT = Path(__file__).resolve().parents[2]
 TUTORIALS = ROOT / "tutorials"
 METADATA = {
@@ -43,7 +45,7 @@ def find_notebooks(*prefixes):
 def execute(path):
     """The notebook with fresh outputs, from a real kernel on the CPU. Raises if a cell does."""
     notebook = nbformat.read(path, as_version=4)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, keeping(path, notebook):
         client = NotebookClient(
             notebook,
             kernel_name="python3",

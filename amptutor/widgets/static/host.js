@@ -12,7 +12,8 @@ function shareKeys({ target, key, ctrlKey, metaKey, shiftKey }) {
 window.removeEventListener("keydown", window.ampShareKeys, true);
 window.addEventListener("keydown", (window.ampShareKeys = shareKeys), true);
 
-export default {
+// Named, so that saved_page.js can show it with no JupyterLab.
+const hosted = {
   ...ownExport,
   render(context) {
     // After a restart, ipywidgets would mark the view so, but anywidget drops its listener.
@@ -21,3 +22,5 @@ export default {
     return ownExport.render(context);
   },
 };
+
+export default hosted;
