@@ -3,7 +3,11 @@
 #   make lab         open the tutorials in JupyterLab        (ARGS="--port 9000" goes to Jupyter)
 #   make test        the default tests                       (ARGS="tests/data -x" goes to pytest)
 #   make test-slow   the slow tests
+#   make test-site   build the site, and test it in a browser
+#   make test-gpu    the hardware acceptance and the GPU tests (needs an NVIDIA GPU)
 #   make lint        ruff, mypy and the import layers
+#   make hooks       have ruff check each commit
+#   make site        the lessons and the manual as a static site, in _site/
 #   make notebooks   rebuild the tutorials' stored outputs   (ARGS="03 04" names some)
 
 PYTHON ?= python3
@@ -22,7 +26,7 @@ TEST_CUDA := $(if $(filter cuda12,$(CUDA)),test-cuda12,test-cuda)
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: lab test test-slow lint notebooks
+.PHONY: lab test test-slow test-site test-gpu lint hooks site notebooks
 .NOTPARALLEL:
 
 lab: $(VENV)/has-$(or $(CUDA),base)
@@ -32,13 +36,29 @@ test: $(VENV)/has-test $(VENV)/has-$(TEST_CUDA)
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/has-test $(VENV)/has-$(TEST_CUDA)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not site" $(ARGS)
+
+# After test-slow this is quick, since the site takes the notebooks' runs from there.
+test-site: site
+	$(BIN)/python -m pytest -m site tests/site $(ARGS)
+
+# One line, so that the tests run even if the doctor fails.
+test-gpu: $(VENV)/has-test $(VENV)/has-$(or $(CUDA),base)
+	$(BIN)/amptutor doctor --full --json $(VENV)/doctor.json; doctor=$$?; \
+	$(BIN)/python -m pytest --device cuda tests/backends/cuda/on_device tests/ops/test_table.py $(ARGS) \
+	&& exit $$doctor
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+hooks: $(VENV)/has-lint
+	$(BIN)/pre-commit install
+
+site: $(VENV)/has-test $(VENV)/has-site
+	$(BIN)/python -m tests.site.build
 
 notebooks: $(VENV)/has-test
 	$(BIN)/python -m tests.tutorials.rebuild $(ARGS)
