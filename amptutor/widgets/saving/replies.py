@@ -48,7 +48,9 @@ def state_of(widget: Any) -> State:
 
 def answered_traits(widget: Any) -> list[str]:
     """The traits whose change Python answers. The front end may set the others by itself."""
-    return [name for name in state_of(widget) if widget._trait_notifiers.get(name, {}).get("change")]
+    return [
+        name for name in state_of(widget) if widget._trait_notifiers.get(name, {}).get("change")
+    ]
 
 
 @contextmanager
