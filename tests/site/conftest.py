@@ -1,4 +1,4 @@
-"""The `site` fixture: _site/ on a loopback server, under a path prefix, and a page to open it in."""
+"""_site/ on a loopback server, under a path prefix, and a browser's page to open it in."""
 
 import functools
 import threading

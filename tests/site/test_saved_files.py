@@ -127,8 +127,10 @@ class Counter(StaticPicture, anywidget.AnyWidget):
         """const ownExport = { render({ model, el }) {
           const own = slider("own", { min: 0, max: 9 }, (value) => store(model, "_own", value));
           const asks = slider("asks", { min: 0, max: 9 }, (value) => store(model, "_asks", value));
-          el.append(card("", own.element, asks.element, html("output", {}, `${model.get("_limit")}`)));
-          follow(model, ["_own", "_asks"], () => (own.show(model.get("_own")), asks.show(model.get("_asks"))));
+          const limit = html("output", {}, `${model.get("_limit")}`);
+          el.append(card("", own.element, asks.element, limit));
+          follow(model, ["_own"], () => own.show(model.get("_own")));
+          follow(model, ["_asks"], () => asks.show(model.get("_asks")));
         } };"""
         + read("host.js")
     )

@@ -14,7 +14,7 @@ def page(widget: Any, saved: Saved, *, text: str) -> str:
     data = {each.name: getattr(saved, each.name) for each in fields(saved)}
     data |= {"state": state_of(widget) | data["state"], "answered": answered_traits(widget)}
     body = (
-        f"<noscript><pre>{as_text(text)}</pre><p>Turn on JavaScript to use this view.</p></noscript>"
+        f"<noscript><pre>{as_text(text)}</pre><p>This view needs JavaScript.</p></noscript>"
         f'<main class="amp" data-saved="{packed(data)}"></main>'
     )
     host = read("saved_model.js", *filter(None, [saved.responder]), "saved_page.js")

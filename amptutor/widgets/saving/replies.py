@@ -101,7 +101,7 @@ def record(widget: Any, requests: Callable[[], Iterable[Request]]) -> dict[str, 
 
 
 def _memento(widget: Any) -> dict[str, Any]:
-    return vars(widget) | {"_trait_values": dict(widget._trait_values)}
+    return {**vars(widget)} | {"_trait_values": dict(widget._trait_values)}
 
 
 def _restore(widget: Any, memento: dict[str, Any]) -> None:
