@@ -55,7 +55,8 @@ def _out_of_range(
 ) -> list[str]:
     """The ops of `step` that hold in half what, by the reference in `replay`, does not fit."""
     dtype = step.coloring.dtype
-    assert dtype is not None
+    if dtype is None:  # Nothing is half any more.
+        return []
     limit, nodes = dtype.format.largest / margin, step.forward.by_name
     finding = verdicts.forward_overflow(replay)
     # An overflow that has been seen to do no harm excuses the same line in the other layers.
