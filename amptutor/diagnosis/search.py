@@ -13,6 +13,7 @@ from typing import NamedTuple
 from amptutor.diagnosis import scales, trails, verdicts
 from amptutor.diagnosis.verdicts import Finding
 from amptutor.formats.dtypes import HALVES
+from amptutor.ir.op import Trait
 from amptutor.ir.program import Node
 from amptutor.observe.replays import Replay, Replayer, Settings
 from amptutor.observe.steps import ObservedStep
@@ -138,6 +139,8 @@ class _Search:
         forward = step.forward
 
         def can_be_kept(node: Node) -> bool:
+            if self.replayer.explores and node.has(Trait.VIEW):
+                return False  # It has the dtype of the op that made its memory.
             return node.is_user_op and bool(_ops_to_keep(step, node))
 
         names = [name for name in names if name in forward.by_name]
@@ -171,7 +174,7 @@ class _Search:
         count, settings = len(self.needed), self.settings
         replays = self.replayer.replays(settings)
         findings = [finding]
-        if finding.verdict == "forward_overflow":
+        if finding.verdict == "forward_overflow" and not finding.detour:
             findings = list(filter(None, map(verdicts.forward_overflow, replays)))
         for each in findings:
             self.guilty.update(each.causes)
@@ -193,7 +196,8 @@ class _Search:
         return len(self.needed) > count
 
     def _distance(self, settings: Settings) -> float:
-        return max(map(trails.distance, self.replayer.replays(settings)))
+        replays = self.replayer.replays(settings)
+        return max(*map(trails.distance, replays), *map(self.replayer.unseen_error, replays))
 
     def improve(self, fixed: Settings) -> Settings:
         """The first healthy guess may only just be healthy. This goes on while that pays well."""
@@ -215,7 +219,7 @@ class _Search:
     def trim(self, fixed: Settings) -> Settings:
         """Drops each of the latest guesses that the fix can do without."""
         explores, most, limit = self.replayer.explores, _FEW_OPS, math.inf
-        if explores:
+        if explores and self.guessed:
             replay = self.replayer.replay(self.replayer.batches[0], fixed)
             most = _MANY_OPS
             limit = max(2 * self._distance(fixed), trails.tolerance(replay).output, 0.02)
@@ -305,7 +309,7 @@ def rounding_op(finding: Finding, candidate: Candidate) -> str | None:
     """The op that the fix has to widen, if the finding's culprit only amplifies its error."""
     if finding.culprit is None or finding.culprit in candidate.needed or finding.faults:
         return None
-    if finding.verdict == "raises" or _is_too_large(finding.replay, finding.causes[0]):
+    if _is_too_large(finding.replay, finding.causes[0]):
         return None
     forward = finding.replay.step.forward
     found = trails.nearest(forward, [finding.culprit], lambda node: node.name in candidate.needed)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from amptutor.diagnosis import scales, trails
-from amptutor.observe.replays import Replay, Replayer, Settings, StateFault
+from amptutor.observe.replays import Detour, Replay, Replayer, Settings, StateFault
 
 Verdict = Literal[
     "state_poisoned",
@@ -27,6 +27,7 @@ class Finding(NamedTuple):
     victim: str | None = None  # the result, or the parameter, that it reached
     absorber: str | None = None  # the op that turned an inf into a finite, wrong number
     faults: tuple[StateFault, ...] = ()
+    detour: Detour | None = None
 
     @property
     def culprit(self) -> str | None:
@@ -50,6 +51,11 @@ def _poisoned(replay: Replay) -> Finding | None:
     return _state_finding("state_poisoned", replay, faults)
 
 
+def _refused(replay: Replay) -> Finding | None:
+    faults = [fault for fault in replay.state_faults if fault.problem == "refused"]
+    return _state_finding("raises", replay, faults)
+
+
 def _update_lost(replay: Replay) -> Finding | None:
     return _state_finding("update_lost", replay, list(replay.state_faults))
 
@@ -59,8 +65,9 @@ def _raises(replay: Replay) -> Finding | None:
     if not replay.raised:
         return None
     first = next(iter(replay.raised))
-    seen = trails.nearest(replay.program, [first], lambda node: node.name in replay.tensors)
-    bad = [name for name in seen if replay.tensors[name].has_faults and name != first]
+    inputs = replay.program.by_name[first].inputs
+    seen = trails.nearest(replay.program, inputs, lambda node: node.name in replay.tensors)
+    bad = [name for name in seen if replay.tensors[name].has_faults]
     causes = trails.sources(replay, bad) if bad else replay.raised
     return Finding("raises", replay, tuple(causes), first)
 
@@ -142,9 +149,22 @@ def _precision_loss(replay: Replay) -> Finding | None:
     return None
 
 
-def _changed_choices(replay: Replay) -> Finding | None:
-    name = next(iter(trails.changed_choices(replay)), None)
+def _changed_choices(replay: Replay, *, implied: bool = False) -> Finding | None:
+    names = (n for n in trails.changed_choices(replay) if replay.choices[n].is_implied == implied)
+    name = next(names, None)
     return None if name is None else Finding("precision_loss", replay, (name,), name)
+
+
+def _changed_rankings(replay: Replay) -> Finding | None:
+    return _changed_choices(replay, implied=True)
+
+
+def _detour(replayer: Replayer, replay: Replay) -> Finding | None:
+    if (detour := replayer.detour(replay)) is None:
+        return None
+    cause = replay.tensors.get(detour.causes[0])
+    verdict: Verdict = "forward_overflow" if cause and cause.has_faults else "precision_loss"
+    return Finding(verdict, replay, detour.causes, detour.result, detour=detour)
 
 
 def _imprecise_gradient(replay: Replay) -> Finding | None:
@@ -160,8 +180,9 @@ def judge(replayer: Replayer, settings: Settings) -> Finding:
         return next(filter(None, (check(replay) for check in checks for replay in replays)), None)
 
     return (
-        first(_poisoned, _bad_in_float32, _raises, forward_overflow, _update_lost)
+        first(_poisoned, _bad_in_float32, _raises, forward_overflow, _refused, _update_lost)
         or _bad_gradients(replayer, settings)
-        or first(_changed_choices, _precision_loss, _imprecise_gradient)
+        or first(_changed_choices, _precision_loss, _changed_rankings, _imprecise_gradient)
+        or first(lambda replay: _detour(replayer, replay))
         or Finding("healthy", replays[0])
     )

@@ -180,6 +180,7 @@ def _state_fault(fault: StateFault) -> str:
     places = counted(fault.amount, "place")
     return {
         "poisoned": f"{fault.subject} holds inf or NaN, in {places}.",
+        "refused": f"GradScaler refuses to unscale the float16 gradient of {fault.subject}.",
         "overflows": f"In {fault.dtype}, the step writes inf or NaN to {fault.subject} ({places}).",
         "vanishes": f"In {fault.dtype}, {fault.subject} becomes 0 in {places} where it is not.",
         "lost": f"{percent(fault.amount)} of the update to {fault.subject} rounds away: "
@@ -208,9 +209,9 @@ def _precision_loss(finding: Finding) -> list[str]:
         subject, share = _subject(replay, finding.victim), percent(choices.changed / choices.total)
         if choices.is_implied:
             return [
-                f"In {choices.changed:,} of the {choices.total:,} rows of {subject} ({share}), "
-                f"another entry is the largest than in float32. Yet "
-                f"{_distance(replay, finding.victim)}, no more."
+                f"{choices.changed:,} of the {choices.total:,} top places in {subject} ({share}) "
+                "go to other entries than in float32, which matters if these are scores. Yet only "
+                f"{percent(replay.tensors[finding.victim].error)} separates the two."
             ]
         return [
             f"{choices.changed:,} of the {choices.total:,} results of {subject} ({share}) differ "
@@ -244,6 +245,18 @@ def _precision_loss(finding: Finding) -> list[str]:
     return sentences
 
 
+def _detour(finding: Finding) -> list[str]:
+    replay, detour, cause = finding.replay, finding.detour, finding.causes[0]
+    assert detour is not None
+    result = (
+        f"The model then takes another index, branch or constant than in a separate float32 run, "
+        f"and {_subject(replay, detour.result)} ends {percent(detour.error)} away from that run's."
+    )
+    if finding.verdict == "forward_overflow":
+        return [*_overflow(replay, cause), result]
+    return [f"It begins in {_subject(replay, cause)}.", result]
+
+
 def _healthy(finding: Finding) -> list[str]:
     replay = finding.replay
     worst = max(trails.results(replay), key=lambda name: replay.tensors[name].error, default=None)
@@ -253,14 +266,14 @@ def _healthy(finding: Finding) -> list[str]:
 
 
 def evidence(finding: Finding) -> list[str]:
+    if finding.faults or finding.detour:
+        return _state(finding) if finding.faults else _detour(finding)
     tell = {
         "healthy": _healthy,
         "not_amp": _not_amp,
         "forward_overflow": _forward_overflow,
         "precision_loss": _precision_loss,
         "raises": _raises,
-        "update_lost": _state,
-        "state_poisoned": _state,
     }
     return tell.get(finding.verdict, _gradients)(finding)
 

@@ -33,18 +33,26 @@ class Choices(NamedTuple):
 
     changed: int
     total: int
-    is_implied: bool = False  # No op chooses: these are the best entries of an output's rows.
+    is_implied: bool = False  # No op chooses: these are the best entries of an output.
 
 
 class StateFault(NamedTuple):
     """Harm to what outlives the step. Only "poisoned" state was harmed before it."""
 
-    problem: Literal["poisoned", "overflows", "vanishes", "lost"]
+    problem: Literal["poisoned", "refused", "overflows", "vanishes", "lost"]
     name: str  # of the buffer, or of the parameter that the state belongs to
     subject: str  # in words
     dtype: DType
     amount: float  # a count of elements; for "lost", a share of the update's norm
     to_widen: tuple[str, ...] = ()
+
+
+class Detour(NamedTuple):
+    """Harm that went through an index, a branch or a number in Python, and so past the reference."""
+
+    causes: tuple[str, ...]
+    result: str
+    error: float  # from the result of a separate run in float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +110,14 @@ class Replayer(ABC):
     def step(self, batch: Batch, settings: Settings) -> ObservedStep:
         """The precisions under these settings. A source may know them without running."""
         return self.replay(batch, settings).step
+
+    def detour(self, replay: Replay) -> Detour | None:
+        """For a source whose reference can follow the real run astray."""
+        return None
+
+    def unseen_error(self, replay: Replay) -> float:
+        """For such a source, how far the gradients are from those of a separate float32 run."""
+        return 0.0
 
     @abstractmethod
     def half_flops(self, batch: Batch, settings: Settings) -> float:

@@ -165,6 +165,19 @@ def cuda_lists(dtype: Any) -> Iterator[None]:
             torch.set_autocast_dtype("cuda", before[2])
 
 
+@contextlib.contextmanager
+def suspended(device: str) -> Iterator[None]:
+    """Switches off the caller's autocast, and shares no cached cast of a weight with it."""
+    outer, _thread.weight_casts = _thread.weight_casts, None
+    torch.clear_autocast_cache()
+    try:
+        with torch.autocast(device, enabled=False):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+        _thread.weight_casts = outer
+
+
 def check_half(dtype: Any) -> Any:
     """Takes amptutor's dtypes too."""
     found = getattr(torch, dtype.name, None) if hasattr(dtype, "is_half") else dtype

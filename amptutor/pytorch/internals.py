@@ -105,9 +105,9 @@ def sequence_number(node: Any) -> int:
     return int(member(node, "_sequence_nr")())
 
 
-def module_tables(module: Any) -> list[dict[str, Any]]:
-    """The dicts that hold a module's attributes."""
-    return [vars(module), *(member(module, name) for name in ("_parameters", "_buffers"))]
+def hooks_after_accumulation(parameter: Any) -> Any:
+    """Their dict, or None."""
+    return member(parameter, "_post_accumulate_grad_hooks")
 
 
 def uncompiled(module: Any) -> Any:

@@ -6,5 +6,6 @@ calls, op_records      note each op that the model calls; give it traits and a r
 forward, gradients     turn the calls and the backward pass into a program
 state                  judge buffers and the optimizer's update
 running, replayer      one run; all the runs that the verdicts and the search ask for
+detours, progress      check the shadows against a separate float32 run; show signs of life
 patches, fix, edits    change the model; say how
 """

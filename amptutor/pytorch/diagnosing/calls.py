@@ -25,6 +25,8 @@ _CUSTOM_FUNCTION = os.path.join(float32_ops.TORCH, "autograd", "function.py")
 _FIX_NAMES = ("ChosenOps.", "WithChosenOps.", "converted_for_fix")
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_grouped_mm")
 
+READS = ("tolist", "numpy", "array")  # These hand values to Python, and may run no kernel.
+
 Span = tuple[int | None, int | None, int | None, int | None]  # lines, then columns
 
 
@@ -146,7 +148,7 @@ class Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     raise
         finally:
             self._call = None
-        if call.read or tensors_in(call.result) or op in ("tolist", "numpy"):
+        if call.read or tensors_in(call.result) or op in READS:
             caller: Any = frame.f_back
             call.is_by_fix = caller.f_code.co_qualname.startswith("converted_for_fix")
             while caller.f_code.co_filename.startswith(float32_ops.TORCH):

@@ -12,6 +12,7 @@ from amptutor.observe.replays import Choices
 from amptutor.pytorch import internals
 
 aten = torch.ops.aten
+_NEAR_TIE = 0.02  # of the spread of a row's scores
 _SLOTS = len(EDGES) + 1
 _MANTISSA, _BIAS, _INFINITY = 23, 127, 0x7F800000
 # Added to a float32's bits, each of these carries into the exponent from one of the edges on.
@@ -99,8 +100,22 @@ def compare_choices(op: Any, args: Any, kwargs: Any, own: Any, reference: Any) -
 
 
 def compare_rankings(own: Any, reference: Any) -> Choices | None:
-    """Whether each row of an output that may be scores still has its best entry on top."""
-    if own.ndim not in (2, 3) or own.shape[-1] < 2 or own.is_complex():
+    """For an output that may be scores: the best of each row, or the ten best of a single list."""
+    own, reference = own.squeeze(), reference.squeeze()
+    if own.ndim not in (1, 2, 3) or own.is_complex():
         return None
-    best, chosen = reference.amax(-1, keepdim=True), reference.gather(-1, own.argmax(-1, True))
-    return Choices(int((chosen < best - 1e-6 * best.abs()).sum()), best.numel(), is_implied=True)
+    top = own.topk(min(10, len(own))) if own.ndim == 1 else own.max(-1, keepdim=True)
+    best = reference.topk(top.values.shape[-1]).values
+    regret = (best - reference.gather(-1, top.indices)).abs()
+    # Near the peak of a smooth signal, any entry is as good. Probabilities that tie at 1 are not.
+    spread = reference.where(reference > -1e4, best[..., :1]).std(-1, keepdim=True)
+    matters = (regret > _NEAR_TIE * spread) | ((top.values == 1) & (regret > 1e-6))
+    changed = matters & (regret > 1e-6 * best.abs())
+    return Choices(int(changed.sum()), best.numel(), is_implied=True)
+
+
+def sample(tensor: Any, most: int) -> Any:
+    """Elements from all over it, as float64 on the host."""
+    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
+    places = torch.linspace(0, len(flat) - 1, min(most, len(flat)), dtype=torch.float64)
+    return flat.detach()[places.round().long().to(flat.device)].cpu().double()

@@ -1,6 +1,7 @@
 """`flow.pytorch.diagnose`: checks its arguments, and hands a replayer to the verdicts."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from amptutor.amp.scaler import Rule
 from amptutor.diagnosis.diagnose import calls_of, make_report
 from amptutor.diagnosis.report import Report
 from amptutor.pytorch import internals
-from amptutor.pytorch.autocasting import check_half
+from amptutor.pytorch.autocasting import HALVES, check_half
 from amptutor.pytorch.diagnosing.fix import describe_torch_fix
 from amptutor.pytorch.diagnosing.op_records import our_dtype
 from amptutor.pytorch.diagnosing.preserving import tensors_in
@@ -48,6 +49,20 @@ def _device(model: Any, inputs: Any) -> Any:
             "The model has weights with no values. Load them, or call a lazy model once, first."
         )
     return next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+
+
+def _left_unjudged(replayer: TorchReplayer) -> list[str]:
+    """What "healthy" does not cover, though the model's training may depend on it."""
+    job = replayer.job
+    trained = [parameter for parameter in job.model.parameters() if parameter.requires_grad]
+    if job.backward is None and trained and not replayer.is_training:
+        return [
+            "The model is in training mode, but gave no loss that has gradients, so only its "
+            "forward pass was judged. Pass loss_fn=, or backward=False if that is enough."
+        ]
+    if replayer.is_training and job.optimizer is None and any(p.dtype in HALVES for p in trained):
+        return ["Updates to half weights often round away. Pass optimizer= to have them judged."]
+    return []
 
 
 def diagnose(
@@ -94,8 +109,12 @@ def diagnose(
         backward = False
 
     like_cuda = rules == "cuda" and device.type == "cpu"
-    job = Job(model, device, loss_fn, backward, _unwrapped(optimizer), like_cuda)
-    replayer = TorchReplayer(job, calls, autocast, *_scaling(loss_scale))
+    scale, rule = _scaling(loss_scale)
+    job = Job(model, device, loss_fn, backward, _unwrapped(optimizer), like_cuda, rule is not None)
+    replayer = TorchReplayer(job, calls, autocast, scale, rule)
     # Now, so that the report does not hold on to the model.
     ranges = [replayer.ranges(number) for number in range(len(calls))]
-    return make_report(replayer, ranges.__getitem__, describe_torch_fix)
+    report = make_report(replayer, ranges.__getitem__, describe_torch_fix)
+    if report.verdict != "healthy":
+        return report
+    return replace(report, warnings=(*_left_unjudged(replayer), *report.warnings))

@@ -23,17 +23,33 @@ class Edit:
     replacement: str
 
 
+@dataclass(frozen=True, repr=False)
+class _AsWritten:
+    """Keeps `ast.unparse` from turning 1e9 into 1000000000.0."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 def _span(node: ast.expr) -> tuple[int | None, ...]:
     return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
 
 
 def _statement(source: Source) -> ast.stmt | None:
+    lines = linecache.getlines(source.file)
     try:
-        tree = ast.parse("".join(linecache.getlines(source.file)))
+        tree = ast.parse("".join(lines))
     except SyntaxError:
         return None
     simple = (n for n in ast.walk(tree) if isinstance(n, ast.stmt) and not hasattr(n, "body"))
-    return next((n for n in simple if n.lineno <= source.line <= (n.end_lineno or 0)), None)
+    found = next((n for n in simple if n.lineno <= source.line <= (n.end_lineno or 0)), None)
+    for node in ast.walk(found) if found else ():
+        if isinstance(node, ast.Constant) and isinstance(node.value, float):
+            text = lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset]
+            node.value = _AsWritten(text.decode())  # type: ignore[assignment]
+    return found
 
 
 def _floated(node: ast.expr) -> ast.expr:

@@ -17,7 +17,7 @@ from amptutor.observe.replays import Choices
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES
 from amptutor.pytorch.diagnosing import comparing, op_records
-from amptutor.pytorch.diagnosing.calls import Call, Site
+from amptutor.pytorch.diagnosing.calls import READS, Call, Site
 from amptutor.pytorch.diagnosing.op_records import our_dtype, record, type_of
 from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
 from amptutor.pytorch.diagnosing.shadows import Shadows
@@ -52,6 +52,7 @@ class Forward:
         self.magnitudes: dict[str, Magnitudes] | None = {} if counts else None
         self.choices: dict[str, Choices] = {}
         self.used: set[str] = set()
+        self.read_by_python: list[tuple[str, int]] = []  # with how many nodes there were by then
         self.raised: dict[str, str] = {}
         self.matched: dict[Site, DType] = {}
         self.nonfinite_in_leaves: dict[str, int] = {}
@@ -164,12 +165,17 @@ class Forward:
             for source, copy, number in call.casts:
                 self._add_cast(source, copy, site, number)
             return
-        if not outputs:  # Python reads a value.
-            self.used.update(map(self.name_of, arguments))
-            return
+        if call.op in READS or not outputs:
+            read = [self.name_of(tensor) for tensor in arguments]
+            self.used.update(read)
+            self.read_by_python += [(name, len(self.nodes)) for name in read]
+            if call.error is None:
+                return
+            outputs = [arguments[0].clone()]  # The error needs a node.
         # Even an op that does nothing takes its number, so that a fix renames no other op.
         stem = f"{site.module}/{call.op}".lstrip("/")
-        stem, self._counts[stem] = f"{stem}_{self._counts[stem]}", self._counts[stem] + 1
+        self._counts[stem] += 1
+        stem = f"{stem}_{self._counts[stem] - 1}"
         if not call.written and all(any(t is a for a in arguments) for t in outputs):
             return
         given = [self.name_of(tensor) for tensor in arguments]

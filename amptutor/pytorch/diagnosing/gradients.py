@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -56,10 +57,17 @@ class Backward:
         number = internals.sequence_number(node)
         if number in forward.cast_numbers:
             return forward.cast_numbers[number]
-        # A custom function's node is made before the first op of its `forward`.
-        is_custom = hasattr(node, "saved_tensors")
         place = bisect.bisect_right(forward.numbers, number, key=lambda entry: entry[0])
-        return forward.numbers[min(max(place - (not is_custom), 0), len(forward.numbers) - 1)][1]
+        if not hasattr(node, "saved_tensors"):
+            return forward.numbers[max(place - 1, 0)][1]
+        # A custom function's node is made before its ops. The first that is half stands for it.
+        names = [name for _, name in forward.numbers[min(place, len(forward.numbers) - 1) :]]
+        inside = itertools.takewhile(
+            lambda name: name in forward.called and forward.called[name].site.in_custom_function,
+            names,
+        )
+        is_half = (n for n in inside if forward.decisions[n].is_half)
+        return next((n for n in is_half if not forward.nodes[n].has(Trait.VIEW)), names[0])
 
     def run(self, loss: Any, loss_name: str, parameters: Sequence[Any]) -> None:
         self._forward.numbers.append((internals.next_sequence_number(), loss_name))

@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import copy
+import operator
 import random
+import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +15,12 @@ import torch
 
 from amptutor.pytorch import internals
 
-_CONTAINERS = (list, set, dict, collections.OrderedDict)  # Hooks are held in the last.
+_CONTAINERS = (
+    *(list, set, dict, collections.deque),
+    *(collections.OrderedDict, collections.defaultdict, collections.Counter),
+)
+_MOST_ITEMS = 100_000  # A larger container or array is a data set, and is not searched.
+_MOST_OBJECTS = 2  # on the way from a module to what is restored
 
 
 def tensors_in(tree: Any) -> list[Any]:
@@ -74,27 +82,79 @@ def _same_random_numbers(device: Any) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def _is_users_object(value: Any) -> bool:
+    """Such as a cache or a tracker. The standard library's queues may belong to other threads."""
+    if isinstance(value, types.SimpleNamespace):
+        return True
+    package = str(type(value).__module__).partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or isinstance(value, torch.Tensor | type)
+    return not is_foreign and isinstance(getattr(value, "__dict__", None), dict)
+
+
+def _reachable(roots: list[Any]) -> Iterator[Any]:
+    """All that modules hold, through any containers and a few other objects."""
+    pending, seen = collections.deque((root, 0) for root in roots), set()
+    while pending:
+        value, depth = pending.popleft()
+        if id(value) in seen or isinstance(value, str | int | float | None):
+            continue
+        seen.add(id(value))
+        if isinstance(value, (*_CONTAINERS, tuple)) and len(value) <= _MOST_ITEMS:
+            items = value.values() if isinstance(value, dict) else value
+            pending.extend((item, depth) for item in list(items))
+        elif isinstance(value, torch.nn.Module):
+            pending.append((vars(value), depth))
+        elif depth < _MOST_OBJECTS and not callable(value) and _is_users_object(value):
+            pending.append((vars(value), depth + 1))
+        yield value
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, before: list[Any]) -> None:
+    now, count = _items(container), len(before) // 2
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(before[:count], before[count:], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(before)
+
+
+def _remember(value: Any, stack: contextlib.ExitStack) -> None:
+    if type(value) in _CONTAINERS:
+        stack.callback(_refill, value, _items(value))
+    elif isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _MOST_ITEMS:
+        stack.callback(np.copyto, value, value.copy())
+    elif isinstance(value, np.random.Generator):
+        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState):
+        stack.callback(value.set_state, value.get_state())
+    elif type(value) is random.Random:
+        stack.callback(value.setstate, value.getstate())
+
+
 @contextlib.contextmanager
-def preserved(model: Any, device: Any) -> Iterator[None]:
+def preserved(model: Any, device: Any, *others: Any) -> Iterator[None]:
     """Restores attributes, gradients and generators. `Shadows` undoes writes to memory."""
-    tables = [table for module in model.modules() for table in internals.module_tables(module)]
-    held = [value for table in tables for value in table.values()]
-    containers = [*tables, *(value for value in held if type(value) in _CONTAINERS)]
-    contents = [(container, container.copy()) for container in containers]
     state = [(tensor, tensor.data) for tensor in named_state(model).values() if tensor.is_leaf]
     gradients = [(p, p.grad, p.requires_grad) for p in model.parameters()]
-    for parameter, _, _ in gradients:
-        parameter.grad = None
     try:
-        with _same_random_numbers(device):
+        with _same_random_numbers(device), contextlib.ExitStack() as stack:
+            for value in _reachable([model, *others]):
+                _remember(value, stack)
+            for parameter, _, _ in gradients:
+                parameter.grad = None
+                # Such a hook may step an optimizer, or wait for other ranks.
+                if hooks := internals.hooks_after_accumulation(parameter):
+                    _remember(hooks, stack)
+                    hooks.clear()
             yield
     finally:
-        for container, content in contents:
-            if isinstance(container, list):
-                container[:] = content
-            else:
-                container.clear()
-                container.update(content)
         for parameter, _, _ in gradients:
             parameter.grad = None
         for tensor, data in state:

@@ -1,8 +1,7 @@
 """Replays a PyTorch model's batches with any fix applied to it, and remembers what each showed."""
 
+import functools
 import math
-import sys
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,12 +11,13 @@ from amptutor.ir.decisions import Coloring
 from amptutor.ir.program import Program
 from amptutor.observe.measurements import Comparison, Magnitudes
 from amptutor.observe.ranges import Ranges, holders, layers_of
-from amptutor.observe.replays import Batch, Remedy, Replay, Replayer, Settings
+from amptutor.observe.replays import Batch, Detour, Remedy, Replay, Replayer, Settings
 from amptutor.observe.sources import Arguments
 from amptutor.observe.steps import ObservedStep
 from amptutor.pytorch.autocasting import HALVES
 from amptutor.pytorch.diagnosing import state
 from amptutor.pytorch.diagnosing.calls import Site
+from amptutor.pytorch.diagnosing.detours import find_detour, gradient_error
 from amptutor.pytorch.diagnosing.forward import Called
 from amptutor.pytorch.diagnosing.op_records import CONVERSIONS, our_dtype
 from amptutor.pytorch.diagnosing.patches import Patch
@@ -25,7 +25,6 @@ from amptutor.pytorch.diagnosing.preserving import named_state
 from amptutor.pytorch.diagnosing.running import Job, Run, Trial, is_sound_in_float32, run_step
 from amptutor.pytorch.patch_code import OpKey, op_key
 
-_PATIENCE = 3.0  # seconds without a sign of life
 
 
 def _as_fault(tensor: Comparison) -> Comparison:
@@ -67,7 +66,8 @@ class TorchReplayer(Replayer):
         self._matched: dict[object, dict[Site, DType]] = {}
         self._replays: dict[tuple[Batch, Settings], Replay] = {}
         self._is_sound: dict[Batch, bool] = {}
-        self._started = self._last_sign = time.monotonic()
+        self._references: dict[tuple[Batch, bool], Run] = {}
+        self._detours: dict[Replay, Detour | None] = {}
         replays = self.replays(self.settings)
         self.is_training = any(replay.program.gradients for replay in replays)
         self.can_scale = self.can_scale_with(self.settings)
@@ -124,11 +124,6 @@ class TorchReplayer(Replayer):
             reset_moments=tuple(name for name in poisoned if name not in buffers),
         )
 
-    def _show_progress(self) -> None:
-        if (now := time.monotonic()) - self._last_sign > _PATIENCE:
-            self._last_sign, seconds = now, now - self._started
-            print(f"Diagnosing: run {len(self._runs) + 1}, after {seconds:.0f} s", file=sys.stderr)
-
     def _run(self, batch: Batch, settings: Settings, *, compares: bool) -> tuple[Run, ObservedStep]:
         """A fix may hand float32 to an op with half weights. It then casts back there."""
         unscaled, half = settings._replace(scale=1.0), settings.dtype
@@ -140,7 +135,6 @@ class TorchReplayer(Replayer):
             found = self._runs.get((key, settings.scale))
             if found := found or (None if compares else self._runs.get((key, None))):
                 return found
-            self._show_progress()
             counts = compares and settings == self.settings
             trial = Trial(
                 patch, half, self.autocasts(settings), settings.scale, not is_own, compares, counts
@@ -209,6 +203,28 @@ class TorchReplayer(Replayer):
             {n: c for n, c in forward.choices.items() if n in forward.used or c.is_implied},
             (*poisoned, *run.state_faults),
         )
+
+    def _run_in_float32(self, batch: Batch, *, backward: bool = False) -> Run:
+        job = self.job if backward else replace(self.job, stops_after_forward=True)
+        trial = Trial(Patch(widened=self._halves), float16, False, 1.0, True, is_reference=True)
+        return run_step(job, self._calls[batch.number], trial)
+
+    def _beside_float32(self, replay: Replay, *, backward: bool) -> tuple[Run, Run]:
+        if (key := (replay.batch, backward)) not in self._references:
+            self._references[key] = self._run_in_float32(replay.batch, backward=backward)
+        return self._run(replay.batch, replay.settings, compares=True)[0], self._references[key]
+
+    def detour(self, replay: Replay) -> Detour | None:
+        if replay not in self._detours:
+            runs = self._beside_float32(replay, backward=False)
+            again = functools.partial(self._run_in_float32, replay.batch)
+            self._detours[replay] = find_detour(replay, *runs, again)
+        return self._detours[replay]
+
+    def unseen_error(self, replay: Replay) -> float:
+        if not replay.program.gradients:
+            return 0.0
+        return gradient_error(*self._beside_float32(replay, backward=True))
 
     def _passes_in_float32(self, batch: Batch) -> bool:
         try:

@@ -16,13 +16,14 @@ from amptutor.observe.measurements import Comparison
 from amptutor.observe.replays import StateFault
 from amptutor.observe.sources import Arguments
 from amptutor.pytorch import autocasting, internals
-from amptutor.pytorch.diagnosing import state
+from amptutor.pytorch.diagnosing import comparing, state
 from amptutor.pytorch.diagnosing.calls import Calls
 from amptutor.pytorch.diagnosing.forward import Forward
 from amptutor.pytorch.diagnosing.gradients import Backward, backward_into
 from amptutor.pytorch.diagnosing.op_records import torch_dtype
 from amptutor.pytorch.diagnosing.patches import Patch
-from amptutor.pytorch.diagnosing.preserving import copied_inputs, named_state, preserved, tensors_in
+from amptutor.pytorch.diagnosing.preserving import copied_inputs, named_state, preserved, storage_of, tensors_in
+from amptutor.pytorch.diagnosing.progress import Progress
 from amptutor.pytorch.diagnosing.shadows import Shadows
 
 
@@ -40,6 +41,9 @@ class Job:
     backward: bool | None  # None: if there is a loss
     optimizer: Any
     like_cuda: bool  # a CPU that follows CUDA's rules
+    has_grad_scaler: bool
+    stops_after_forward: bool = False
+    progress: Progress = field(default_factory=Progress)
     weight_copies: dict[tuple[str, DType], Comparison] = field(default_factory=dict)
 
 
@@ -53,6 +57,7 @@ class Trial(NamedTuple):
     may_match: bool  # whether inputs of mixed dtypes are the patch's doing
     compares: bool = True  # False for a quick forward pass that only finds the dtypes
     counts: bool = False
+    is_reference: bool = False  # with the inputs in float32, and no gradient judged
 
 
 @dataclass
@@ -65,6 +70,9 @@ class Run:
     error: Exception | None = None  # what ended it early
     failed_op: str | None = None  # the op whose backward pass that was in
     warnings: tuple[str, ...] = ()
+    samples: dict[str, Any] = field(default_factory=dict)  # of the shadow of each floating result
+    gradient_samples: dict[str, Any] = field(default_factory=dict)
+    draws: tuple[Any, ...] = ()  # of the forward pass's random numbers
 
 
 def _callee(model: Any) -> Any:
@@ -77,11 +85,12 @@ def _callee(model: Any) -> Any:
 
 @contextlib.contextmanager
 def _sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
+    job.progress.runs += 1
     with contextlib.ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
-        stack.enter_context(torch.autocast(job.device.type, enabled=False))
-        stack.enter_context(preserved(job.model, job.device))
+        stack.enter_context(autocasting.suspended(job.device.type))
+        stack.enter_context(preserved(job.model, job.device, job.loss_fn))
         stack.callback(shadows.undo_writes)
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -131,16 +140,33 @@ def _named_inputs(model: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any
             yield f"{name}[{place}]" if len(tensors) > 1 else name, tensor
 
 
+def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
+    parameters = dict(job.model.named_parameters())
+    if trial.is_reference:
+        backward_into(loss.sum(), list(parameters.values()))
+    else:
+        backward = Backward(run.forward, trial.scale, trial.half.format.smallest)
+        try:
+            backward.run(loss, run.losses[0], list(parameters.values()))
+        finally:
+            run.gradients, run.failed_op = backward.gradients, backward.running
+    with internals.unobserved():
+        for name, parameter in parameters.items():
+            if parameter.grad is not None and storage_of(parameter.grad) is not None:
+                run.gradient_samples[name] = comparing.sample(parameter.grad, 256) / trial.scale
+
+
 def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]) -> None:
     forward, shadows, dtype = run.forward, run.forward.shadows, torch_dtype(trial.half)
-    model, (args, kwargs) = _callee(job.model), copied_inputs(call)
+    model, (args, kwargs) = _callee(job.model), copied_inputs(call, widened=trial.is_reference)
     for name, tensor in _named_inputs(model, args, kwargs):
         forward.add_input(name, tensor)
     calls = Calls(job.device.type, forward.on_call, may_match=trial.may_match)
     autocast: Any = torch.autocast(job.device.type, dtype, enabled=trial.autocasts)
     lists: Any = contextlib.nullcontext()
-    if job.like_cuda and trial.autocasts:
-        autocast, lists = autocasting.cuda_autocast(dtype), autocasting.cuda_lists(dtype)
+    if job.like_cuda:  # The model may switch autocast on by itself.
+        lists = autocasting.cuda_lists(dtype)
+        autocast = autocasting.cuda_autocast(dtype) if trial.autocasts else autocast
 
     with lists, shadows:
         shadows.listener = calls.on_kernel
@@ -162,23 +188,30 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
                 forward.add_output(result, f"output_{place}", may_be_scores=not place)
                 for place, result in enumerate(results)
             )
+            named = zip((*run.outputs, *run.losses), (*results, loss), strict=False)
+            run.samples = {
+                name: comparing.sample(shadows.reference(value), 2**15)
+                for name, value in named
+                if trial.compares and name in forward.tensors and storage_of(value) is not None
+            }
+            run.draws = tuple(shadows.draws)
             run.state_faults += state.written_state(job.model, old, shadows)
-        del output, results
+        del output, results, named
+        if job.stops_after_forward:
+            return
         if job.backward and not loss.requires_grad:
             raise UsageError("backward=True, but the loss depends on nothing that requires grad.")
         if trial.compares and job.backward is not False and loss is not None and loss.requires_grad:
-            backward = Backward(forward, trial.scale, trial.half.format.smallest)
-            try:
-                backward.run(loss, run.losses[0], list(job.model.parameters()))
-            finally:
-                run.gradients, run.failed_op = backward.gradients, backward.running
+            _backward(job, loss, trial, run)
+    if job.has_grad_scaler:
+        run.state_faults += state.refused_by_scaler(job.model)
     if job.optimizer is not None and run.gradients:
         with torch.no_grad():
             run.state_faults += state.optimizer_update(job.model, job.optimizer, trial.scale)
 
 
 def run_step(job: Job, call: Arguments, trial: Trial) -> Run:
-    shadows = Shadows(follows=trial.compares, like_cuda=job.like_cuda)
+    shadows = Shadows(job.progress, follows=trial.compares, like_cuda=job.like_cuda)
     with _sandbox(job, shadows), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trial.patch.apply(job.model)
@@ -196,7 +229,7 @@ def run_step(job: Job, call: Arguments, trial: Trial) -> Run:
 
 def is_sound_in_float32(job: Job, call: Arguments) -> bool:
     """Runs the model with no half, no autocast and no shadow. Its exceptions pass through."""
-    shadows = Shadows(follows=False)
+    shadows = Shadows(job.progress, follows=False)
     halves = [n for n, t in named_state(job.model).items() if t.dtype in autocasting.HALVES]
     with _sandbox(job, shadows):
         Patch(widened=tuple(halves)).apply(job.model)

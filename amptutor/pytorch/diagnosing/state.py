@@ -3,11 +3,12 @@
 import collections
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from amptutor.formats.dtypes import float16
 from amptutor.observe.replays import StateFault
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES
@@ -72,6 +73,21 @@ def written_state(model: Any, old: Mapping[str, Any], shadows: Shadows) -> list[
     return faults
 
 
+def _with_their_buffers(model: Any, parameters: Iterable[str]) -> tuple[str, ...]:
+    """A layer such as batch norm needs its statistics in the dtype of its weights."""
+    owners = {name.rpartition(".")[0] for name in parameters}
+    buffers = (name for name, buffer in model.named_buffers() if buffer.dtype in HALVES)
+    return (*parameters, *(name for name in buffers if name.rpartition(".")[0] in owners))
+
+
+def refused_by_scaler(model: Any) -> list[StateFault]:
+    """`GradScaler.step` raises for a float16 gradient."""
+    trained = (pair for pair in model.named_parameters() if pair[1].grad is not None)
+    names = [name for name, parameter in trained if parameter.dtype == torch.float16]
+    masters = _with_their_buffers(model, names)
+    return [StateFault("refused", name, name, float16, 0, masters) for name in names]
+
+
 def _stepped(optimizer: Any, group: Any, parameter: Any, gradient: Any, dtype: Any) -> Any:
     """A copy of one parameter and of its state after a step in `dtype`. No hook hears of it."""
 
@@ -94,11 +110,7 @@ def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFaul
     """Steps each half parameter from its gradient, once as it is and once in float32."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     halves = {n: p for n, p in model.named_parameters() if id(p) in groups and p.dtype in HALVES}
-    owners = {name.rpartition(".")[0] for name in halves}
-    buffers = [
-        n for n, b in model.named_buffers() if n.rpartition(".")[0] in owners and b.dtype in HALVES
-    ]
-    masters, faults, squares = (*halves, *buffers), [], {}
+    masters, faults, squares = _with_their_buffers(model, halves), [], {}
     for name, parameter in halves.items():
         if parameter.grad is None or storage_of(parameter.grad) is None:
             continue
