@@ -144,7 +144,8 @@ class Report:
         return f"healthy, with {counted(len(self.warnings), 'warning')} below"
 
     def _tightest(self, count: int) -> list[TensorReport]:
-        half = (tensor for tensor in self.tensors if tensor.dtype.is_half)
+        # A peak of just the largest number is a mask that was made to fit.
+        half = (t for t in self.tensors if t.dtype.is_half and t.headroom != 1)
         return sorted(half, key=lambda tensor: tensor.headroom)[:count]
 
     def _culprit_lines(self) -> list[tuple[str, str]]:

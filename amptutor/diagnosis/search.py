@@ -17,6 +17,7 @@ from amptutor.ir.op import Trait
 from amptutor.ir.program import Node
 from amptutor.observe.replays import Replay, Replayer, Settings
 from amptutor.observe.steps import ObservedStep
+from amptutor.support.errors import GraphError
 
 MARGIN = 2.0  # An op with less headroom than this may overflow on the next batch.
 _SIBLING_MARGIN = 64.0  # for other layers of a line that has overflowed in one
@@ -267,7 +268,10 @@ def _with_restarted_scale(replayer: Replayer, settings: Settings) -> Settings:
 def _with_other_dtype(replayer: Replayer, base: Settings) -> Candidate | None:
     other = next(half for half in reversed(HALVES) if half is not base.dtype)
     trial = base._replace(dtype=other, widened=replayer.half_weights or base.widened)
-    settings, finding = _with_fitting_scale(replayer, trial)
+    try:
+        settings, finding = _with_fitting_scale(replayer, trial)
+    except GraphError:  # The model's own casts, such as `.half()`, then meet the other format.
+        return None
     return Candidate(settings) if finding.verdict == "healthy" else None
 
 

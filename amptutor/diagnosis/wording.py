@@ -334,6 +334,7 @@ def notes(finding: Finding) -> list[str]:
     for name in trails.sources(replay, faulty)[:_MOST_NOTES]:
         sentences.append(f"An inf in {_subject(replay, name)} changes no result.")
     sized = [n for n in forward if n.dtype.is_half and n.name not in faulty]
+    sized = [n for n in sized if replay.tensors[n.name].low != -n.dtype.format.largest]  # masks
     if tightest := max(sized, key=lambda n: replay.tensors[n.name].peak, default=None):
         peak, limit = replay.tensors[tightest.name].peak, tightest.dtype.format.largest
         if limit / 4 < peak <= limit:

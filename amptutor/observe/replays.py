@@ -48,7 +48,7 @@ class StateFault(NamedTuple):
 
 
 class Detour(NamedTuple):
-    """Harm that went through an index, a branch or a number in Python, and so past the reference."""
+    """Harm that went past the reference, through an index, a branch or a number in Python."""
 
     causes: tuple[str, ...]
     result: str

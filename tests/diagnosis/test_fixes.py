@@ -194,3 +194,14 @@ def test_memory_stays_within_three_training_steps(make, replays):
     assert peak(flow.diagnose)[0] < 3 * step
     planned = on_a_gpu(lower_program(graph.explain()._step.compilation.program)[0])
     assert max(map(on_a_gpu, replays)) < 3 * planned
+
+
+def test_a_format_that_the_models_own_casts_rule_out_is_not_tried(device):
+    def attention(model, x):
+        with flow.amp.auto_cast(enable=False):
+            scores = x.half() @ x.T.half() / 8
+        return scores.softmax(-1) @ model.w
+
+    graph = inference(attention, device, w=np.ones((5, 2)))
+    report = flow.diagnose(graph, floats(np.full((5, 64), 40)))
+    assert (report.verdict, report.fix) == ("forward_overflow", None)

@@ -100,7 +100,9 @@ def find_detour(
     ties = 3 * math.sqrt(sum(share for share in shares if share <= _FEW))
     limit = trails.tolerance(replay).output + ties
     result, error = max(_errors(run, exact), key=lambda found: found[1], default=("", 0.0))
-    is_resized = result in exact.samples and exact.samples[result].shape != run.samples[result].shape
+    is_resized = (
+        result in exact.samples and exact.samples[result].shape != run.samples[result].shape
+    )
     if error <= limit or (ties and is_resized):
         return None
     if any(noise > error / 10 for _, noise in _errors(run_again(), exact)):

@@ -1,5 +1,6 @@
 """`flow.pytorch.diagnose`: checks its arguments, and hands a replayer to the verdicts."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -111,10 +112,11 @@ def diagnose(
     like_cuda = rules == "cuda" and device.type == "cpu"
     scale, rule = _scaling(loss_scale)
     job = Job(model, device, loss_fn, backward, _unwrapped(optimizer), like_cuda, rule is not None)
-    replayer = TorchReplayer(job, calls, autocast, scale, rule)
-    # Now, so that the report does not hold on to the model.
-    ranges = [replayer.ranges(number) for number in range(len(calls))]
-    report = make_report(replayer, ranges.__getitem__, describe_torch_fix)
+    with contextlib.closing(job.progress):
+        replayer = TorchReplayer(job, calls, autocast, scale, rule)
+        # Now, so that the report does not hold on to the model.
+        ranges = [replayer.ranges(number) for number in range(len(calls))]
+        report = make_report(replayer, ranges.__getitem__, describe_torch_fix)
     if report.verdict != "healthy":
         return report
     return replace(report, warnings=(*_left_unjudged(replayer), *report.warnings))

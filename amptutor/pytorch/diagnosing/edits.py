@@ -9,6 +9,7 @@ from amptutor.observe.replays import Replay
 from amptutor.pytorch.diagnosing.calls import Site
 from amptutor.pytorch.diagnosing.forward import Called
 from amptutor.pytorch.diagnosing.op_records import CONVERSIONS
+from amptutor.pytorch.float32_ops import TORCH
 from amptutor.support.source import Source
 
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
@@ -107,7 +108,8 @@ def _edit(source: Source, ops: list[Called], device: str) -> Edit:
 def edits_for(ops: Iterable[Called], device: str) -> tuple[Edit, ...]:
     by_line: dict[Source, dict[object, Called]] = {}
     for called in ops:
-        by_line.setdefault(called.site.source, {})[called.site.span, called.site.op] = called
+        if not called.site.source.file.startswith(TORCH):  # as in a bare nn.Sequential
+            by_line.setdefault(called.site.source, {})[called.site.span, called.site.op] = called
     return tuple(_edit(source, [*found.values()], device) for source, found in by_line.items())
 
 

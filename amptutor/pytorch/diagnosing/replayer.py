@@ -24,7 +24,7 @@ from amptutor.pytorch.diagnosing.patches import Patch
 from amptutor.pytorch.diagnosing.preserving import named_state
 from amptutor.pytorch.diagnosing.running import Job, Run, Trial, is_sound_in_float32, run_step
 from amptutor.pytorch.patch_code import OpKey, op_key
-
+from amptutor.support.names import find_name, user_namespaces
 
 
 def _as_fault(tensor: Comparison) -> Comparison:
@@ -257,7 +257,8 @@ class TorchReplayer(Replayer):
         if settings.scale != self.settings.scale:
             scale = f"2.0**{math.log2(settings.scale):.0f}"
             loop.append(f'scaler = torch.amp.GradScaler("{device}", init_scale={scale})')
-        own = ["report.fix.apply(model)"] * (replace(patch, loss_ops={}) != Patch())
+        name = find_name(lambda value: value is self.job.model, user_namespaces()) or "model"
+        own = [f"report.fix.apply({name})"] * (replace(patch, loss_ops={}) != Patch())
         own += ["loss_fn = report.fix.loss_fn"] * bool(patch.loss_ops)
         return Remedy(
             "\n".join([*own, *loop]), None, {"PyTorch": "\n".join([*patch.code(), *loop])}

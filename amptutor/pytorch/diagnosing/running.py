@@ -22,7 +22,13 @@ from amptutor.pytorch.diagnosing.forward import Forward
 from amptutor.pytorch.diagnosing.gradients import Backward, backward_into
 from amptutor.pytorch.diagnosing.op_records import torch_dtype
 from amptutor.pytorch.diagnosing.patches import Patch
-from amptutor.pytorch.diagnosing.preserving import copied_inputs, named_state, preserved, storage_of, tensors_in
+from amptutor.pytorch.diagnosing.preserving import (
+    copied_inputs,
+    named_state,
+    preserved,
+    storage_of,
+    tensors_in,
+)
 from amptutor.pytorch.diagnosing.progress import Progress
 from amptutor.pytorch.diagnosing.shadows import Shadows
 

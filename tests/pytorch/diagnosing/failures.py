@@ -110,7 +110,7 @@ class ChunkedHeadLoss(torch.autograd.Function):
         hidden, weight, labels = ctx.saved_tensors
         narrow = weight.to(hidden.dtype)
         weight_grad, hidden_grads = torch.zeros_like(narrow), []
-        for rows, wanted in zip(hidden.split(2), labels.split(2)):
+        for rows, wanted in zip(hidden.split(2), labels.split(2), strict=False):
             slope = (rows @ narrow.T).float().softmax(1) - F.one_hot(wanted, len(weight))
             slope = (slope * upstream / len(hidden)).to(hidden.dtype)
             weight_grad += slope.T @ rows
@@ -176,7 +176,7 @@ class Mixture(nn.Module):
 
 
 def moe_top2():
-    """The router's shares are cast back to bfloat16 before topk, and near ties pick other experts."""
+    """The router's shares are bfloat16 at topk, and near ties pick other experts."""
     return Mixture(2), (torch.randn(128, 16),)
 
 
@@ -280,7 +280,9 @@ class PlainNorm(nn.Module):
 
 def norm_variance():
     """The squares overflow, and the output is silently zero."""
-    return nn.Sequential(linear(16, 16, std=40.0), PlainNorm(), linear(16, 4)), (torch.randn(8, 16),)
+    return nn.Sequential(linear(16, 16, std=40.0), PlainNorm(), linear(16, 4)), (
+        torch.randn(8, 16),
+    )
 
 
 def sigmoid_then_bce():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -39,7 +40,11 @@ def error(own, exact):
 
 def worst_error(step, exact):
     """Of the output and each gradient; inf for a NaN. A loss near 0 is judged absolutely."""
-    errors = [error(step.gradients[name], g) for name, g in exact.gradients.items() if g.any()]
+    errors = [
+        error(step.gradients.get(name, 0), gradient)
+        for name, gradient in exact.gradients.items()
+        if gradient.any()
+    ]
     floor = 1.0 if exact.output.numel() == 1 else 0.0
     errors.append(float((step.output - exact.output).norm() / exact.output.norm().clamp(min=floor)))
     return float(torch.tensor(errors).nan_to_num(torch.inf, torch.inf).max())
@@ -48,9 +53,14 @@ def worst_error(step, exact):
 def fixed_steps(report, model, inputs, dtype, scale=None):
     """With `apply`, after a trip through pickle, and then with the code that needs no amptutor."""
     fix = report.fix
-    applied, pasted = pickle.loads(pickle.dumps(fix.apply(copy.deepcopy(model)))), copy.deepcopy(model)
+    applied, pasted = (
+        pickle.loads(pickle.dumps(fix.apply(copy.deepcopy(model)))),
+        copy.deepcopy(model),
+    )
     assert "amptutor" not in fix.other_code["PyTorch"]
-    exec(fix.other_code["PyTorch"], {"model": pasted, "__name__": __name__})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*CUDA is not available")
+        exec(fix.other_code["PyTorch"], {"model": pasted, "__name__": __name__})
     for fixed in (applied, pasted):
         assert list(fixed.state_dict()) == list(model.state_dict())
         yield plain_step(fixed, inputs, fix.dtype or dtype, fix.scale or scale)

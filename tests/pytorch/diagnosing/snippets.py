@@ -78,7 +78,7 @@ def alibi_from_absolute_positions(layer, x):
 def lowest_mask_added_to_a_padded_row(layer, x):
     mask = torch.zeros(32, 32, dtype=x.dtype)
     mask[0] = torch.finfo(x.dtype).min
-    return ((layer(x) @ x.T / 8 - 32 + mask).softmax(-1) @ x).mean(0)
+    return ((layer(x) @ x.T / 64 - 32 + mask).softmax(-1) @ x).mean(0)
 
 
 @snippet(OVERFLOW, float16, half=True)
@@ -326,7 +326,9 @@ def a_gate_whose_slope_rounds_to_zero(layer, x):
     return (layer(x).sigmoid() * x).sum()
 
 
-@snippet(PRECISION, bfloat16, lambda: (nn.Embedding(2, 4), randint(2, (8000,))), half=True, trains=True)
+@snippet(
+    PRECISION, bfloat16, lambda: (nn.Embedding(2, 4), randint(2, (8000,))), half=True, trains=True
+)
 def gradient_of_a_frequent_token(layer, ids):
     return (layer(ids).float() - 5).square().mean()
 
@@ -395,7 +397,7 @@ def sampled_actions(layer, x):
 @snippet(HEALTHY, bfloat16, trains=True)
 def accuracy_for_the_log(layer, x):
     logits = layer(x)
-    print((logits.argmax(1) == x.argmax(1)).float().mean().item(), end="")
+    layer.accuracy = (logits.argmax(1) == x.argmax(1)).float().mean().item()
     return F.cross_entropy(logits, x.argmax(1))
 
 
@@ -442,20 +444,31 @@ def packed_sequences(layer, x):
 
 @snippet(HEALTHY, float16, lambda: (linear(8, 6), randn(20, 2, 8)), trains=True, scale=256.0)
 def connectionist_temporal_classification(layer, x):
-    return F.ctc_loss(layer(x).log_softmax(2), torch.tensor([[1, 2, 2], [3, 4, 5]]), [20, 18], [3, 3])
+    return F.ctc_loss(
+        layer(x).log_softmax(2), torch.tensor([[1, 2, 2], [3, 4, 5]]), [20, 18], [3, 3]
+    )
 
 
-@snippet(HEALTHY, bfloat16, lambda: (nn.Embedding(9, 4, sparse=True), randint(9, (8,))), trains=True)
+@snippet(
+    HEALTHY, bfloat16, lambda: (nn.Embedding(9, 4, sparse=True), randint(9, (8,))), trains=True
+)
 def sparse_gradients(layer, ids):
     return (layer(ids) @ layer(ids).T).mean()
 
 
-@snippet(HEALTHY, bfloat16, lambda: (nn.utils.spectral_norm(linear(8, 8)), randn(9, 8)), trains=True)
+@snippet(
+    HEALTHY, bfloat16, lambda: (nn.utils.spectral_norm(linear(8, 8)), randn(9, 8)), trains=True
+)
 def power_iteration(layer, x):
     return F.softplus(layer(x)).mean()
 
 
-@snippet(HEALTHY, bfloat16, lambda: (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), randn(2, 9, 16)), half=True)
+@snippet(
+    HEALTHY,
+    bfloat16,
+    lambda: (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), randn(2, 9, 16)),
+    half=True,
+)
 def the_fast_path_of_a_transformer(layer, x):
     return layer(x)
 
@@ -470,7 +483,11 @@ def probabilities_of_many_labels(layer, x):
     return (2 * layer(x)).sigmoid()
 
 
-@snippet(HEALTHY, bfloat16, lambda: (nn.Conv1d(1, 2, 9), torch.linspace(0, 9, 512).sin().expand(16, 1, -1)))
+@snippet(
+    HEALTHY,
+    bfloat16,
+    lambda: (nn.Conv1d(1, 2, 9), torch.linspace(0, 9, 512).sin().expand(16, 1, -1)),
+)
 def a_smooth_signal(layer, x):
     return layer(x)
 

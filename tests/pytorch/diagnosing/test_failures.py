@@ -43,9 +43,9 @@ class Case(NamedTuple):
 CASES = [
     Case(failures.cosine_ties, bfloat16, PRECISION, "scores", "matmul"),
     Case(failures.vae, float16, OVERFLOW, "kl", "exp", trains=True, has_half_weights=True),
-    Case(failures.focal_clamp, float16, OVERFLOW, "head", "clamp", trains=True, scale=1024.0),
+    Case(failures.focal_clamp, float16, OVERFLOW, "net.1", "sigmoid", trains=True, scale=1024.0),
     Case(failures.noisy_or, bfloat16, "backward_overflow", "head", "clamp", trains=True),
-    Case(failures.chunked_backward, bfloat16, PRECISION, "head", "", trains=True),
+    Case(failures.chunked_backward, bfloat16, PRECISION, "head", "matmul", trains=True),
     Case(failures.policy_ratio, bfloat16, PRECISION, "net", "linear", trains=True),
     Case(failures.moe_top2, bfloat16, PRECISION, "router.gate", "linear"),
     Case(failures.state_readout, float16, OVERFLOW, "readout", "to"),
@@ -54,7 +54,9 @@ CASES = [
     Case(failures.mask_minus_1e9, float16, "raises", "head", "masked_fill"),
     Case(failures.scores_before_scaling, float16, OVERFLOW, "1", "matmul"),
     Case(failures.norm_variance, float16, OVERFLOW, "1", "pow", has_half_weights=True),
-    Case(failures.sigmoid_then_bce, float16, "raises", "head", "binary_cross_entropy", True, 1024.0),
+    Case(
+        failures.sigmoid_then_bce, float16, "raises", "head", "binary_cross_entropy", True, 1024.0
+    ),
 ]
 
 
@@ -80,7 +82,6 @@ def test_a_failure_is_found_and_fixed(case):
     assert report.culprit.source.file == failures.__file__
     assert [op.op for op in report.fix.needed] == case.kept.split()
     for step in fixed_steps(report, model, inputs, case.autocast, case.scale):
-        print("HARM", case.make.__name__, harm(step, exact))
         assert harm(step, exact) < 0.05
 
 

@@ -24,7 +24,7 @@ class OwnLoss(nn.Module):
         self.net, self.names, self.fixed = net, names, fixed
 
     def forward(self, *inputs):
-        return self.net(**dict(zip(self.names, inputs)), **self.fixed).loss
+        return self.net(**dict(zip(self.names, inputs, strict=False)), **self.fixed).loss
 
 
 class Supervised(nn.Module):
@@ -47,7 +47,12 @@ def images(size=32):
     return torch.randn(2, 3, size, size), torch.tensor([0, 2])
 
 
-SMALL = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 LM = dict(
     SMALL,
     vocab_size=96,
@@ -57,15 +62,15 @@ LM = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
-SEQ2SEQ = dict(
-    d_model=32,
-    encoder_layers=1,
-    decoder_layers=1,
-    encoder_attention_heads=4,
-    decoder_attention_heads=4,
-    encoder_ffn_dim=64,
-    decoder_ffn_dim=64,
-)
+SEQ2SEQ = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 64,
+    "decoder_ffn_dim": 64,
+}
 
 
 def causal(config, **options):
@@ -139,7 +144,17 @@ def mixtral():
 
 @entry
 def gpt2():
-    return causal(transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=4, n_positions=64))
+    return causal(
+        transformers.GPT2Config(
+            vocab_size=96,
+            n_embd=32,
+            n_layer=2,
+            n_head=4,
+            n_positions=64,
+            bos_token_id=1,
+            eos_token_id=2,
+        )
+    )
 
 
 @entry
@@ -160,13 +175,22 @@ def deberta_v3():
         num_labels=3,
     )
     net = transformers.DebertaV2ForSequenceClassification(config)
-    return OwnLoss(net, "input_ids", "attention_mask", "labels"), (*text()[:2], torch.tensor([0, 2]))
+    return OwnLoss(net, "input_ids", "attention_mask", "labels"), (
+        *text()[:2],
+        torch.tensor([0, 2]),
+    )
 
 
 @entry
 def t5():
     config = transformers.T5Config(
-        vocab_size=96, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, decoder_start_token_id=0
+        vocab_size=96,
+        d_model=32,
+        d_kv=8,
+        d_ff=64,
+        num_layers=1,
+        num_heads=4,
+        decoder_start_token_id=0,
     )
     net = transformers.T5ForConditionalGeneration(config)
     return OwnLoss(net, "input_ids", "attention_mask", "labels", use_cache=False), text()
@@ -179,7 +203,11 @@ def vit():
 
 @entry
 def convnext():
-    return classifier(transformers.ConvNextConfig(num_stages=2, hidden_sizes=[16, 32], depths=[1, 1], num_labels=3))
+    return classifier(
+        transformers.ConvNextConfig(
+            num_stages=2, hidden_sizes=[16, 32], depths=[1, 1], num_labels=3
+        )
+    )
 
 
 def tiny_resnet(**more):
@@ -212,7 +240,9 @@ def segformer():
 
 
 def double_conv(a, b):
-    return nn.Sequential(nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU(inplace=True))
+    return nn.Sequential(
+        nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU(inplace=True)
+    )
 
 
 class UNet(nn.Module):
@@ -249,7 +279,9 @@ class Recurrent(nn.Module):
         )
 
     def forward(self, ids):
-        return F.cross_entropy(self.head(self.rnn(self.embed(ids[:, :-1]))[0]).transpose(1, 2), ids[:, 1:])
+        return F.cross_entropy(
+            self.head(self.rnn(self.embed(ids[:, :-1]))[0]).transpose(1, 2), ids[:, 1:]
+        )
 
 
 @entry
@@ -272,7 +304,11 @@ class GNN(nn.Module):
 
 @entry
 def gnn():
-    return Supervised(GNN()), (torch.randn(10, 8), torch.randint(0, 10, (2, 30)), torch.randint(0, 3, (10,)))
+    return Supervised(GNN()), (
+        torch.randn(10, 8),
+        torch.randint(0, 10, (2, 30)),
+        torch.randint(0, 3, (10,)),
+    )
 
 
 class GPTBlock(nn.Module):
@@ -287,7 +323,10 @@ class GPTBlock(nn.Module):
 
     def forward(self, x):
         B, T, C = x.size()
-        q, k, v = (t.view(B, T, 4, C // 4).transpose(1, 2) for t in self.c_attn(self.ln_1(x)).split(C, dim=2))
+        q, k, v = (
+            t.view(B, T, 4, C // 4).transpose(1, 2)
+            for t in self.c_attn(self.ln_1(x)).split(C, dim=2)
+        )
         att = (q @ k.transpose(-2, -1)) * (1.0 / math.sqrt(k.size(-1)))
         att = F.softmax(att.masked_fill(self.bias[:, :, :T, :T] == 0, float("-inf")), dim=-1)
         x = x + self.c_proj((att @ v).transpose(1, 2).contiguous().view(B, T, C))
@@ -303,7 +342,9 @@ class NanoGPT(nn.Module):
         self.wte.weight = self.lm_head.weight
 
     def forward(self, idx, targets):
-        x = self.wte(idx) + self.wpe(torch.arange(0, idx.size(1), dtype=torch.long, device=idx.device))
+        x = self.wte(idx) + self.wpe(
+            torch.arange(0, idx.size(1), dtype=torch.long, device=idx.device)
+        )
         for block in self.h:
             x = block(x) if self.recompute is None else checkpoint(block, x, **self.recompute)
         logits = self.lm_head(self.ln_f(x))
@@ -317,7 +358,7 @@ def nanogpt():
 
 @entry
 def checkpoint_reentrant():
-    return NanoGPT(dict(use_reentrant=True)), (text()[0], text()[0])
+    return NanoGPT({"use_reentrant": True}), (text()[0], text()[0])
 
 
 @entry
@@ -332,7 +373,9 @@ def torch_transformer():
 class CriticWithPenalty(nn.Module):
     def __init__(self):
         super().__init__()
-        self.generator = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 8)).requires_grad_(False)
+        self.generator = nn.Sequential(
+            nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 8)
+        ).requires_grad_(False)
         self.critic = nn.Sequential(nn.Linear(8, 16), nn.LeakyReLU(0.2), nn.Linear(16, 1))
 
     def forward(self, real, z, mix):
@@ -341,7 +384,9 @@ class CriticWithPenalty(nn.Module):
             between = (mix * real + (1 - mix) * fake).detach().requires_grad_(True)
             (grad,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
         return (
-            self.critic(fake).mean() - self.critic(real).mean() + 10 * ((grad.norm(2, dim=1) - 1) ** 2).mean()
+            self.critic(fake).mean()
+            - self.critic(real).mean()
+            + 10 * ((grad.norm(2, dim=1) - 1) ** 2).mean()
         )
 
 
@@ -387,4 +432,9 @@ class PPO(nn.Module):
 
 @entry
 def ppo():
-    return PPO(), (torch.randn(8, 8), torch.randint(0, 4, (8,)), torch.full((8,), -1.4), torch.randn(8))
+    return PPO(), (
+        torch.randn(8, 8),
+        torch.randint(0, 4, (8,)),
+        torch.full((8,), -1.4),
+        torch.randn(8),
+    )
