@@ -6,6 +6,7 @@ left alone.
 """
 
 import base64
+import contextlib
 import io
 import os
 import re
@@ -45,7 +46,7 @@ def find_notebooks(*prefixes):
 def execute(path):
     """The notebook with fresh outputs, from a real kernel on the CPU. Raises if a cell does."""
     notebook = nbformat.read(path, as_version=4)
-    with tempfile.TemporaryDirectory() as folder, keeping(path, notebook):
+    with tempfile.TemporaryDirectory() as folder, keeping(path, notebook), _unpaced(notebook):
         client = NotebookClient(
             notebook,
             kernel_name="python3",
@@ -71,6 +72,17 @@ def execute(path):
         for output in cell.get("outputs", []):
             _tidy(output)
     return notebook
+
+
+@contextlib.contextmanager
+def _unpaced(notebook):
+    """A lesson slows its training down for the reader, and here nobody watches."""
+    sources = [cell.source for cell in notebook.cells]
+    for cell in notebook.cells:
+        cell.source = re.sub(r"(?m)^(STEPS_PER_SECOND = )\d+$", r"\1None", cell.source)
+    yield
+    for cell, source in zip(notebook.cells, sources, strict=True):
+        cell.source = source
 
 
 def _tidy(output):

@@ -27,7 +27,7 @@ for name, claim in vars(claims).items():
     if name.startswith("test_"):
         claim(lesson)
 """
-    run_on_emulated_gpu("01", checks)
+    run_on_emulated_gpu("01", checks, STEPS_PER_SECOND=None)
 
 
 def test_the_gpu_notebook_shows_the_launches_that_the_device_gets():
