@@ -21,7 +21,11 @@ from amptutor.backends.cuda.products import (
     plan_product,
     require_indexable,
 )
-from amptutor.kernels.primitives import Buffer, Convolution, ConvolutionGeometry, FusedEpilogue
+from amptutor.backends.cuda.maps import plan_map
+from amptutor.kernels.formulas import epilogue_map
+from amptutor.kernels.kernel_list import KernelList, copy_map
+from amptutor.kernels.lazy import Lazy, where
+from amptutor.kernels.primitives import Buffer, Convolution, ConvolutionGeometry, FusedEpilogue, Map, Operand
 
 
 class _Window(NamedTuple):
@@ -41,11 +45,15 @@ def _window(geometry: ConvolutionGeometry, axis: int) -> _Window:
     return _Window(*(pair[axis] for pair in (*sizes, *steps)))
 
 
+def _is_pointwise(windows: Sequence[_Window]) -> bool:
+    return all((w.places, w.taps, w.stride, w.padding) == (w.length, 1, 1, 0) for w in windows)
+
+
 def _patches(
     images: Buffer, windows: Sequence[_Window], channels: int, groups: int, *, along_depth: bool
 ) -> Matrices:
     data, in_group = Address(images), channels // groups
-    if all((w.places, w.taps, w.stride, w.padding) == (w.length, 1, 1, 0) for w in windows):
+    if _is_pointwise(windows):
         return dense(data, in_group, channels, in_group, along_depth=along_depth)
     vertical, horizontal = (
         w._asdict() | {"places": divisor(w.places), "taps": divisor(w.taps or 1)} for w in windows
@@ -67,6 +75,8 @@ def plan_convolution(
         *(geometry.batch * math.prod(size) for size in (geometry.in_size, geometry.out_size)),
         kernel.weight.size // geometry.out_channels,
     )
+    if (channels := _padded_channels(kernel)) != geometry.in_channels:
+        return _plan_padded(kernel, channels, uses_tensor_cores, finished)
     products = _image_products(kernel) if kernel.computes == "image" else [_product(kernel)]
     kind = f"convolution_{kernel.computes}"
     return [
@@ -74,6 +84,49 @@ def plan_convolution(
         for each in products
         for launch in plan_product(kind, each, uses_tensor_cores, finished)
     ]
+
+
+def _padded_channels(kernel: Convolution) -> int:
+    """How many channels a pixel needs for `Patches` to be read in packs."""
+    geometry = kernel.geometry
+    is_dense = _is_pointwise([_window(geometry, axis) for axis in range(2)])
+    if kernel.computes == "image" or geometry.groups > 1 or is_dense:
+        return geometry.in_channels
+    pack = min(16 // kernel.image.dtype.itemsize, 4 if geometry.in_channels <= 4 else 8)
+    return geometry.in_channels + -geometry.in_channels % pack
+
+
+def _plan_padded(
+    kernel: Convolution,
+    channels: int,
+    uses_tensor_cores: UsesTensorCores,
+    finished: FusedEpilogue | None,
+) -> list[Launch]:
+    """Works on copies with added channels of zeros, as a stem's three colors need."""
+    own = kernel.geometry.in_channels
+
+    def padded(source: Buffer) -> tuple[Buffer, list[Launch]]:
+        kernels = KernelList()
+        pixels = Lazy.load(kernels, (source.size // own, own), source)
+        zeros = pixels.constant(0, shape=(source.size // own, channels))
+        channel = zeros.positions(1)
+        values = pixels.take(zeros.positions(0) * own + channel.minimum(own - 1))
+        copy = where(channel < own, values, 0).dense(source.dtype)
+        (padding,) = kernels.needed_for([copy])
+        assert isinstance(padding, Map)
+        return copy, plan_map(padding)
+
+    image, before = padded(kernel.image)
+    wide = kernel._replace(geometry=kernel.geometry._replace(in_channels=channels), image=image)
+    if kernel.computes == "result":
+        weight, also = padded(kernel.weight)
+        wide = wide._replace(weight=weight)
+        return before + also + plan_convolution(wide, uses_tensor_cores, finished)
+    taps = kernel.weight.size // own
+    wide = wide._replace(weight=Buffer(taps * channels, kernel.weight.dtype))
+    crop = copy_map((taps, own), Operand(wide.weight, (channels, 1)), Operand(kernel.weight, (own, 1)))
+    after = plan_map(crop) + ([] if finished is None else plan_map(epilogue_map(finished)))
+    return before + plan_convolution(wide, uses_tensor_cores, None) + after
 
 
 def _product(kernel: Convolution) -> Product:

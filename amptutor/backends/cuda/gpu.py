@@ -51,13 +51,14 @@ class Gpu:
         self.ledger = Ledger()
 
     def allocate(self, nbytes: int, *, pooled: bool = True) -> CudaArray:
+        padded = nbytes + -nbytes % 16  # A matmul loads whole pieces; see kernels/loading.cu.
         if pooled:
-            memory = cupy.cuda.alloc(nbytes)
+            memory = cupy.cuda.alloc(padded)
         else:
             # Unlike the pool, the driver does not know of the blocks that the pool could spare.
             if nbytes > runtime.memGetInfo()[0]:
                 cupy.get_default_memory_pool().free_all_blocks()
-            memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(padded), 0)
         array = CudaArray(memory, memory.ptr, nbytes, self)
         self.ledger.add(array, nbytes, cupy.get_default_memory_pool().total_bytes())
         return array

@@ -46,6 +46,7 @@ _FILES = (
     "common",
     "reduce",
     "layouts",
+    "loading",
     "gemm",
     "fma",
     "tensor_cores",

@@ -53,8 +53,25 @@ class Matrices(NamedTuple):
 
     @property
     def width(self) -> int:
-        widest = 16 // self.data.buffer.dtype.itemsize
-        return widest if math.gcd(self.run, self.data.offset) % widest == 0 else 1
+        """How many elements one aligned load can take, or 0 if loads have to be shifted."""
+        itemsize, run = self.data.buffer.dtype.itemsize, math.gcd(self.run, self.data.offset)
+        if run * itemsize % 16 == 0:
+            return 16 // itemsize
+        if itemsize == 2 and run % 4 == 0:
+            return 4
+        return 1 if self.layout == "Patches" else 0  # Only there is a line not contiguous.
+
+    def loader(self, signature: KernelInterface, name: str, rows: str) -> str:
+        """Adds the operand's parameters. Returns its `Loader`; see kernels/loading.cu."""
+        c_type, along_depth = C_TYPES[self.data.buffer.dtype], str(self.along_depth).lower()
+        element, reader = c_type, f"ShiftingReader<{c_type}, {along_depth}>"
+        if self.width:
+            element = f"Pack<{c_type}, {self.width}>"
+            reader = f"AlignedReader<{c_type}, {self.width}>"
+        signature.add(f"const {element}*", name, self.data)
+        signature.add(self.layout, f"{name}_layout", self.fields)
+        kind = f"Loader<Engine, {along_depth}, {reader}, {self.layout}>"
+        return f"{kind}{{{{{name}}}, {name}_layout, {rows}}}"
 
 
 def dense(
@@ -63,6 +80,16 @@ def dense(
     fields = {"batch_stride": batch_stride, "line_stride": line_stride}
     run = math.gcd(batch_stride, line_stride, line_length)
     return Matrices(data, "Dense", fields, along_depth, run)
+
+
+def matrices(operand: Operand, length: int, depth: int, *, depth_axis: int) -> Matrices:
+    """An operand of a `Matmul`, whose axis 1 or 2 is the depth."""
+    data, batch_stride = Address(operand.buffer, operand.offset), operand.strides[0]
+    stride, depth_stride = operand.strides[3 - depth_axis], operand.strides[depth_axis]
+    if depth_stride == 1 or (depth == 1 and stride != 1):
+        return dense(data, batch_stride, stride, depth, along_depth=True)
+    assert stride == 1 or length == 1, "A matrix must be dense along one of its axes."
+    return dense(data, batch_stride, depth_stride, length, along_depth=False)
 
 
 def grid(
@@ -105,21 +132,14 @@ def plan_matmul(
 ) -> list[Launch]:
     batch, rows, columns, depth, left, right, bias, target = kernel
 
-    def matrices(operand: Operand, length: int, stride: int, depth_stride: int) -> Matrices:
-        data, batch_stride = Address(operand.buffer, operand.offset), operand.strides[0]
-        if depth_stride == 1 or (depth == 1 and stride != 1):
-            return dense(data, batch_stride, stride, depth, along_depth=True)
-        assert stride == 1 or length == 1, "A matrix must be dense along one of its axes."
-        return dense(data, batch_stride, depth_stride, length, along_depth=False)
-
     gathering = []
     if bias is not None and columns > 1 and bias.strides != (1,):
         strided, bias = bias, Operand(Buffer(columns, bias.buffer.dtype), (1,))
         gathering = plan_map(Map((columns,), (load(strided),), (Store(0, bias),)))
     product = Product(
         *(batch, rows, columns, depth),
-        left=matrices(left, rows, left.strides[1], left.strides[2]),
-        right=matrices(right, columns, right.strides[2], right.strides[1]),
+        left=matrices(left, rows, depth, depth_axis=2),
+        right=matrices(right, columns, depth, depth_axis=1),
         target=Address(target),
         grid=grid(rows * columns, columns),
         bias=None if bias is None else Address(bias.buffer, bias.offset),
@@ -149,9 +169,15 @@ def _tile_size(product: Product) -> int:
     """A large tile loads half as much for each sum, but needs more work and more registers."""
     tiles, splits, _ = _tiling(product, 128)
     fills_gpu = tiles * splits >= _WANTED_BLOCKS // 2
-    is_lean = min(product.left.width, product.right.width) > 1
+    is_lean = 1 not in (product.left.width, product.right.width)
     fits = product.left.data.buffer.dtype is not float64
     return 128 if fills_gpu and is_lean and fits and min(product.rows, product.columns) > 64 else 64
+
+
+def choose_engine(dtype: DType, tile: int, uses_tensor_cores: UsesTensorCores) -> tuple[str, str]:
+    """The line that names a kernel's `Engine`, and the file that has it."""
+    name, file = ("TensorCore", "tensor_cores") if uses_tensor_cores(dtype) else ("Fma", "fma")
+    return f"using Engine = {name}Engine<{C_TYPES[dtype]}, {tile}>;", file
 
 
 def plan_product(
@@ -171,9 +197,8 @@ def plan_product(
     addend = finished and finished.addend and Address(finished.addend, target.offset)
 
     signature = KernelInterface()
-    for name, side in (("left", product.left), ("right", product.right)):
-        signature.add(f"const Pack<{c_type}, {side.width}>* __restrict__", name, side.data)
-        signature.add(side.layout, f"{name}_layout", side.fields)
+    left = product.left.loader(signature, "left", "product.rows")
+    right = product.right.loader(signature, "right", "product.columns")
     signature.add(f"const {c_type}* __restrict__", "bias", product.bias)
     signature.add(f"const {c_type}* __restrict__", "addend", addend)
     rounded, unrounded = (written, None) if written.buffer.dtype.is_half else (None, written)
@@ -194,21 +219,21 @@ def plan_product(
     }
     signature.add("Product", "product", sizes)
 
-    if uses_tensor_cores(dtype):
-        engine, file, resident_blocks = "TensorCoreEngine", "tensor_cores", "RESIDENT_BLOCKS"
-    else:  # For a second block, this engine would have to spill registers.
-        engine, file, resident_blocks = "FmaEngine", "fma", "1"
-    directions = f"{product.left.along_depth}, {product.right.along_depth}".lower()
+    engine, file = choose_engine(dtype, tile, uses_tensor_cores)
+    # For a second block, the FMA engine and lesser loads would have to spill registers.
+    is_light = file == "tensor_cores" and product.left.width == product.right.width == 8
     body = [
-        f"gemm<{engine}<{c_type}, {tile}>, {directions}>(",
-        "    left, left_layout, right, right_layout, bias, addend, rounded, unrounded, product);",
+        engine,
+        f"gemm<Engine>({left},",
+        f"             {right},",
+        "             bias, addend, rounded, unrounded, product);",
     ]
     launch = signature.launch(
         kind,
         body,
         grid=(tiles, splits),
         block=2 * tile,
-        files=("layouts", "gemm", file),
-        bounds=(2 * tile, resident_blocks),
+        files=("layouts", "loading", "gemm", file),
+        bounds=(2 * tile, "RESIDENT_BLOCKS" if is_light else "1"),
     )
     return [launch, *afterward]

@@ -145,6 +145,7 @@ def _quick():
         float16, channels=(16, 48), groups=2, size=(9, 10), kernel=(3, 2), stride=(2, 1),
         padding=(1, 0), dilation=(1, 2),
     )  # fmt: skip
+    yield convolution_case(float16, channels=(3, 8), size=(7, 6), kernel=(3, 3), padding=(1, 1))
     # Rounding depends on the order, so these show that it is the CPU's.
     yield scatter_case(float32, (3, 200, 5), (3, 200, 5), length=7, make=reals)
     yield scatter_case(float32, (1, 60, 40), (1, 60, 1), length=5000, make=reals)
@@ -192,6 +193,7 @@ def _slow():
     for dtype in (float16, bfloat16, float32):  # These take the large tile.
         yield matmul_case(dtype, 33, 136, 200, 40, layout="NT")
         yield matmul_case(dtype, 33, 136, 200, 40, layout="TN")
+        yield matmul_case(dtype, 33, 137, 201, 41, layout="NN")
         yield convolution_case(
             dtype, batch=4, channels=(72, 72), size=(64, 65), kernel=(2, 2), padding=(1, 0)
         )

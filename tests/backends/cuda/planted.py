@@ -20,7 +20,7 @@ def main(file, old, new, occurrence):
 
     backend = get_backend("cuda")
     settings = cuda_on_cpu.installed_device().settings
-    kind = {"gemm": "matmul", "reduce": "reductions"}[file]
+    kind = {"gemm": "matmul", "loading": "matmul", "reduce": "reductions"}[file]
     for case in (case for case in cases.QUICK if case.name.startswith(kind)):
         for settings.reverse in (False, True):
             if difference := case.difference(backend):

@@ -20,14 +20,8 @@ from amptutor.kernels.primitives import Buffer
 from tests import cuda_on_cpu
 from tests.backends.cuda import cases
 from tests.backends.cuda.launch_plans import accumulating_launch_plan
+from tests.backends.cuda.machine_code import CAPABILITIES, compile_for
 from tests.engine import launch_plan_of
-
-CAPABILITIES = [(7, 5), (8, 0), (9, 0)]
-
-
-def compile_for(capability, *, source):
-    arch = "sm_{}{}".format(*capability)
-    return cuda_on_cpu.compile_with_nvrtc(source, arch=arch, options=COMPILER_OPTIONS)
 
 
 def instructions(case, *, capability):

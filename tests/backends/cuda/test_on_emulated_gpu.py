@@ -44,7 +44,8 @@ def plant(*, file, old, new, occurrence=1, sanitize=False):
     ("file", "occurrence"),
     [
         ("reduce", 1),
-        *(pytest.param("gemm", number, marks=pytest.mark.slow) for number in (1, 2, 3)),
+        pytest.param("loading", 1, marks=pytest.mark.slow),
+        *(pytest.param("gemm", number, marks=pytest.mark.slow) for number in (1, 2)),
     ],
 )
 def test_a_missing_barrier_is_caught(file, occurrence):
@@ -55,7 +56,7 @@ def test_a_missing_barrier_is_caught(file, occurrence):
 @pytest.mark.slow
 def test_an_overrun_that_changes_no_result_is_caught_by_the_sanitizers():
     """The row beyond an operand's last feeds only sums that are never stored."""
-    child = plant(file="gemm", old="row < length", new="row <= length", sanitize=True)
+    child = plant(file="loading", old="row < length", new="row <= length", sanitize=True)
     assert "AddressSanitizer: heap-buffer-overflow" in child.stderr, child.stdout + child.stderr
 
 

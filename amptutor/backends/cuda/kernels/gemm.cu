@@ -1,8 +1,8 @@
 // target[row, column] = bias[column] + the sum over depth of left[row, d] * right[column, d].
 //
 // A block makes one square tile of the target and walks through the depth a slice at a time.
-// While it multiplies one slice in shared memory, the next is on its way from global memory.
-// An Engine (fma.cu or tensor_cores.cu) lays out the slices and multiplies them.
+// While it multiplies one slice in shared memory, the next is on its way from global memory
+// (loading.cu). An Engine (fma.cu or tensor_cores.cu) lays out the slices and multiplies them.
 
 struct Product {
   Grid target;
@@ -10,42 +10,6 @@ struct Product {
   Divisor row_tiles, column_tiles;
   unsigned rows, columns, depth, split_depth;
   bool finishes, relu;
-};
-
-// One thread's share of a slice, in registers. The lines of the operand run along the depth, or
-// else across it. A Width above 1 promises that packs are aligned and lie within a line.
-template <class Engine, bool AlongDepth, class T, int Width, class Layout>
-struct Loader {
-  static constexpr int line_packs = (AlongDepth ? Engine::depth : Engine::tile) / Width;
-  static constexpr int count = Engine::tile * Engine::depth / Width / Engine::threads;
-  static constexpr int line_step = Engine::threads / line_packs;
-
-  const Pack<T, Width>* data;
-  Layout layout;
-  unsigned batch, first, length;  // the tile's first row, and the operand's rows
-  Pack<T, Width> packs[count];
-
-  __device__ static unsigned line(int pack) { return threadIdx.x / line_packs + pack * line_step; }
-  __device__ static unsigned position() { return threadIdx.x % line_packs * Width; }
-
-  __device__ __forceinline__ void fetch(unsigned depth, unsigned depth_end) {
-#pragma unroll
-    for (int pack = 0; pack < count; ++pack) {
-      const unsigned row = first + (AlongDepth ? line(pack) : position());
-      const unsigned d = depth + (AlongDepth ? position() : line(pack));
-      const long long offset = layout.locate(batch, AlongDepth ? row : d, AlongDepth ? d : row);
-      packs[pack] = Pack<T, Width>{};
-      if (row < length && d < depth_end && offset != ZERO) {
-        packs[pack] = data[(unsigned long long)offset / Width];
-      }
-    }
-  }
-
-  template <class Slice>
-  __device__ __forceinline__ void deposit(Slice& slice) const {
-#pragma unroll
-    for (int pack = 0; pack < count; ++pack) slice.put(line(pack), position(), packs[pack]);
-  }
 };
 
 // These two move as many of four neighbors as there is room for.
@@ -92,19 +56,13 @@ __device__ inline void finish(Pack<Wide<T>, 4>& sums, const T* addend, bool relu
 // blockIdx.x is the matrix and the tile. blockIdx.y is the part of the depth: if there are
 // several, each has a target of its own, and another kernel adds those up in a fixed order.
 // The target is `rounded` if that is given, else `unrounded`.
-template <class Engine, bool LeftAlongDepth, bool RightAlongDepth, class T, int LeftWidth,
-          class LeftLayout, int RightWidth, class RightLayout>
-__device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLayout left_layout,
-                                     const Pack<T, RightWidth>* right_data,
-                                     RightLayout right_layout, const T* bias, const T* addend,
+template <class Engine, class Left, class Right, class T>
+__device__ __forceinline__ void gemm(Left left, Right right, const T* bias, const T* addend,
                                      T* rounded, Wide<T>* unrounded, Product product) {
   constexpr unsigned tile = Engine::tile, quads_across = tile / 4;
   using Quad = Pack<Wide<T>, 4>;
   __shared__ union {
-    struct {
-      typename Engine::template Slice<LeftAlongDepth> left[2];
-      typename Engine::template Slice<RightAlongDepth> right[2];
-    } slices;
+    Slices<Left, Right> slices;
     Quad half_tile[tile / 2][quads_across + 2];  // Spare quads spread the rows over the banks.
   } shared;
 
@@ -113,28 +71,9 @@ __device__ __forceinline__ void gemm(const Pack<T, LeftWidth>* left_data, LeftLa
   const unsigned first_row = peel(batch, product.row_tiles) * tile;
   const unsigned begin = blockIdx.y * product.split_depth;
   const unsigned end = min(begin + product.split_depth, product.depth);
-  Loader<Engine, LeftAlongDepth, T, LeftWidth, LeftLayout> left{
-      left_data, left_layout, batch, first_row, product.rows};
-  Loader<Engine, RightAlongDepth, T, RightWidth, RightLayout> right{
-      right_data, right_layout, batch, first_column, product.columns};
-
   Engine engine{};
-  left.fetch(begin, end);
-  right.fetch(begin, end);
-  // One barrier a turn is enough: to overwrite a slice, a warp must have passed the barrier that
-  // the others reach only once they have multiplied it.
-#pragma unroll 1
-  for (unsigned depth = begin, turn = 0; depth < end; turn ^= 1) {
-    left.deposit(shared.slices.left[turn]);
-    right.deposit(shared.slices.right[turn]);
-    __syncthreads();
-    depth += Engine::depth;
-    if (depth < end) {
-      left.fetch(depth, end);
-      right.fetch(depth, end);
-    }
-    engine.multiply(shared.slices.left[turn], shared.slices.right[turn]);
-  }
+  accumulate(engine, left.at(batch, first_row), right.at(batch, first_column), shared.slices, begin,
+             end);
 
   // The sums leave through shared memory, so that neighboring threads store neighboring columns.
   const unsigned quad = threadIdx.x % quads_across, column = first_column + 4 * quad;

@@ -63,11 +63,9 @@ struct TensorCoreEngine {
   struct Slice {
     Pack<T, 8> packs[AlongDepth ? Tile : depth][(AlongDepth ? depth : Tile) / 8 + 1];
 
-    __device__ void put(unsigned line, unsigned position, Pack<T, 8> pack) {
-      packs[line][position / 8] = pack;
-    }
-    __device__ void put(unsigned line, unsigned position, Pack<T, 1> single) {
-      packs[line][position / 8].lanes[position % 8] = single.lanes[0];
+    template <int Width>
+    __device__ void put(unsigned line, unsigned position, Pack<T, Width> pack) {
+      reinterpret_cast<Pack<T, Width>*>(packs[line])[position / Width] = pack;
     }
 
     // 16 rows by 16 of depth, as four matrices: upper and lower at the near depth, then the far.
