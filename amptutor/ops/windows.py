@@ -19,6 +19,7 @@ from amptutor.ops.indexing import pick, put_back
 
 Pair = tuple[int, int]  # height and width
 TAP_AXES = (-2, -1)
+_MOST_PIECES = 9  # as a 3 x 3 window needs
 
 
 def check_images(shape: Shape) -> None:
@@ -55,6 +56,27 @@ class Slide(NamedTuple):
         apart = self.stride // math.gcd(self.stride, self.dilation)
         run = self.kernel if self.windows == 1 else apart
         return [(start, min(run, self.kernel - start)) for start in range(0, self.kernel, run)]
+
+    @property
+    def runs(self) -> list[tuple[int, int, tuple[int, ...]]]:
+        """The image in runs (start, length, taps) of every `stride`-th element under those taps."""
+
+        def taps_on(element: int) -> tuple[int, ...]:
+            places = range(0, self.windows * self.stride, self.stride)
+            reach = element + self.padding
+            return tuple(t for t in range(self.kernel) if reach - t * self.dilation in places)
+
+        return [
+            (elements[0], len(elements), taps)
+            for phase in range(self.stride)
+            for taps, run in itertools.groupby(range(phase, self.length, self.stride), taps_on)
+            for elements in [list(run)]
+        ]
+
+    def under(self, taps: Lazy, axis: int, start: int, length: int, tap: int) -> Lazy:
+        """This tap of the windows in which it lies on a run. `axis` counts the windows."""
+        first = (start + self.padding - tap * self.dilation) // self.stride
+        return taps.narrow(axis, first, length).narrow(axis + 2, tap, 1)
 
 
 def slides(
@@ -127,6 +149,11 @@ class EvenWindows:
     def fold(self, values: Lazy, like: Lazy) -> Lazy:
         """The reverse of `taps`: each element of the image gets the sum of its taps' values."""
         rows, columns = self.rows, self.columns
+        order = (0, 2, 3, 1) if len(self.shape) == 4 else (1, 2, 0)
+        overlaps = len(rows.blocks) * len(columns.blocks) > 1
+        is_small = overlaps and rows.kernel * columns.kernel <= _MOST_PIECES
+        if is_small and len(rows.runs) * len(columns.runs) <= _MOST_PIECES:
+            return paste(self.shape, like.storage, self._sums(values), order=order)
 
         def block(taps: Lazy, down: tuple[int, int], across: tuple[int, int]) -> Lazy:
             return taps.narrow(-2, *down).narrow(-1, *across)
@@ -139,17 +166,33 @@ class EvenWindows:
             for down, across in itertools.product(rows.blocks, columns.blocks)
         ]
         shape = (*self.shape[:-2], rows.padded, columns.padded)
-        overlaps = len(pieces) > 1
         whole = paste(
             shape,
             like.dtype if overlaps else like.storage,  # Sums are made in float32.
             pieces,
             fill=0 if overlaps or values.size != math.prod(shape) else None,
             add=overlaps,
-            order=(0, 2, 3, 1) if len(shape) == 4 else (1, 2, 0),
+            order=order,
         )
         whole = whole.narrow(-2, rows.padding, rows.length)
         return whole.narrow(-1, columns.padding, columns.length)
+
+    def _sums(self, values: Lazy) -> list[Piece]:
+        """Pieces that write each element once, where adding block after block takes many passes."""
+        rows, columns = self.rows, self.columns
+
+        def place(whole: Lazy, top: int, height: int, left: int, width: int) -> Lazy:
+            return whole.narrow(-2, top, height, rows.stride).narrow(-1, left, width, columns.stride)
+
+        pieces: list[Piece] = []
+        for (top, height, down), (left, width, across) in itertools.product(rows.runs, columns.runs):
+            total = values.constant(0)
+            for row, column in itertools.product(down, across):
+                band = rows.under(values, -4, top, height, row)
+                term = columns.under(band, -3, left, width, column)
+                total = total + term.reshape(term.shape[:-2])
+            pieces.append((partial(place, top=top, height=height, left=left, width=width), total))
+        return pieces
 
 
 @dataclass(frozen=True)
