@@ -14,7 +14,7 @@ from typing import Any
 
 import cupy
 
-from amptutor.backends.cuda.discovery import cuda_major, driver_version
+from amptutor.backends.cuda.discovery import cupy_major
 from amptutor.backends.cuda.gpu import Gpu
 from amptutor.formats.dtypes import float32
 from amptutor.kernels.primitives import Buffer
@@ -28,7 +28,7 @@ def import_nccl() -> Any:
     if not nccl.available:
         raise DeviceError(
             "Several GPUs need NCCL, which CuPy cannot load. "
-            f"Run: pip install nvidia-nccl-cu{cuda_major(driver_version())}"
+            f"Run: pip install nvidia-nccl-cu{cupy_major()}"
         )
     return nccl
 

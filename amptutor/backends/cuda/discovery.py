@@ -6,6 +6,7 @@ no driver CuPy blames the driver's version.
 
 import ctypes
 import functools
+import importlib.metadata
 import importlib.util
 import re
 import sys
@@ -18,6 +19,12 @@ Capability = tuple[int, int]
 
 OLDEST_CAPABILITY = (7, 5)
 OLDEST_CUPY = (14, 0, 1)
+# The first NVRTC that builds for these. With an older one, CuPy builds for another GPU instead.
+_FIRST_NVRTC = {(10, 0): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
+_NVRTC_PACKAGES = {
+    12: "nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12",
+    13: '"nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*" "nvidia-cuda-crt==13.*"',
+}
 
 # Statuses that the driver and the runtime share.
 _STUB_LIBRARY, _INSUFFICIENT_DRIVER, _NO_DEVICE = 34, 35, 100
@@ -53,8 +60,50 @@ def cuda_major(driver: int) -> int:
     return 13 if driver >= 13000 else 12
 
 
-def install_command(driver: int) -> str:
-    return f'pip install "amptutor[cuda{cuda_major(driver)}]"'
+def installed_cupys() -> list[str]:
+    """All builds of CuPy are the one package `cupy`, so a second overwrites half of the first."""
+    names = (str(each.metadata["Name"]) for each in importlib.metadata.distributions())
+    return sorted({name for name in names if re.fullmatch(r"cupy([-_](cuda|rocm).*)?", name)})
+
+
+def cupy_command(driver: int) -> str:
+    """What leaves one CuPy that this driver can run. A driver runs those for older CUDAs too."""
+    install, builds = f'pip install "amptutor[cuda{cuda_major(driver)}]"', installed_cupys()
+    if builds == ["cupy-cuda12x"] or (builds == ["cupy-cuda13x"] and not 0 < driver < 13000):
+        return f"pip install --upgrade --force-reinstall --no-deps {builds[0]}"
+    return f"pip uninstall -y {' '.join(builds)} && {install}" if builds else install
+
+
+def cupy_major() -> int:
+    """The CUDA that the imported CuPy was built for, which may be older than the driver's."""
+    return cuda_major(importlib.import_module("cupy").cuda.driver.get_build_version())
+
+
+def nvrtc_command() -> str:
+    return f"pip install --upgrade {_NVRTC_PACKAGES[cupy_major()]}"
+
+
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        major, minor = importlib.import_module("cupy").cuda.nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(
+            f"CuPy cannot load NVRTC, its compiler ({error}). Run: {nvrtc_command()}"
+        ) from error
+    return major, minor
+
+
+def _require_nvrtc(name: str, capability: Capability) -> None:
+    needed = _FIRST_NVRTC.get(capability, (12, 0))
+    if (found := nvrtc_version()) >= needed:
+        return
+    command = nvrtc_command()
+    if needed[0] > cupy_major():
+        command = f'pip uninstall -y {" ".join(installed_cupys())} && pip install "amptutor[cuda13]"'
+    raise DeviceError(
+        f"The {name} is sm_{capability[0]}{capability[1]}, which needs NVRTC {needed[0]}."
+        f"{needed[1]} or newer, but CuPy has loaded {found[0]}.{found[1]}. Run: {command}"
+    )
 
 
 def _no_device() -> NoGpuError:
@@ -71,7 +120,7 @@ def require_driver() -> int:
         raise NoGpuError(
             "There is no NVIDIA driver on this machine. Install one (in Colab, choose a GPU "
             'under Runtime > Change runtime type), or use device="cpu".'
-            + ("" if has_cupy else f" CuPy is missing too: {install_command(version)}")
+            + ("" if has_cupy else f" CuPy is missing too: {cupy_command(version)}")
         )
     if version < 12000:
         raise DeviceError(
@@ -90,11 +139,11 @@ def import_cupy(driver: int) -> Any:
         if library is not None and library.cuInit(0) in (_NO_DEVICE, _STUB_LIBRARY):
             raise _no_device() from None
         cause = "is not installed" if error.name == "cupy" else f"fails to load ({error})"
-        raise DeviceError(f"CuPy {cause}. Run: {install_command(driver)}") from error
+        raise DeviceError(f"CuPy {cause}. Run: {cupy_command(driver)}") from error
     if tuple(map(int, re.findall(r"\d+", cupy.__version__)[:3])) < OLDEST_CUPY:
         raise DeviceError(
             f"CuPy is version {cupy.__version__}, but {'.'.join(map(str, OLDEST_CUPY))} or newer "
-            f"is needed. Run: {install_command(driver)}"
+            f"is needed. Run: {cupy_command(driver)}"
         )
     return cupy
 
@@ -111,8 +160,8 @@ def count_gpus() -> int:
         if error.status == _INSUFFICIENT_DRIVER:
             raise DeviceError(
                 f"This build of CuPy needs a newer driver than this one, which supports CUDA "
-                f"{format_version(driver)}. Update the driver, or uninstall CuPy and run: "
-                f"{install_command(driver)}"
+                f"{format_version(driver)}. Update the driver, or run: "
+                f"{cupy_command(driver)}"
             ) from error
         raise DeviceError(
             f"The NVIDIA driver does not start ({error}). Check `nvidia-smi`. After a driver "
@@ -143,4 +192,5 @@ def find_gpu(index: int) -> tuple[str, Capability]:
             f"The {name} is sm_{capability[0]}{capability[1]}, but the kernels need sm_75 (a T4 "
             'or an RTX 20) or newer. Use a newer GPU, or device="cpu".'
         )
+    _require_nvrtc(name, capability)
     return name, capability

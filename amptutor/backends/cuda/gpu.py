@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import cupy
 from cupy.cuda import runtime
 
-from amptutor.backends.cuda.discovery import Capability, driver_version, install_command
+from amptutor.backends.cuda.discovery import Capability, nvrtc_command
 from amptutor.backends.cuda.launches import COMPILER_OPTIONS, Function, Launch, module_source
 from amptutor.backends.cuda.usage import Ledger
 from amptutor.kernels.primitives import Buffer
@@ -99,7 +99,7 @@ class Gpu:
             except (cupy.cuda.compiler.CompileException, OSError, RuntimeError) as error:
                 raise DeviceError(
                     "CuPy could not compile a kernel. It needs NVRTC and the CUDA headers (run: "
-                    f"{install_command(driver_version())}) and a cache folder that it may write "
+                    f"{nvrtc_command()}) and a cache folder that it may write "
                     f"to (set CUPY_CACHE_DIR). It said: {error}"
                 ) from error
 

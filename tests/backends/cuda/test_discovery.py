@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,6 +25,7 @@ class FakeDriver:
 def without_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setitem(sys.modules, "cupy_backends.cuda.api.runtime", None)
+    monkeypatch.setattr(discovery, "installed_cupys", list)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,28 @@ def test_the_cause_and_the_cure_are_named(without_cupy, monkeypatch, driver, has
     with pytest.raises(DeviceError, match=message) as caught:
         discovery.find_gpu(index=0)
     assert isinstance(caught.value, discovery.NoGpuError) != has_gpu
+
+
+@pytest.mark.parametrize(
+    ("builds", "driver", "start", "end"),
+    [
+        (["cupy-cuda12x"], 13000, "pip install --upgrade", " cupy-cuda12x"),
+        (["cupy-cuda13x"], 13010, "pip install --upgrade", " cupy-cuda13x"),
+        (["cupy-cuda13x"], 12040, "pip uninstall -y cupy-cuda13x && ", '[cuda12]"'),
+        (["cupy-cuda11x"], 13000, "pip uninstall -y cupy-cuda11x && ", '[cuda13]"'),
+        (["cupy", "cupy-cuda12x"], 12040, "pip uninstall -y cupy cupy-cuda12x && ", '[cuda12]"'),
+    ],
+)
+def test_no_advice_adds_a_second_cupy(monkeypatch, tmp_path, builds, driver, start, end):
+    for name in [*builds, "cupy-xarray"]:
+        (folder := tmp_path / f"{name.replace('-', '_')}-13.6.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 13.6.0\n")
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__="13.6.0"))
+    with monkeypatch.context() as patch, pytest.raises(DeviceError) as caught:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        discovery.import_cupy(driver)
+    command = str(caught.value).partition("Run: ")[2]
+    assert command.startswith(start) and command.endswith(end)
 
 
 def test_without_a_driver_the_default_device_is_silent_and_spares_cupy():

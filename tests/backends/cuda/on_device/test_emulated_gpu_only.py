@@ -11,7 +11,7 @@ import amptutor.backends
 import amptutor.backends.cuda
 from amptutor import cuda
 from amptutor.backends import get_backend
-from amptutor.backends.cuda import launches
+from amptutor.backends.cuda import discovery, launches
 from amptutor.backends.cuda.pinned import MOST_SLOTS
 from amptutor.formats.dtypes import bfloat16, float16
 from amptutor.support.errors import DeviceError
@@ -126,6 +126,13 @@ def test_an_old_gpu(unopened, emulated_gpu, monkeypatch):
     assert_unusable(message="is sm_70, but the kernels need sm_75")
 
 
+def test_an_nvrtc_that_is_older_than_the_gpu(unopened, emulated_gpu, monkeypatch):
+    monkeypatch.setattr(emulated_gpu, "capability", 120)
+    monkeypatch.setattr(cupy.cuda.nvrtc, "getVersion", lambda: (12, 6))
+    monkeypatch.setattr(cupy.cuda.driver, "get_build_version", lambda: 12090)
+    assert_unusable(message=r"sm_120, which needs NVRTC 12\.8.* loaded 12\.6.* nvidia-cuda-nvrtc-cu12")
+
+
 def test_an_old_cupy(unopened, monkeypatch):
     monkeypatch.setattr(cupy, "__version__", "13.6.0")
     assert_unusable(message=r"CuPy is version 13\.6\.0.* pip install")
@@ -133,13 +140,14 @@ def test_an_old_cupy(unopened, monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(35, r"needs a newer driver.*amptutor\[cuda12\]"), (803, "does not start.*nvidia-smi")],
+    [(35, r"needs a newer driver.*uninstall -y cupy-cuda13x.*amptutor\[cuda12\]"), (803, "does not start.*nvidia-smi")],
 )
 def test_a_driver_that_cupy_cannot_use(unopened, monkeypatch, status, message):
     def fail():
         raise cupy.cuda.runtime.CUDARuntimeError(status)
 
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", fail)
+    monkeypatch.setattr(discovery, "installed_cupys", lambda: ["cupy-cuda13x"])
     monkeypatch.setattr("cupy_backends.cuda.api.runtime.driverGetVersion", lambda: 12040)
     assert_unusable(message=message)
 
