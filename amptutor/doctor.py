@@ -1,14 +1,20 @@
 """`amptutor doctor`: says what works here, and gives the command that fixes each lack.
 
 On a GPU it also runs every primitive and a short training, and compares them with NumPy.
+`--full` adds the checks of `amptutor.acceptance`.
 """
 
 import importlib
 import importlib.metadata
+import json
 import platform
+import subprocess
 import sys
+import time
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -21,9 +27,12 @@ from amptutor.backends.cuda import comparison, discovery
 from amptutor.formats.dtypes import HALVES, DType
 from amptutor.observe.recording import Recording
 from amptutor.support.errors import DeviceError
+from amptutor.support.files import replacing
+from amptutor.support.config import config
 
 # One unit in the last place of a loss between 1 and 2.
 LOSS_TOLERANCE = {half: half.format.epsilon for half in HALVES}
+_COMMAND = [sys.executable, "-m", "amptutor", "doctor"]
 
 
 class CheckResult(NamedTuple):
@@ -32,24 +41,55 @@ class CheckResult(NamedTuple):
     status: Literal["ok", "missing", "FAILED"]
     subject: str
     detail: str
+    seconds: float = 0.0
+    figures: dict[str, float] | None = None  # of a benchmark: the seconds that a step takes
 
 
-def main() -> int:
-    """Prints the findings. Returns 1 if a GPU cannot be used or differs from NumPy, else 0."""
-    failures = 0
-    for status, subject, detail in examine():
-        print(f"{status:8}{subject:26}{detail}", flush=True)
-        failures += status == "FAILED"
-    if failures:
-        print(f'\n{failures} FAILED. Until that is fixed, use device="cpu".')
-    return int(failures > 0)
+# A subject, and a function that gives None if all agrees, else the difference or a whole result.
+Check = tuple[str, Callable[[], str | CheckResult | None]]
+MoreChecks = Callable[[Backend], Iterable[Check]] | None
 
 
-def examine() -> Iterator[CheckResult]:
+def main(more_checks: MoreChecks = None, *, json_path: str | None = None) -> int:
+    """Prints the findings. Returns 1 if a GPU cannot be used or differs from NumPy, else 0.
+
+    With `more_checks`, having no GPU is a failure too, since nothing has been accepted then.
+    """
+    start = time.perf_counter()
+    results: list[CheckResult] = []
+
+    def save(*, is_finished: bool) -> None:
+        if json_path is not None:
+            passed = is_finished and all(result.status != "FAILED" for result in results)
+            report = {"full": more_checks is not None, "finished": is_finished, "passed": passed}
+            checks = [result._asdict() for result in results]
+            with replacing(json_path) as file:
+                file.write_text(json.dumps({**report, "checks": checks}, indent=2) + "\n")
+
+    save(is_finished=False)  # A bad path fails now, and a crash keeps what has been found.
+    for result in examine(more_checks):
+        print(f"{result.status:8}{result.subject:25} {result.detail}", flush=True)
+        results.append(result)
+        save(is_finished=False)
+    save(is_finished=True)
+    failed = [result.subject for result in results if result.status == "FAILED"]
+    if more_checks is not None:
+        passed = sum(result.status == "ok" for result in results)
+        print(f"\n{passed} of {len(results)} ok, in {time.perf_counter() - start:.0f} s.", end="")
+        print(f" Failed: {'; '.join(failed)}." if failed else "")
+    if failed:
+        print(f'\n{len(failed)} FAILED. Until that is fixed, use device="cpu".')
+    return int(bool(failed))
+
+
+def examine(more_checks: MoreChecks = None) -> Iterator[CheckResult]:
     yield CheckResult("ok", "Python", f"{platform.python_version()} at {sys.executable}")
+    if more_checks is not None:
+        yield CheckResult("ok", "System", platform.platform())
+        yield _packages("Arrays", ["numpy", "ml_dtypes"])
     yield _graphviz()
     yield _packages("Jupyter", ["jupyterlab", "ipywidgets", "anywidget"])
-    yield from _gpu()
+    yield from _gpu(more_checks)
 
 
 def _packages(subject: str, names: list[str]) -> CheckResult:
@@ -75,12 +115,12 @@ def _graphviz() -> CheckResult:
     return finding
 
 
-def _gpu() -> Iterator[CheckResult]:
+def _gpu(more_checks: MoreChecks) -> Iterator[CheckResult]:
     driver = discovery.driver_version()
     try:
         yield CheckResult("ok", "CuPy", discovery.import_cupy(driver).__version__)
     except DeviceError:
-        command = discovery.install_command(driver)
+        command = discovery.cupy_command(driver)
         yield CheckResult("missing", "CuPy", f"Only a GPU needs it, from 14.0.1 on. Run: {command}")
     if driver:
         yield CheckResult(
@@ -92,33 +132,78 @@ def _gpu() -> Iterator[CheckResult]:
     try:
         backend = get_backend("cuda")
     except DeviceError as error:
-        is_absent = isinstance(error, discovery.NoGpuError)
+        is_absent = isinstance(error, discovery.NoGpuError) and more_checks is None
         yield CheckResult("missing" if is_absent else "FAILED", "GPU", str(error))
         return
     yield CheckResult("ok", "GPU", backend.describe())
-    for subject, find_difference in _comparisons(backend):
-        yield _compare(subject, find_difference)
+    yield CheckResult("ok", "NVRTC", "{}.{}".format(*discovery.nvrtc_version()))
+    yield from _run_checks(backend, more_checks, first=0)
 
 
-def _comparisons(backend: Backend) -> Iterator[tuple[str, Callable[[], str | None]]]:
+def _run_checks(backend: Backend, more_checks: MoreChecks, first: int) -> Iterator[CheckResult]:
+    checks = [*_comparisons(backend), *(more_checks(backend) if more_checks else ())]
+    for number, check in enumerate(checks[first:], start=first):
+        yield (result := _compare(*check))
+        if result.status == "FAILED" and not _responds(backend):
+            yield from _in_new_process(number + 1, is_full=more_checks is not None)
+            return
+
+
+def _responds(backend: Backend) -> bool:
+    """After some faults, such as a bad address, every later call of the process fails."""
+    try:
+        backend.synchronize()
+    except DeviceError:
+        return False
+    return True
+
+
+def _in_new_process(first: int, *, is_full: bool) -> Iterator[CheckResult]:
+    command = [*_COMMAND, *["--full"] * is_full, f"--resume-at={first}"]
+    folder = Path(flow.__file__).parents[1]  # A checkout need not be installed.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as child:
+        rows = (line for line in child.stdout or () if line.startswith('["'))
+        yield from (CheckResult(*json.loads(row)) for row in rows)
+    if child.returncode:
+        detail = f"They did not finish: their process ended with status {child.returncode}."
+        yield CheckResult("FAILED", "the remaining checks", detail)
+
+
+def resume(first: int, more_checks: MoreChecks) -> int:
+    """The other side of `_in_new_process`."""
+    for result in _run_checks(get_backend("cuda"), more_checks, first):
+        print(json.dumps(result), flush=True)
+    return 0
+
+
+def _comparisons(backend: Backend) -> Iterator[Check]:
     for case in comparison.one_of_each():
         yield case.name, partial(case.difference, backend)
     for dtype in LOSS_TOLERANCE:
         yield f"training in {dtype}", partial(training_difference, backend.device, dtype)
 
 
-def _compare(subject: str, find_difference: Callable[[], str | None]) -> CheckResult:
+def _compare(subject: str, check: Callable[[], str | CheckResult | None]) -> CheckResult:
+    start, kernels = time.perf_counter(), config.cpu_kernels
     # A back end that distrusts the tensor cores warns, and then gives the right results.
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", category=RuntimeWarning)
         try:
-            difference = find_difference()
+            config.cpu_kernels = "numpy"  # The reference, and it has nothing to compile.
+            outcome = check()
         except DeviceError as error:
-            difference = str(error)
+            outcome = str(error)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            outcome = f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})"
+        finally:
+            config.cpu_kernels = kernels
     problems = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
-    if problem := difference or " ".join(problems):
-        return CheckResult("FAILED", subject, problem)
-    return CheckResult("ok", subject, "agrees with NumPy")
+    if problem := outcome if isinstance(outcome, str) else " ".join(problems):
+        outcome = CheckResult("FAILED", subject, problem)
+    elif not isinstance(outcome, CheckResult):
+        outcome = CheckResult("ok", subject, "agrees with NumPy")
+    return outcome._replace(subject=subject, seconds=round(time.perf_counter() - start, 2))
 
 
 def train(device: str, dtype: DType, *, steps: int) -> Recording:

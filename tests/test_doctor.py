@@ -1,5 +1,6 @@
 """`amptutor doctor`, on a machine with no GPU and on the emulated GPU."""
 
+import json
 import re
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from amptutor import doctor
 from amptutor.backends.cuda import discovery
+from amptutor.cli import main
 from amptutor.support.errors import DeviceError
 from tests import cuda_on_cpu
 
@@ -40,6 +42,7 @@ def test_having_no_gpu_is_no_failure(no_gpu, capsys):
 )
 def test_each_lack_comes_with_its_command(no_gpu, monkeypatch, capsys, module, subject, command):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(discovery, "installed_cupys", list)
     doctor.main()
     status, detail = findings(capsys.readouterr().out)[subject]
     assert status == "missing" and detail.endswith(command)
@@ -52,6 +55,49 @@ def test_a_gpu_that_cannot_be_used_is_a_failure(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "get_backend", refuse)
     assert doctor.main() == 1
     assert findings(capsys.readouterr().out)["GPU"] == ("FAILED", "It is too old.")
+
+
+def test_the_full_run_accepts_nothing_without_a_gpu(no_gpu, tmp_path, capsys):
+    assert main(["doctor", "--full", "--json", str(tmp_path / "report.json")]) == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["full"], report["finished"], report["passed"]) == (True, True, False)
+    saved = {row["subject"]: (row["status"], row["detail"]) for row in report["checks"]}
+    assert saved == findings(capsys.readouterr().out) and saved["GPU"][0] == "FAILED"
+
+
+def test_a_bad_path_fails_before_any_check(tmp_path, capsys):
+    assert main(["doctor", "--json", str(tmp_path / "absent" / "report.json")]) == 1
+    output = capsys.readouterr()
+    assert output.out == "" and "does not exist" in output.err
+
+
+@pytest.mark.slow
+def test_it_carries_on_after_an_exception_and_after_a_fault_that_lasts(tmp_path):
+    script = tmp_path / "faulty.py"
+    script.write_text("""
+import os, sys
+from amptutor import doctor
+from amptutor.cli import main
+from amptutor.support.errors import DeviceError
+
+def comparisons(backend):
+    def fail():
+        raise DeviceError("an illegal address")
+    def ruin():
+        backend.synchronize = fail
+        fail()
+    return [("bug", lambda: 1 / 0), ("fault", ruin), ("later", backend.synchronize),
+            ("crash", lambda: os._exit(7))]
+
+doctor._comparisons = comparisons
+doctor._COMMAND = [sys.executable, "-m", "tests.cuda_on_cpu", __file__, "doctor"]
+sys.exit(main(sys.argv[1:]))
+""")
+    child = cuda_on_cpu.run(script, "doctor")
+    found = findings(child.stdout)
+    assert child.returncode == 1 and "ZeroDivisionError" in found["bug"][1], child.stderr
+    assert (found["fault"], found["later"][0]) == (("FAILED", "an illegal address"), "ok")
+    assert found["the remaining checks"][1].endswith("status 7.")
 
 
 def test_a_wrong_result_is_a_failure():

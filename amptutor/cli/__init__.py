@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from amptutor.cli import bench, demo, lab, watch
+from amptutor.cli import bench, demo, doctor, lab, watch
 from amptutor.support.errors import DeviceError
 
 
@@ -25,9 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "bench":
             return bench.run(options)
         if options.command == "doctor":
-            from amptutor import doctor
-
-            return doctor.main()
+            return doctor.run(options)
     except (DeviceError, OSError) as error:
         print(f"amptutor: {error}", file=sys.stderr)
         return 1
@@ -51,9 +49,5 @@ def _parser() -> argparse.ArgumentParser:
     watch.describe(commands.add_parser("watch", help="watch and diagnose a PyTorch script"))
     demo.describe(commands.add_parser("demo", help="train on handwritten digits and save pictures"))
     bench.describe(commands.add_parser("bench", help="time training steps beside PyTorch's"))
-    commands.add_parser(
-        "doctor",
-        help="check the installation and the GPU",
-        description="Check the installation and the GPU, and say how to fix each lack.",
-    )
+    doctor.describe(commands.add_parser("doctor", help="check the installation and the GPU"))
     return parser
