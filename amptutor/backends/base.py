@@ -55,6 +55,8 @@ class Target(NamedTuple):
     # Whether a launch, once begun, always runs to its end. Only then may kernels write to state.
     updates_in_place: bool = False
     stores_halves: bool = False  # in two bytes, and not as float32
+    fuses_relu_gradients: bool = False  # Its matmuls and convolutions take a `gate`.
+    recomputes_scores: bool = False  # It has a kernel for `FusedAttention`.
 
     def storage(self, dtype: DType) -> DType:
         return dtype if self.stores_halves else dtype.compute

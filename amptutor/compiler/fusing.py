@@ -1,4 +1,4 @@
-"""Fewer and longer kernels: one list of passes over a `LaunchPlan`, for every back end.
+"""Fewer and longer kernels: one list of passes over a `LaunchPlan`, for all back ends.
 
 Fusion keeps every rounding point. A half value that no longer passes through memory is rounded
 in a register, so an overflow happens exactly where it would have. Views and tensor hooks read
@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from amptutor.ir.program import Program
 from amptutor.kernels.fusion.batching import batch_independent_kernels
-from amptutor.kernels.fusion.epilogues import fuse_epilogues
+from amptutor.kernels.fusion.epilogues import fuse_epilogues, fuse_relu_gradients
+from amptutor.kernels.fusion.attention import recompute_scores
+from amptutor.backends.base import Target
 from amptutor.kernels.fusion.in_place import commit_in_place
 from amptutor.kernels.fusion.inlining import inline_maps
 from amptutor.kernels.fusion.merging import merge_maps
@@ -37,11 +39,15 @@ def kept_apart(program: Program, switches: Switches) -> list[str]:
     return names
 
 
-def fuse(launch_plan: LaunchPlan, sealed: set[Buffer], *, in_place: bool) -> LaunchPlan:
-    """`sealed` buffers stay in memory. With `in_place`, new weights overwrite the old ones."""
+def fuse(launch_plan: LaunchPlan, sealed: set[Buffer], target: Target) -> LaunchPlan:
+    """`sealed` buffers stay in memory."""
+    if target.recomputes_scores:
+        launch_plan = recompute_scores(launch_plan)
+    if target.fuses_relu_gradients:
+        launch_plan = fuse_relu_gradients(launch_plan, sealed)
     launch_plan = inline_maps(launch_plan, sealed)
     launch_plan = fuse_epilogues(launch_plan, sealed)
     launch_plan = merge_maps(launch_plan, sealed)
-    if in_place:
+    if target.updates_in_place:
         launch_plan = commit_in_place(launch_plan, sealed)
     return batch_independent_kernels(launch_plan, sealed)

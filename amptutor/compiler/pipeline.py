@@ -63,7 +63,7 @@ def _lower(step: Compilation) -> Compilation:
 def _fuse(lowered: Compilation) -> Compilation:
     setup = lowered.setup
     sealed = {lowered.homes[name] for name in kept_apart(lowered.program, setup.fusion)}
-    fused = fuse(lowered.launch_plan, sealed, in_place=setup.target.updates_in_place)
+    fused = fuse(lowered.launch_plan, sealed, setup.target)
     return replace(lowered, launch_plan=fused)
 
 

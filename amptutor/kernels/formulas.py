@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.formats.dtypes import DType
+from amptutor.formats.dtypes import DType, boolean
 from amptutor.kernels.primitives import (
     Formula,
+    FusedAttention,
     FusedEpilogue,
     Instruction,
     Kernel,
@@ -93,8 +94,14 @@ def epilogue_map(kernel: FusedEpilogue) -> Map:
         append("add", Instruction("load", compute, (), Operand(kernel.addend, (1,))))
         if kernel.dtype.is_half:
             append(f"round_{kernel.dtype}")
+    zero = Instruction("constant", compute, bits=bytes(compute.itemsize))
     if kernel.relu:
-        append("maximum", Instruction("constant", compute, bits=bytes(compute.itemsize)))
+        append("maximum", zero)
+    if kernel.gate is not None:
+        value = len(steps) - 1
+        steps.append(Instruction("load", compute, (), Operand(kernel.gate, (1,))))
+        steps += [zero, Instruction("less_equal", boolean, (value + 1, value + 2))]
+        steps.append(Instruction("where", compute, (value + 3, value + 2, value)))
     return Map((target.buffer.size,), tuple(steps), (Store(len(steps) - 1, target),))
 
 
@@ -102,6 +109,8 @@ def unfused(kernel: Kernel) -> list[Primitive]:
     """Plain primitives that do a kernel's work, one after another."""
     if isinstance(kernel, KernelGroup):
         return list(kernel.members)
+    if isinstance(kernel, FusedAttention):
+        return list(kernel.parts)
     return (
         [kernel.contraction, epilogue_map(kernel)]
         if isinstance(kernel, FusedEpilogue)

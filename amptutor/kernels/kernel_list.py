@@ -117,13 +117,17 @@ class KernelList:
         self.checks.setdefault(worst, f"{self.subject}: {message}")
 
     def needed_for(self, results: Sequence[Buffer]) -> tuple[Kernel, ...]:
-        needed = set(results)
-        kept = []
-        for kernel in reversed(self._kernels):
-            if not needed.isdisjoint(written(kernel)):
-                needed.update(read(kernel))
-                kept.append(kernel)
-        return tuple(reversed(kept))
+        return needed_kernels(self._kernels, results)
+
+
+def needed_kernels(kernels: Sequence[Kernel], results: Sequence[Buffer]) -> tuple[Kernel, ...]:
+    needed = set(results)
+    kept = []
+    for kernel in reversed(kernels):
+        if not needed.isdisjoint(written(kernel)):
+            needed.update(read(kernel))
+            kept.append(kernel)
+    return tuple(reversed(kept))
 
 
 def _make_map(shape: Shape, formulas: Sequence[Formula], targets: Sequence[Operand]) -> Map:

@@ -182,12 +182,31 @@ class FusedEpilogue(NamedTuple):
 
     The sum, with its bias, is rounded to `dtype`. Then `addend`, a buffer laid out like the target,
     is added and the result rounded again. Then comes relu. The target may be wider than `dtype`.
+    A `gate`, also laid out like the target, is relu's gradient: it zeroes where it is at most 0.
     """
 
     contraction: Matmul | Convolution
     dtype: DType
     addend: Buffer | None
     relu: bool
+    gate: Buffer | None = None
+
+
+class FusedAttention(NamedTuple):
+    """`products`, then `loop`, then `matmul` if the loop is a map. Only the last writes to memory.
+
+    The products have half operands, float32 targets and one shape. The loop visits their elements
+    in order, with the columns as its last axis. It reduces that axis, or makes the matmul's left
+    operand, plain or transposed. Fusion makes these.
+    """
+
+    products: tuple[Matmul, ...]
+    loop: Map | Reduce
+    matmul: Matmul | None = None
+
+    @property
+    def parts(self) -> list[Matmul | Map | Reduce]:
+        return [*self.products, self.loop, *filter(None, [self.matmul])]
 
 
 class KernelGroup(NamedTuple):
@@ -197,7 +216,7 @@ class KernelGroup(NamedTuple):
 
 
 Primitive = Map | Reduce | Matmul | Convolution | ScatterAdd | AllReduce
-Kernel = Primitive | FusedEpilogue | KernelGroup
+Kernel = Primitive | FusedEpilogue | FusedAttention | KernelGroup
 
 
 def written(kernel: Kernel) -> list[Buffer]:
@@ -205,6 +224,8 @@ def written(kernel: Kernel) -> list[Buffer]:
         return [buffer for member in kernel.members for buffer in written(member)]
     if isinstance(kernel, FusedEpilogue):
         return [kernel.contraction.target]
+    if isinstance(kernel, FusedAttention):
+        return written(kernel.parts[-1])
     if isinstance(kernel, Map):
         return [store.target.buffer for store in kernel.stores]
     return [kernel.target.buffer if isinstance(kernel, Reduce) else kernel.target]
@@ -215,7 +236,10 @@ def read(kernel: Kernel) -> Iterator[Buffer]:
         case KernelGroup():
             return (buffer for member in kernel.members for buffer in read(member))
         case FusedEpilogue():
-            return (buffer for buffer in (*read(kernel.contraction), kernel.addend) if buffer)
+            return filter(None, (*read(kernel.contraction), kernel.addend, kernel.gate))
+        case FusedAttention():
+            inner = {buffer for part in kernel.parts for buffer in written(part)}
+            return (buffer for part in kernel.parts for buffer in read(part) if buffer not in inner)
         case Map() | Reduce():
             operands = [step.operand for step in kernel.formula if step.function != "index"]
         case Matmul():

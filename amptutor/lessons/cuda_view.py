@@ -5,8 +5,7 @@ import itertools
 import re
 import textwrap
 
-from amptutor.backends.base import Target
-from amptutor.backends.cuda.planning import LaunchSummary, describe_launches, size_in_bytes
+from amptutor.backends.cuda.planning import TARGET, LaunchSummary, describe_launches, size_in_bytes
 from amptutor.compiler.pipeline import resume
 from amptutor.inspection.steps import GraphStep
 from amptutor.lessons.launch_names import ops_by_kernel
@@ -41,8 +40,7 @@ class CudaView:
     def __init__(self, plan: Plan, *, capability: tuple[int, int] = (8, 0)) -> None:
         assert isinstance(plan._step, GraphStep)
         step = plan._step.compilation
-        target = Target(updates_in_place=True, stores_halves=True)
-        self._lowered = resume(step.at(step.stage, target=target), until="lower")
+        self._lowered = resume(step.at(step.stage, target=TARGET), until="lower")
         launch_plan = resume(self._lowered).launch_plan
         self._launch_plan, self._capability = launch_plan, capability
         self.source, self.launches = describe_launches(launch_plan, capability)

@@ -1,6 +1,7 @@
 """Fusion changes the launches, and never a bit of the result."""
 
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ import pytest
 import amptutor as flow
 from amptutor import nn
 from amptutor.backends import CPU, runner_for
+from amptutor.backends.cuda.planning import TARGET
+from amptutor.compiler.pipeline import resume
+from amptutor.kernels.primitives import FusedAttention
 from amptutor.ir.lowering import lower_program
 from amptutor.kernels.formulas import unfused
 from amptutor.kernels.memory import plan_memory
@@ -163,6 +167,28 @@ def test_a_contraction_takes_in_bias_residual_relu_and_cast():
     half = flow.tensor(x).half()
     expected = nn.functional.linear(half, layer.weight.half(), layer.bias.half()) + half
     assert bits(result) == bits(expected.relu().float().detach())
+
+
+def test_the_passes_for_a_gpu_keep_every_bit():
+    """NumPy runs their kernels as the parts that they stand for."""
+    flow.manual_seed(0)
+    layers = nn.ModuleList([nn.Linear(8, 8) for _ in range(3)])
+
+    def loss(x):
+        hidden = layers[0](x).relu()
+        hidden = (layers[2](layers[1](hidden).relu()) + hidden).reshape(2, 20, 8)
+        return nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, is_causal=True).sum()
+
+    graph = minimizing(loss, layers, flow.optim.SGD(layers.parameters(), lr=0.01), amp=flow.float16)
+    x = np.random.default_rng(seed=0).normal(size=(40, 8)).astype(np.float32)
+    compilation = graph.explain(x)._step.compilation
+    fused = resume(compilation.at(compilation.stage, target=TARGET)).launch_plan
+    gated = [k for k in fused.kernels if isinstance(k, FusedEpilogue) and k.gate]
+    assert [kernel.addend is not None for kernel in gated] == [False, True]
+    assert sum(isinstance(kernel, FusedAttention) for kernel in fused.kernels) == 7
+    parts = replace(fused, memory=None).with_kernels(p for k in fused.kernels for p in unfused(k))
+    plain = lower_program(compilation.program)[0]
+    assert run(CPU, parts, graph, compilation, x) == run(CPU, plain, graph, compilation, x)
 
 
 @pytest.mark.parametrize("switch", ["model_update_ops", "add_to_output", "cast_scale"])

@@ -9,16 +9,17 @@ from typing import Any
 import cupy
 import numpy as np
 
-from amptutor.backends.base import Backend, Executable, MemoryUsage, Target, call_atomically
+from amptutor.backends.base import Backend, Executable, MemoryUsage, call_atomically
 from amptutor.backends.cuda import exchange
 from amptutor.backends.cuda.discovery import own_index
 from amptutor.backends.cuda.executable import CudaExecutable
 from amptutor.backends.cuda.gpu import CudaArray, Gpu, on_gpu
 from amptutor.backends.cuda.launches import Launch
 from amptutor.backends.cuda.pinned import Ring, write_converted
-from amptutor.backends.cuda.planning import plan_kernel, size_in_bytes
+from amptutor.backends.cuda.planning import TARGET, plan_kernel, size_in_bytes
 from amptutor.backends.cuda.products import UsesTensorCores, has_tensor_cores
 from amptutor.formats.dtypes import DType, HostArray, Shape, float16, float32
+from amptutor.kernels.fusion.attention import recompute_scores
 from amptutor.kernels.primitives import (
     Buffer,
     Instruction,
@@ -36,7 +37,7 @@ _LARGEST_STAGED_UPLOAD = 1 << 16
 
 
 class CudaBackend(Backend):
-    target = Target(updates_in_place=True, stores_halves=True)  # A launched graph runs to its end.
+    target = TARGET
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -129,7 +130,8 @@ class CudaBackend(Backend):
         return self._run(launch_plan, launches, inputs)
 
     def _plan(self, launch_plan: LaunchPlan, uses_tensor_cores: UsesTensorCores) -> list[Launch]:
-        groups = (plan_kernel(kernel, uses_tensor_cores) for kernel in launch_plan.kernels)
+        kernels = recompute_scores(launch_plan).kernels
+        groups = (plan_kernel(kernel, uses_tensor_cores) for kernel in kernels)
         launches = [launch for group in groups for launch in group]
         self.gpu.compile(launch.function for launch in launches)
         return launches

@@ -50,6 +50,7 @@ _FILES = (
     "gemm",
     "fma",
     "tensor_cores",
+    "attention",
     "scatter",
     "commit",
     "batch",

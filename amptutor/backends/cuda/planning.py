@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amptutor.backends.base import Target
+from amptutor.backends.cuda.attention import plan_attention
 from amptutor.backends.cuda.batches import plan_batch
 from amptutor.backends.cuda.convolutions import plan_convolution
 from amptutor.backends.cuda.launches import (
@@ -18,7 +20,7 @@ from amptutor.backends.cuda.launches import (
 )
 from amptutor.backends.cuda.maps import plan_map
 from amptutor.backends.cuda.products import UsesTensorCores, has_tensor_cores, plan_matmul
-from amptutor.backends.cuda.reductions import plan_reduce
+from amptutor.backends.cuda.reductions import plan_reduce, plan_together, sharing_groups
 from amptutor.backends.cuda.scatter import plan_scatter_add
 from amptutor.formats.dtypes import HostArray, int64
 from amptutor.kernels.formulas import unfused
@@ -26,6 +28,7 @@ from amptutor.kernels.primitives import (
     AllReduce,
     Buffer,
     Convolution,
+    FusedAttention,
     FusedEpilogue,
     Kernel,
     KernelGroup,
@@ -36,6 +39,12 @@ from amptutor.kernels.primitives import (
     ScatterAdd,
 )
 
+TARGET = Target(
+    updates_in_place=True,  # A launched graph runs to its end.
+    stores_halves=True,
+    fuses_relu_gradients=True,
+    recomputes_scores=True,
+)
 _PIECE_BYTES = 1 << 15
 
 
@@ -51,7 +60,11 @@ def plan_kernel(kernel: Kernel, uses_tensor_cores: UsesTensorCores) -> list[Laun
         case FusedEpilogue(Convolution() as convolution):
             return plan_convolution(convolution, uses_tensor_cores, kernel)
         case KernelGroup(members):
-            return plan_batch(plan_kernel(member, uses_tensor_cores) for member in members)
+            maps = [plan_map(member) for member in members if isinstance(member, Map)]
+            groups = sharing_groups([member for member in members if isinstance(member, Reduce)])
+            return plan_batch([*maps, *map(plan_together, groups)])
+        case FusedAttention():
+            return plan_attention(kernel, uses_tensor_cores)
         case FusedEpilogue():
             parts = unfused(kernel)
             return [launch for part in parts for launch in plan_kernel(part, uses_tensor_cores)]

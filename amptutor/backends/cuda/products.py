@@ -127,16 +127,9 @@ class Product(NamedTuple):
         return self.batch * self.rows * self.columns == self.target.buffer.size
 
 
-def plan_matmul(
-    kernel: Matmul, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
-) -> list[Launch]:
+def as_product(kernel: Matmul) -> Product:
     batch, rows, columns, depth, left, right, bias, target = kernel
-
-    gathering = []
-    if bias is not None and columns > 1 and bias.strides != (1,):
-        strided, bias = bias, Operand(Buffer(columns, bias.buffer.dtype), (1,))
-        gathering = plan_map(Map((columns,), (load(strided),), (Store(0, bias),)))
-    product = Product(
+    return Product(
         *(batch, rows, columns, depth),
         left=matrices(left, rows, depth, depth_axis=2),
         right=matrices(right, columns, depth, depth_axis=1),
@@ -144,6 +137,16 @@ def plan_matmul(
         grid=grid(rows * columns, columns),
         bias=None if bias is None else Address(bias.buffer, bias.offset),
     )
+
+
+def plan_matmul(
+    kernel: Matmul, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
+) -> list[Launch]:
+    gathering, columns, bias = [], kernel.columns, kernel.bias
+    if bias is not None and columns > 1 and bias.strides != (1,):
+        strided, bias = bias, Operand(Buffer(columns, bias.buffer.dtype), (1,))
+        gathering = plan_map(Map((columns,), (load(strided),), (Store(0, bias),)))
+    product = as_product(kernel._replace(bias=bias))
     return gathering + plan_product("matmul", product, uses_tensor_cores, finished)
 
 
@@ -180,30 +183,24 @@ def choose_engine(dtype: DType, tile: int, uses_tensor_cores: UsesTensorCores) -
     return f"using Engine = {name}Engine<{C_TYPES[dtype]}, {tile}>;", file
 
 
-def plan_product(
-    kind: str, product: Product, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
-) -> list[Launch]:
-    require_indexable(product.rows, product.columns, product.depth)
+def add_target(
+    signature: KernelInterface,
+    product: Product,
+    tile: int,
+    written: Address,
+    split_depth: int,
+    finished: FusedEpilogue | None,
+) -> str:
+    """Adds the parameter `product`, and those of the `Epilogue` that it returns."""
     dtype, target = product.left.data.buffer.dtype, product.target
     c_type = C_TYPES[dtype]
-    tile = _tile_size(product)
-    tiles, splits, split_depth = _tiling(product, tile)
-    written, afterward = target, []
-    if splits > 1:
-        written = Address(Buffer(splits * target.buffer.size, dtype.compute))
-        afterward = add_parts(written.buffer, target.buffer)
-        if finished is not None:  # Only whole sums can be finished.
-            afterward, finished = afterward + plan_map(epilogue_map(finished)), None
-    addend = finished and finished.addend and Address(finished.addend, target.offset)
-
-    signature = KernelInterface()
-    left = product.left.loader(signature, "left", "product.rows")
-    right = product.right.loader(signature, "right", "product.columns")
-    signature.add(f"const {c_type}* __restrict__", "bias", product.bias)
-    signature.add(f"const {c_type}* __restrict__", "addend", addend)
+    signature.add(f"const {c_type}*", "bias", product.bias)
+    for name in ("addend", "gate"):
+        buffer = finished and getattr(finished, name)
+        signature.add(f"const {c_type}*", name, buffer and Address(buffer, target.offset))
     rounded, unrounded = (written, None) if written.buffer.dtype.is_half else (None, written)
-    signature.add(f"{c_type}* __restrict__", "rounded", rounded)
-    signature.add(f"{C_TYPES[dtype.compute]}* __restrict__", "unrounded", unrounded)
+    signature.add(f"{c_type}*", "rounded", rounded)
+    signature.add(f"{C_TYPES[dtype.compute]}*", "unrounded", unrounded)
     sizes = {
         "target": product.grid,
         "split_stride": target.buffer.size,
@@ -218,7 +215,27 @@ def plan_product(
         "relu": np.bool_(finished is not None and finished.relu),
     }
     signature.add("Product", "product", sizes)
+    return f"Epilogue<{c_type}>{{bias, addend, gate, rounded, unrounded}}"
 
+
+def plan_product(
+    kind: str, product: Product, uses_tensor_cores: UsesTensorCores, finished: FusedEpilogue | None
+) -> list[Launch]:
+    require_indexable(product.rows, product.columns, product.depth)
+    dtype, target = product.left.data.buffer.dtype, product.target
+    tile = _tile_size(product)
+    tiles, splits, split_depth = _tiling(product, tile)
+    written, afterward = target, []
+    if splits > 1:
+        written = Address(Buffer(splits * target.buffer.size, dtype.compute))
+        afterward = add_parts(written.buffer, target.buffer)
+        if finished is not None:  # Only whole sums can be finished.
+            afterward, finished = afterward + plan_map(epilogue_map(finished)), None
+
+    signature = KernelInterface()
+    left = product.left.loader(signature, "left", "product.rows")
+    right = product.right.loader(signature, "right", "product.columns")
+    epilogue = add_target(signature, product, tile, written, split_depth, finished)
     engine, file = choose_engine(dtype, tile, uses_tensor_cores)
     # For a second block, the FMA engine and lesser loads would have to spill registers.
     is_light = file == "tensor_cores" and product.left.width == product.right.width == 8
@@ -226,7 +243,7 @@ def plan_product(
         engine,
         f"gemm<Engine>({left},",
         f"             {right},",
-        "             bias, addend, rounded, unrounded, product);",
+        f"             {epilogue}, product);",
     ]
     launch = signature.launch(
         kind,

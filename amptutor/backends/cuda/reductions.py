@@ -2,9 +2,11 @@
 
 If the outputs are too few to occupy a GPU, each is split over several blocks, and a second
 kernel combines their totals. The plan depends on shapes alone, so every GPU adds in one order.
+Reductions that read the same array, such as batch norm's two sums, share a loop and its loads.
 """
 
 import math
+from collections.abc import Sequence
 
 from amptutor.backends.cuda.formulas import SMALL_LOOP, Loop, indent, loads_of, pack_width, spell
 from amptutor.backends.cuda.launches import (
@@ -19,17 +21,21 @@ from amptutor.backends.cuda.launches import (
 )
 from amptutor.backends.cuda.maps import load, plan_map
 from amptutor.kernels.formulas import COMBINERS, identity, move_operands
+from amptutor.kernels.kernel_list import join_formulas
 from amptutor.kernels.primitives import Buffer, Map, Operand, Reduce, Store
 from amptutor.kernels.strides import dense_strides
 
 _WANTED_BLOCKS = 512  # about four for each multiprocessor of an H100
 _TURNS = 4  # Each member of a team should have this many packs to load,
 _TURNS_WHEN_SPLIT = 16  # and this many before a second launch pays.
+# What shares a loop must fit a thread's registers and a launch's parameters,
+_MOST_SHARING, _LONGEST_SHARED = 3, 16
+_MOST_TOTAL_BYTES = 96  # and its totals must fit the shared memory of `combine_team`.
 
 
 def plan_reduce(kernel: Reduce) -> list[Launch]:
     try:
-        return _plan(_with_spare_axes(kernel), may_split=True)
+        return _plan([_with_spare_axes(kernel)], may_split=True)
     except TooManyParametersError:
         shape, formula = kernel.shape, kernel.formula
         values = Operand(Buffer(math.prod(shape), formula[-1].dtype), dense_strides(shape))
@@ -37,11 +43,37 @@ def plan_reduce(kernel: Reduce) -> list[Launch]:
         return first + plan_reduce(kernel._replace(formula=(load(values),)))
 
 
+def sharing_groups(kernels: Sequence[Reduce]) -> list[list[Reduce]]:
+    """Independent reductions, grouped where they loop alike over the same array."""
+    groups: list[list[Reduce]] = []
+    latest: dict[tuple[object, ...], list[Reduce]] = {}
+    for kernel in kernels:
+        pays = math.prod(kernel.shape) >= SMALL_LOOP and len(kernel.formula) <= _LONGEST_SHARED
+        loads = [o for o in loads_of(kernel.formula) if pays and all(o.strides)]
+        padded, dtype = _with_spare_axes(kernel), kernel.formula[-1].dtype
+        axis, width = _walk(padded)
+        keys = [(*kernel[:3], dtype, axis, width, operand) for operand in loads]
+        room = _MOST_TOTAL_BYTES // (dtype.itemsize * (width if axis < padded.kept else 1))
+        group = next((latest[key] for key in keys if key in latest), [])
+        if not 0 < len(group) < min(room, _MOST_SHARING):
+            groups.append(group := [])
+        group.append(kernel)
+        latest |= dict.fromkeys(keys, group)
+    return groups
+
+
+def plan_together(group: Sequence[Reduce]) -> list[Launch]:
+    """One loop for one of the `sharing_groups`. Each result has the bits that it would alone."""
+    if len(group) == 1:
+        return plan_reduce(group[0])
+    return _plan([_with_spare_axes(kernel) for kernel in group], may_split=True)
+
+
 def add_parts(parts: Buffer, target: Buffer) -> list[Launch]:
     """Sums `parts`, which is several arrays like `target` in a row, and rounds once."""
     shape = (target.size, parts.size // target.size)
     formula = (load(Operand(parts, (1, target.size))),)
-    return _plan(Reduce("sum", shape, 1, formula, Operand(target, (1,))), may_split=False)
+    return _plan([Reduce("sum", shape, 1, formula, Operand(target, (1,)))], may_split=False)
 
 
 def _with_spare_axes(kernel: Reduce) -> Reduce:
@@ -69,11 +101,17 @@ def _runs_along_outputs(kernel: Reduce) -> bool:
     return 0 < largest.strides[kernel.kept - 1] < (largest.strides[-1] or math.inf)
 
 
-def _plan(kernel: Reduce, *, may_split: bool) -> list[Launch]:
-    function, shape, kept, formula, target = kernel
-    by_column = _runs_along_outputs(kernel)
-    axis = kept - 1 if by_column else len(shape) - 1
-    width = pack_width(shape, axis, loads_of(formula))
+def _walk(kernel: Reduce) -> tuple[int, int]:
+    """The axis along which a thread takes a pack, and the pack's width."""
+    axis = kernel.kept - 1 if _runs_along_outputs(kernel) else len(kernel.shape) - 1
+    return axis, pack_width(kernel.shape, axis, loads_of(kernel.formula))
+
+
+def _plan(kernels: Sequence[Reduce], *, may_split: bool) -> list[Launch]:
+    """The kernels differ only in their formulas and targets."""
+    function, shape, kept, *_ = kernels[0]
+    axis, width = _walk(kernels[0])
+    by_column = axis < kept
     count = math.prod(shape[:kept]) // (width if by_column else 1)
     length = math.prod(shape[kept:]) // (1 if by_column else width)
 
@@ -88,14 +126,15 @@ def _plan(kernel: Reduce, *, may_split: bool) -> list[Launch]:
         "stride_bits": (block // team).bit_length() - 1 if by_column else 0,
     }
     if splits < 2 or not may_split:
-        return [_launch(kernel, axis, width, team_fields, (blocks, 1), block)]
+        return [_launch(kernels, axis, width, team_fields, (blocks, 1), block)]
 
-    outputs = math.prod(shape[:kept])
-    parts = Buffer(splits * outputs, formula[-1].dtype)
-    strides = dense_strides(shape[:kept])
-    first = kernel._replace(target=Operand(parts, strides))
-    read_parts = (load(Operand(parts, (*strides, outputs))),)
-    second = Reduce(function, (*shape[:kept], splits), kept, read_parts, target)
+    outputs, strides = math.prod(shape[:kept]), dense_strides(shape[:kept])
+    first, second = [], []
+    for kernel in kernels:
+        parts = Buffer(splits * outputs, kernel.formula[-1].dtype)
+        first.append(kernel._replace(target=Operand(parts, strides)))
+        read_parts = (load(Operand(parts, (*strides, outputs))),)
+        second.append(Reduce(function, (*shape[:kept], splits), kept, read_parts, kernel.target))
     return [
         _launch(first, axis, width, team_fields, (blocks, splits), block),
         *_plan(second, may_split=False),
@@ -103,36 +142,48 @@ def _plan(kernel: Reduce, *, may_split: bool) -> list[Launch]:
 
 
 def _launch(
-    kernel: Reduce, axis: int, width: int, team: dict[str, int], grid: tuple[int, int], block: int
+    kernels: Sequence[Reduce],
+    axis: int,
+    width: int,
+    team: dict[str, int],
+    grid: tuple[int, int],
+    block: int,
 ) -> Launch:
-    function, shape, kept, formula, target = kernel
-    loop = Loop(shape, axis, width, [target, *(step.operand for step in formula if step.operand)])
-    add, index, dtype = loop.signature.add, loop.index, formula[-1].dtype
-    c_type, stored = C_TYPES[dtype], C_TYPES[target.buffer.dtype]
+    function, shape, kept, *_ = kernels[0]
+    formula, results = join_formulas([kernel.formula for kernel in kernels])
+    targets = [kernel.target for kernel in kernels]
+    loop = Loop(shape, axis, width, [*targets, *(step.operand for step in formula if step.operand)])
+    add, index, dtype = loop.signature.add, loop.index, formula[results[0]].dtype
+    c_type = C_TYPES[dtype]
     # Along a kept axis each lane is an output of its own.
     has_lanes = axis < kept and width > 1
-    total = "totals[lane]" if has_lanes else "totals[0]"
+    lanes = width if has_lanes else 1
 
-    def for_each_total(line: str) -> list[str]:
-        return loop.for_each_lane([line]) if has_lanes else [line]
+    def for_each_total(lines: list[str]) -> list[str]:
+        return loop.for_each_lane(lines) if has_lanes else lines
 
     add("Team", "team", team)
     add(index, "count", math.prod(loop.shape[:kept]))
     add(index, "length", math.prod(loop.shape[kept:]))
     add(c_type, "identity", identity(function, dtype))
-    loop.evaluate(formula)
-    loop.lanes.append(f"{total} = combine({total}, v{len(formula) - 1});")
-    add(f"{stored}*", "out", Address(target.buffer, target.offset))
     add(index, "split_stride", math.prod(shape[:kept]))
-    offset = (loop.lane_offset if has_lanes else loop.offset)("out", target)
+    loop.evaluate(formula)
+    starts, stores = [], []
+    for number, (result, target) in enumerate(zip(results, targets, strict=True)):
+        total, stored = f"totals[{number * lanes}{' + lane' * has_lanes}]", C_TYPES[target.buffer.dtype]
+        out = add(f"{stored}*", f"out{number}", Address(target.buffer, target.offset))
+        offset = (loop.lane_offset if has_lanes else loop.offset)(out, target)
+        starts.append(f"{total} = identity;")
+        loop.lanes.append(f"{total} = combine({total}, v{result});")
+        stores.append(f"{out}[blockIdx.y * split_stride + {offset}] = narrow<{stored}>({total});")
     combination = spell(COMBINERS[function], dtype, ["a", "b"])
     body = [
         f"const auto combine = []({c_type} a, {c_type} b) -> {c_type} {{ return {combination}; }};",
         f"{index} item = blockIdx.x * static_cast<{index}>(team.per_block()) + team.number();",
         "const bool exists = item < count;",
         *loop.coordinates("item", range(kept)),
-        f"{c_type} totals[{width if has_lanes else 1}];",
-        *for_each_total(f"{total} = identity;"),
+        f"{c_type} totals[{len(kernels) * lanes}];",
+        *for_each_total(starts),
         f"const {index} first = exists ? blockIdx.y * team.size() + team.member() : length;",
         f"for ({index} turn = first; turn < length; turn += gridDim.y * team.size()) {{",
         f"  {index} position = turn;",
@@ -140,7 +191,7 @@ def _launch(
         "}",
         "combine_team(totals, team, combine);",
         "if (!exists || team.member() != 0) return;",
-        *for_each_total(f"out[blockIdx.y * split_stride + {offset}] = narrow<{stored}>({total});"),
+        *for_each_total(stores),
     ]
     return loop.signature.launch(
         "reduce", body, grid=grid, block=block, files=("reduce",), bounds=loop.bounds

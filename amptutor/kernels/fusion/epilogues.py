@@ -1,4 +1,7 @@
-"""Lets a contraction finish the job: add a residual, apply relu, and widen to float32."""
+"""Lets a contraction finish the job: add a residual, apply relu, and widen to float32.
+
+In the backward pass it may apply relu's gradient instead.
+"""
 
 from amptutor.kernels.fusion.spaces import find_uses
 from amptutor.kernels.primitives import (
@@ -10,10 +13,14 @@ from amptutor.kernels.primitives import (
     LaunchPlan,
     Map,
     Matmul,
+    Operand,
 )
 
 
-def fuse_epilogues(launch_plan: LaunchPlan, sealed: set[Buffer]) -> LaunchPlan:
+def fuse_epilogues(
+    launch_plan: LaunchPlan, sealed: set[Buffer], only: set[Buffer] | None = None
+) -> LaunchPlan:
+    """With `only`, it fuses just the maps that write one of those."""
     kernels: dict[int, Kernel] = dict(enumerate(launch_plan.kernels))
     readers, writers = find_uses(launch_plan.kernels)
     needed = {*launch_plan.results, *sealed}
@@ -30,12 +37,62 @@ def fuse_epilogues(launch_plan: LaunchPlan, sealed: set[Buffer]) -> LaunchPlan:
             is_private
             and isinstance(contraction, Matmul | Convolution)
             and len(writers[target]) == 1
+            and (only is None or target in only)
         ):
             redirected = _redirect(contraction, target)
             kernels[host] = FusedEpilogue(redirected, product.dtype, next(iter(addend), None), relu)
             writers[target] = {host}
             del kernels[position]
     return launch_plan.with_kernels(kernels.values())
+
+
+def fuse_relu_gradients(launch_plan: LaunchPlan, sealed: set[Buffer]) -> LaunchPlan:
+    """It comes before inlining, which would leave a copy of the gradient's rule in each reader."""
+    gated = {found[0] for kernel in launch_plan.kernels if (found := _match_gate(kernel))}
+    # Where a residual branches off, the incoming gradient is a sum, which has to be fused first.
+    launch_plan = fuse_epilogues(launch_plan, sealed, only=gated)
+    kernels: dict[int, Kernel] = dict(enumerate(launch_plan.kernels))
+    readers, writers = find_uses(launch_plan.kernels)
+    needed = {*launch_plan.results, *sealed}
+    for position, kernel in enumerate(launch_plan.kernels):
+        if (found := _match_gate(kernel)) is None:
+            continue
+        gradient, gate, target = found
+        producer = kernels.get(host := max(writers.get(gradient, {-1})))
+        if isinstance(producer, Matmul | Convolution):
+            producer = FusedEpilogue(producer, gradient.dtype, None, relu=False)
+        is_private = gradient not in needed and readers[gradient] == {position}
+        is_ready = max(writers.get(gate, {-1})) < host and len(writers[target]) == 1
+        if not (is_private and is_ready and isinstance(producer, FusedEpilogue)):
+            continue
+        if producer.dtype is gradient.dtype and producer.gate is None:
+            redirected = _redirect(producer.contraction, target)
+            kernels[host] = producer._replace(contraction=redirected, gate=gate)
+            writers[target] = {host}
+            del kernels[position]
+    return launch_plan.with_kernels(kernels.values())
+
+
+def _match_gate(kernel: Kernel) -> tuple[Buffer, Buffer, Buffer] | None:
+    """The three buffers, if this is just `target = where(gate <= 0, 0, gradient)`."""
+    if not isinstance(kernel, Map) or len(kernel.shape) != 1 or len(kernel.stores) != 1:
+        return None
+    formula, ((result, target),) = kernel.formula, kernel.stores
+    if formula[result].function != "where":
+        return None
+    condition, zero, gradient = (formula[i] for i in formula[result].arguments)
+    if condition.function != "less_equal":
+        return None
+    gate, limit = (formula[i] for i in condition.arguments)
+    loads = [step.operand for step in (gradient, gate) if step.function == "load" and step.operand]
+    is_alike = all(_is_whole(o, kernel) and o.buffer.dtype is target.buffer.dtype for o in loads)
+    if len(loads) == 2 and is_alike and _is_whole(target, kernel) and _is_zero(zero):
+        return (loads[0].buffer, loads[1].buffer, target.buffer) if _is_zero(limit) else None
+    return None
+
+
+def _is_whole(operand: Operand, kernel: Map) -> bool:
+    return (operand.strides, operand.offset, operand.buffer.size) == ((1,), 0, kernel.shape[0])
 
 
 def _redirect(kernel: Matmul | Convolution, target: Buffer) -> Matmul | Convolution:
@@ -60,10 +117,7 @@ def _match(kernel: Map) -> tuple[list[Buffer], bool] | None:
     loads = [formula[i] for i in step.arguments] if step.function == "add" else [step]
     operands = [load.operand for load in loads if load.function == "load" and load.operand]
     terms = list(dict.fromkeys(operand.buffer for operand in operands))
-    is_whole = all(
-        (o.strides, o.offset, o.buffer.size) == ((1,), 0, kernel.shape[0])
-        for o in (*operands, target)
-    )
+    is_whole = all(_is_whole(operand, kernel) for operand in (*operands, target))
     if len(terms) != len(loads) or not is_whole or terms[0].dtype is not terms[-1].dtype:
         return None
     dtype = terms[0].dtype

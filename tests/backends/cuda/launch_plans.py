@@ -5,6 +5,8 @@ from collections import deque
 import numpy as np
 
 import amptutor as flow
+from amptutor.backends.cuda.planning import TARGET
+from amptutor.compiler.pipeline import resume
 from amptutor.formats.dtypes import float32, float64
 from amptutor.kernels import contractions
 from amptutor.kernels.kernel_list import KernelList
@@ -73,3 +75,21 @@ class Accumulator:
 
     def sums(self):
         return [report.read()[1] for _, report in self.reports]
+
+
+def gpu_plan_of(graph, *inputs):
+    """The launch plan that a GPU would get for this call."""
+    compilation = graph._parts.executor.explain(graph, inputs, {})
+    return resume(compilation.at(compilation.stage, target=TARGET)).launch_plan
+
+
+def step_plan_of(model, *, shape):
+    """That of a classifier's training step in float16."""
+    graph = flow.nn.TrainGraph(
+        model,
+        loss_fn=flow.nn.functional.cross_entropy,
+        optimizer=flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
+        scaler=flow.amp.GradScaler(),
+        amp=flow.float16,
+    )
+    return gpu_plan_of(graph, np.zeros(shape, np.float32), np.zeros(shape[0], np.int64))

@@ -19,9 +19,8 @@ from amptutor.formats.dtypes import bfloat16, boolean, float16, float32, int32, 
 from amptutor.kernels.primitives import Buffer
 from tests import cuda_on_cpu
 from tests.backends.cuda import cases
-from tests.backends.cuda.launch_plans import accumulating_launch_plan
+from tests.backends.cuda.launch_plans import accumulating_launch_plan, step_plan_of
 from tests.backends.cuda.machine_code import CAPABILITIES, compile_for
-from tests.engine import launch_plan_of
 
 
 def instructions(case, *, capability):
@@ -62,16 +61,7 @@ def test_common_kernels_compile_for_other_gpus(capability):
 
 @pytest.mark.slow
 def test_a_step_of_resnet_50_compiles_without_spills():
-    model = flow.models.ResNet50()
-    graph = flow.nn.TrainGraph(
-        model=model,
-        loss_fn=flow.nn.functional.cross_entropy,
-        optimizer=flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
-        scaler=flow.amp.GradScaler(),
-        amp=float16,
-    )
-    batch = (np.zeros(shape=(32, 3, 224, 224)), np.zeros(shape=32, dtype=np.int64))
-    launch_plan = launch_plan_of(graph._parts.executor.explain(graph, batch, {}), in_place=True)
+    launch_plan = step_plan_of(flow.models.ResNet50(), shape=(32, 3, 224, 224))
     for capability in CAPABILITIES:
         source = describe_launches(launch_plan, capability=capability).source
         assert set(compile_for(capability, source=source).spills.values()) == {0}

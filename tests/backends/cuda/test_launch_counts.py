@@ -1,23 +1,14 @@
 """How many kernels a whole training step launches."""
 
-import numpy as np
 import pytest
 
 import amptutor as flow
 from amptutor.backends.cuda import describe_launches
-from tests.engine import launch_plan_of
+from tests.backends.cuda.launch_plans import step_plan_of
 
 
 def launches_of(model, shape):
-    graph = flow.nn.TrainGraph(
-        model,
-        loss_fn=flow.nn.functional.cross_entropy,
-        optimizer=flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
-        scaler=flow.amp.GradScaler(),
-        amp=flow.float16,
-    )
-    plan = graph.explain(np.zeros(shape, np.float32), np.zeros(shape[0], np.int64))
-    return describe_launches(launch_plan_of(plan._step.compilation, in_place=True)).launches
+    return describe_launches(step_plan_of(model, shape=shape)).launches
 
 
 def test_the_small_mlp_takes_at_most_25():

@@ -28,6 +28,12 @@ struct FmaEngine {
   __device__ static unsigned row_quad(int down) { return threadIdx.x / 16 + down * (Tile / 8); }
   __device__ static unsigned column_quad(int across) { return threadIdx.x % 16 + across * 16; }
 
+  // A thread's sums by number, and where in the tile each lies.
+  static constexpr int held = Tile / 2;
+  __device__ Wide<T>& sum(int i) { return sums[i / 16 % 2][i / 32][i / 4 % 4].lanes[i % 4]; }
+  __device__ static unsigned row(int i) { return row_quad(i / 16 % 2) * 4 + i / 4 % 4; }
+  __device__ static unsigned column(int i) { return column_quad(i / 32) * 4 + i % 4; }
+
   template <class Left, class Right>
   __device__ __forceinline__ void multiply(const Left& left, const Right& right) {
 #pragma unroll 4

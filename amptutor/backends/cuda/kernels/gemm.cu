@@ -41,68 +41,88 @@ __device__ inline void store_quad(Stored* target, Pack<Sum, 4> sums, unsigned ro
   }
 }
 
+// What happens to the sums. The target is `rounded` if that is given, else `unrounded`.
+template <class T>
+struct Epilogue {
+  const T *bias, *addend, *gate;
+  T* rounded;
+  Wide<T>* unrounded;
+};
+
 // The ops that were fused after the product, each with the rounding that it would have alone.
 template <class T>
-__device__ inline void finish(Pack<Wide<T>, 4>& sums, const T* addend, bool relu, unsigned room) {
-  const Pack<T, 4> added = addend ? load_quad(addend, room) : Pack<T, 4>{};
+__device__ inline void finish(Pack<Wide<T>, 4>& sums, Epilogue<T> epilogue, bool relu,
+                              long long offset, unsigned room) {
+  const T *addend = epilogue.addend, *gate = epilogue.gate;
+  const Pack<T, 4> added = addend ? load_quad(addend + offset, room) : Pack<T, 4>{};
+  const Pack<T, 4> gates = gate ? load_quad(gate + offset, room) : Pack<T, 4>{};
 #pragma unroll
   for (int lane = 0; lane < 4; ++lane) {
     Wide<T> value = widen(narrow<T>(sums.lanes[lane]));
     if (addend) value = widen(narrow<T>(value + widen(added.lanes[lane])));
-    sums.lanes[lane] = relu && value <= 0 ? 0 : value;  // NaN passes.
+    const bool is_shut = (relu && value <= 0) || (gate && widen(gates.lanes[lane]) <= 0);
+    sums.lanes[lane] = is_shut ? 0 : value;  // NaN passes.
   }
 }
 
-// blockIdx.x is the matrix and the tile. blockIdx.y is the part of the depth: if there are
-// several, each has a target of its own, and another kernel adds those up in a fixed order.
-// The target is `rounded` if that is given, else `unrounded`.
-template <class Engine, class Left, class Right, class T>
-__device__ __forceinline__ void gemm(Left left, Right right, const T* bias, const T* addend,
-                                     T* rounded, Wide<T>* unrounded, Product product) {
+// Spare quads spread the rows over the banks.
+template <class Engine, class T>
+using HalfTile = Pack<Wide<T>, 4>[Engine::tile / 2][Engine::tile / 4 + 2];
+
+// The sums leave through shared memory, so that neighboring threads store neighboring columns.
+template <class Engine, class T>
+__device__ __forceinline__ void store_tile(Engine& engine, HalfTile<Engine, T>& half_tile,
+                                           unsigned batch, unsigned first_row,
+                                           unsigned first_column, Epilogue<T> epilogue,
+                                           const Product& product) {
   constexpr unsigned tile = Engine::tile, quads_across = tile / 4;
-  using Quad = Pack<Wide<T>, 4>;
-  __shared__ union {
-    Slices<Left, Right> slices;
-    Quad half_tile[tile / 2][quads_across + 2];  // Spare quads spread the rows over the banks.
-  } shared;
-
-  unsigned batch = blockIdx.x;
-  const unsigned first_column = peel(batch, product.column_tiles) * tile;
-  const unsigned first_row = peel(batch, product.row_tiles) * tile;
-  const unsigned begin = blockIdx.y * product.split_depth;
-  const unsigned end = min(begin + product.split_depth, product.depth);
-  Engine engine{};
-  accumulate(engine, left.at(batch, first_row), right.at(batch, first_column), shared.slices, begin,
-             end);
-
-  // The sums leave through shared memory, so that neighboring threads store neighboring columns.
   const unsigned quad = threadIdx.x % quads_across, column = first_column + 4 * quad;
   const unsigned room = column < product.columns ? product.columns - column : 0;
   Pack<T, 4> biases{};
-  if (bias && blockIdx.y == 0 && room) {
-    biases = load_quad(bias + batch * product.bias_batch_stride + column, room);
+  if (epilogue.bias && blockIdx.y == 0 && room) {
+    biases = load_quad(epilogue.bias + batch * product.bias_batch_stride + column, room);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     __syncthreads();
-    engine.hand_over(half, shared.half_tile);
+    engine.hand_over(half, half_tile);
     __syncthreads();
     const unsigned top = first_row + half * (tile / 2);
 #pragma unroll 1
     for (unsigned row = threadIdx.x / quads_across; row < tile / 2;
          row += Engine::threads / quads_across) {
       if (room == 0 || top + row >= product.rows) break;
-      Quad sums = shared.half_tile[row][quad];
+      Pack<Wide<T>, 4> sums = half_tile[row][quad];
 #pragma unroll
       for (int lane = 0; lane < 4; ++lane) sums.lanes[lane] += widen(biases.lanes[lane]);
       const long long offset =
           blockIdx.y * product.split_stride + product.target.locate(batch, top + row, column);
-      if (product.finishes) finish(sums, addend ? addend + offset : nullptr, product.relu, room);
-      if (sizeof(T) == 2 && rounded) {
-        store_quad(rounded + offset, sums, room);
+      if (product.finishes) finish(sums, epilogue, product.relu, offset, room);
+      if (sizeof(T) == 2 && epilogue.rounded) {
+        store_quad(epilogue.rounded + offset, sums, room);
       } else {
-        store_quad(unrounded + offset, sums, room);
+        store_quad(epilogue.unrounded + offset, sums, room);
       }
     }
   }
+}
+
+// blockIdx.x is the matrix and the tile. blockIdx.y is the part of the depth: if there are
+// several, each has a target of its own, and another kernel adds those up in a fixed order.
+template <class Engine, class Left, class Right, class T>
+__device__ __forceinline__ void gemm(Left left, Right right, Epilogue<T> epilogue, Product product) {
+  __shared__ union {
+    Slices<Left, Right> slices;
+    HalfTile<Engine, T> half_tile;
+  } shared;
+
+  unsigned batch = blockIdx.x;
+  const unsigned first_column = peel(batch, product.column_tiles) * Engine::tile;
+  const unsigned first_row = peel(batch, product.row_tiles) * Engine::tile;
+  const unsigned begin = blockIdx.y * product.split_depth;
+  const unsigned end = min(begin + product.split_depth, product.depth);
+  Engine engine{};
+  accumulate(engine, left.at(batch, first_row), right.at(batch, first_column), shared.slices, begin,
+             end);
+  store_tile(engine, shared.half_tile, batch, first_row, first_column, epilogue, product);
 }

@@ -86,6 +86,16 @@ struct TensorCoreEngine {
   __device__ static unsigned warp_row() { return threadIdx.x / 32 % 2 * (Tile / 2); }
   __device__ static unsigned warp_column() { return threadIdx.x / 64 * 32; }
 
+  // A thread's sums by number, and where in the tile each lies.
+  static constexpr int held = Tile / 2;
+  __device__ float& sum(int i) { return sums[i / 16][i / 4 % 4][i % 4]; }
+  __device__ static unsigned row(int i) {
+    return warp_row() + i / 16 * 16 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+  }
+  __device__ static unsigned column(int i) {
+    return warp_column() + i / 4 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+  }
+
   __device__ static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
     mma_m16n8k16<T>(c, a, b0, b1);
@@ -117,19 +127,11 @@ struct TensorCoreEngine {
 
   // Writes out the upper or the lower half of the tile.
   template <class Rows>
-  __device__ __forceinline__ void hand_over(int half, Rows& half_tile) const {
+  __device__ __forceinline__ void hand_over(int half, Rows& half_tile) {
     if (warp_row() != half * (Tile / 2)) return;
 #pragma unroll
-    for (int down = 0; down < fragments_down; ++down) {
-#pragma unroll
-      for (int across = 0; across < 4; ++across) {
-        const unsigned column = warp_column() + 8 * across + threadIdx.x % 4 * 2;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const unsigned row = 16 * down + i / 2 * 8 + threadIdx.x % 32 / 4;
-          half_tile[row][column / 4].lanes[column % 4 + i % 2] = sums[down][across][i];
-        }
-      }
+    for (int i = 0; i < held; ++i) {
+      half_tile[row(i) - warp_row()][column(i) / 4].lanes[column(i) % 4] = sum(i);
     }
   }
 };

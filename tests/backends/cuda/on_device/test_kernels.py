@@ -9,7 +9,7 @@ from amptutor.backends.cuda.comparison import Case, integers, reals, reductions
 from amptutor.formats.dtypes import bfloat16, float16, float32
 from amptutor.kernels import contractions
 from amptutor.kernels.formulas import unfused
-from amptutor.kernels.primitives import Buffer, Convolution, FusedEpilogue, LaunchPlan, Matmul
+from amptutor.kernels.primitives import Buffer, Convolution, FusedEpilogue, KernelGroup, LaunchPlan, Matmul
 from tests.backends.cuda import cases
 
 ALL_CASES = [
@@ -38,13 +38,14 @@ FINISHED = {
     "split": cases.matmul_case(float16, 1, 5, 3, 1031),
     "float32": cases.matmul_case(float32, 3, 65, 67, 33),
     "convolutions": next(case for case in cases.QUICK if case.name.startswith("convolution")),
+    "stem": next(case for case in cases.QUICK if "(3, 8)" in case.name),
 }
 
 
 @pytest.mark.parametrize("name", FINISHED)
 @pytest.mark.parametrize("widens", [False, True])
-@pytest.mark.parametrize(("adds", "relu"), [(False, False), (True, False), (True, True)])
-def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, adds, relu):
+@pytest.mark.parametrize("extras", ["", "addend", "addend relu", "addend gate"])
+def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, extras):
     case = FINISHED[name]
     # Sums beyond 2,048 are inexact in float16, so a rounding that is left out shows.
     arrays = [x * x.dtype.type(23) for x in case.inputs]
@@ -53,18 +54,34 @@ def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, 
         dtype, size = kernel.target.dtype, kernel.target.size
         target = Buffer(size=size, dtype=dtype.compute if widens else dtype)
         role = kernel.computes if isinstance(kernel, Convolution) else "target"
-        addend = Buffer(size=size, dtype=dtype)
+        addend, gate = (Buffer(size=size, dtype=dtype) for _ in range(2))
         fused = FusedEpilogue(
-            kernel._replace(**{role: target}), dtype, addend if adds else None, relu
+            kernel._replace(**{role: target}),
+            dtype,
+            addend=addend if "addend" in extras else None,
+            relu="relu" in extras,
+            gate=gate if "gate" in extras else None,
         )
-        launch_plan = LaunchPlan((*plain.inputs, addend), state=(), kernels=(), outputs=(target,))
-        given = list(zip([*arrays, *reals(dtype, (size,))], launch_plan.inputs, strict=True))
+        launch_plan = LaunchPlan((*plain.inputs, addend, gate), (), kernels=(), outputs=(target,))
+        given = list(zip([*arrays, *reals(dtype, (size,), (size,))], launch_plan.inputs, strict=True))
         results = []
         for each, kernels in ((backend, [fused]), (CPU, unfused(fused))):
             inputs = [each.upload(x, dtype=buffer.dtype) for x, buffer in given]
             (output,) = each.run(launch_plan.with_kernels(kernels), inputs=inputs)
             results.append(each.download(output, dtype=target.dtype))
         np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 64), 0), ((6, 40000), 1)])
+def test_reductions_that_share_a_loop_keep_their_bits(backend, shape, axis):
+    arrays = list(np.random.default_rng(seed=0).normal(size=(2, *shape)).astype(np.float16))
+    case = Case("sums", lambda x, y: [v.sum(axes=axis) for v in (x, x * y, x * x)], arrays)
+    apart = case.launch_plan()
+    together = apart.with_kernels([KernelGroup(apart.kernels)])
+    assert [len(describe_launches(plan).launches) for plan in (apart, together)] == [6, 2]
+    outputs = backend.run(together, inputs=[backend.upload(x, dtype=float16) for x in arrays])
+    found = [backend.download(output, dtype=float32).tobytes() for output in outputs]
+    assert found == [x.tobytes() for x in case.run(backend)]
 
 
 def test_sums_of_real_numbers_are_accurate_and_repeatable(backend):
