@@ -14,8 +14,8 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,11 +24,11 @@ import amptutor as flow
 from amptutor.backends import get_backend
 from amptutor.backends.base import Backend
 from amptutor.backends.cuda import comparison, discovery
-from amptutor.formats.dtypes import HALVES, DType
+from amptutor.formats.dtypes import HALVES, DType, float32
 from amptutor.observe.recording import Recording
+from amptutor.support.config import config
 from amptutor.support.errors import DeviceError
 from amptutor.support.files import replacing
-from amptutor.support.config import config
 
 # One unit in the last place of a loss between 1 and 2.
 LOSS_TOLERANCE = {half: half.format.epsilon for half in HALVES}
@@ -152,7 +152,7 @@ def _run_checks(backend: Backend, more_checks: MoreChecks, first: int) -> Iterat
 def _responds(backend: Backend) -> bool:
     """After some faults, such as a bad address, every later call of the process fails."""
     try:
-        backend.synchronize()
+        backend.download(backend.upload(np.zeros(1), float32), float32)
     except DeviceError:
         return False
     return True
@@ -195,7 +195,9 @@ def _compare(subject: str, check: Callable[[], str | CheckResult | None]) -> Che
             outcome = str(error)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
-            outcome = f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})"
+            outcome = (
+                f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})"
+            )
         finally:
             config.cpu_kernels = kernels
     problems = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]

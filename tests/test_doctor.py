@@ -81,10 +81,10 @@ from amptutor.cli import main
 from amptutor.support.errors import DeviceError
 
 def comparisons(backend):
-    def fail():
+    def fail(*arguments):
         raise DeviceError("an illegal address")
     def ruin():
-        backend.synchronize = fail
+        backend.synchronize = backend.download = fail
         fail()
     return [("bug", lambda: 1 / 0), ("fault", ruin), ("later", backend.synchronize),
             ("crash", lambda: os._exit(7))]

@@ -33,7 +33,10 @@ def _round_trips(device: str, take: Callable[[flow.Tensor], Any]) -> str | None:
 def _with_cupy(device: str) -> str | None:
     import cupy
 
-    with cupy.cuda.Device(get_backend(device).dlpack_device()[1]), cupy.cuda.Stream(non_blocking=True):
+    with (
+        cupy.cuda.Device(get_backend(device).dlpack_device()[1]),
+        cupy.cuda.Stream(non_blocking=True),
+    ):
         return _round_trips(device, cupy.from_dlpack)
 
 

@@ -38,7 +38,9 @@ EXAMPLES = {
     "MaxoutNet": Example(models.MaxoutNet, _DIGITS),
     "SmallTransformer": Example(models.SmallTransformer, _DIGITS),
     # Long enough for the attention that keeps its scores out of memory.
-    "CausalTransformer": Example(partial(models.CausalTransformer, _CLASSES, max_length=72), (2, 72)),
+    "CausalTransformer": Example(
+        partial(models.CausalTransformer, _CLASSES, max_length=72), (2, 72)
+    ),
     "ResNet18": Example(partial(_resnet, models.ResNet18, "bn2"), _PHOTOS),
     "ResNet50": Example(partial(_resnet, models.ResNet50, "bn3"), _PHOTOS, (float16,)),
 }

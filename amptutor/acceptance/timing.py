@@ -40,7 +40,9 @@ def _seconds_per_step(contender: contenders.Contender) -> float:
 
 def _measure(name: str, device: str, small_steps: list[float]) -> CheckResult:
     if name == _LARGE and min(small_steps, default=0) > _SLOWEST_SMALL_STEP:
-        reason = f"Not run: a step of {_SMALL} took {1e3 * min(small_steps):.0f} ms. Is the GPU busy?"
+        reason = (
+            f"Not run: a step of {_SMALL} took {1e3 * min(small_steps):.0f} ms. Is the GPU busy?"
+        )
         return CheckResult("missing", "", reason)
     workload = WORKLOADS[name]
     dtypes: tuple[DType, ...] = (float32, float16)

@@ -7,11 +7,11 @@ the program, not the launch plan, and still show each op.
 
 from typing import NamedTuple
 
+from amptutor.backends.base import Target
 from amptutor.ir.program import Program
+from amptutor.kernels.fusion.attention import recompute_scores
 from amptutor.kernels.fusion.batching import batch_independent_kernels
 from amptutor.kernels.fusion.epilogues import fuse_epilogues, fuse_relu_gradients
-from amptutor.kernels.fusion.attention import recompute_scores
-from amptutor.backends.base import Target
 from amptutor.kernels.fusion.in_place import commit_in_place
 from amptutor.kernels.fusion.inlining import inline_maps
 from amptutor.kernels.fusion.merging import merge_maps

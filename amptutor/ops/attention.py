@@ -2,8 +2,8 @@
 
 It rounds where flash attention does. Scores and softmax stay in float32, so query @ key^T cannot
 overflow as a half matmul can. The weights, and in the backward pass the scores' gradient, are
-rounded to the inputs' dtype, so that every product runs on tensor cores. Unlike flash attention
-it holds all the scores in memory.
+rounded to the inputs' dtype, so that every product runs on tensor cores. A CPU holds all the
+scores in memory. For a GPU, `kernels/fusion/attention.py` keeps them out of it.
 """
 
 import math

@@ -182,10 +182,14 @@ class EvenWindows:
         rows, columns = self.rows, self.columns
 
         def place(whole: Lazy, top: int, height: int, left: int, width: int) -> Lazy:
-            return whole.narrow(-2, top, height, rows.stride).narrow(-1, left, width, columns.stride)
+            return whole.narrow(-2, top, height, rows.stride).narrow(
+                -1, left, width, columns.stride
+            )
 
         pieces: list[Piece] = []
-        for (top, height, down), (left, width, across) in itertools.product(rows.runs, columns.runs):
+        for (top, height, down), (left, width, across) in itertools.product(
+            rows.runs, columns.runs
+        ):
             total = values.constant(0)
             for row, column in itertools.product(down, across):
                 band = rows.under(values, -4, top, height, row)

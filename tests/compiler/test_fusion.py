@@ -11,11 +11,17 @@ from amptutor import nn
 from amptutor.backends import CPU, runner_for
 from amptutor.backends.cuda.planning import TARGET
 from amptutor.compiler.pipeline import resume
-from amptutor.kernels.primitives import FusedAttention
 from amptutor.ir.lowering import lower_program
 from amptutor.kernels.formulas import unfused
 from amptutor.kernels.memory import plan_memory
-from amptutor.kernels.primitives import FusedEpilogue, KernelGroup, Map, read, written
+from amptutor.kernels.primitives import (
+    FusedAttention,
+    FusedEpilogue,
+    KernelGroup,
+    Map,
+    read,
+    written,
+)
 from amptutor.runtime.members import bound_arrays
 from tests.engine import (
     HALVES,
@@ -177,7 +183,9 @@ def test_the_passes_for_a_gpu_keep_every_bit():
     def loss(x):
         hidden = layers[0](x).relu()
         hidden = (layers[2](layers[1](hidden).relu()) + hidden).reshape(2, 20, 8)
-        return nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, is_causal=True).sum()
+        return nn.functional.scaled_dot_product_attention(
+            hidden, hidden, hidden, is_causal=True
+        ).sum()
 
     graph = minimizing(loss, layers, flow.optim.SGD(layers.parameters(), lr=0.01), amp=flow.float16)
     x = np.random.default_rng(seed=0).normal(size=(40, 8)).astype(np.float32)

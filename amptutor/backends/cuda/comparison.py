@@ -112,6 +112,13 @@ def integer_functions(x: Lazy, y: Lazy) -> list[Lazy]:
     return [x * y - abs(x), x // y, bits, x.take(bits - bits // x.size * x.size), x.to(float32)]
 
 
+def subnormals_case() -> Case:
+    """They must reach float64 unflushed, where a tensor's statistics count them."""
+    values = np.array([0.0, 1e-45, -1e-40, 1.1e-38, -1.2e-38, 1.0, np.inf, np.nan], np.float32)
+    inputs = [values, values.astype(bfloat16.numpy)]
+    return Case("subnormals", lambda *arrays: [x.to(float64) for x in arrays], inputs)
+
+
 def reductions(x: Lazy) -> list[Lazy]:
     return [x.sum(0), x.sum(1), x.sum(), x.max(0).stored(x.storage), x.min(1), (x > 2).max()]
 
@@ -170,5 +177,6 @@ def one_of_each() -> Iterator[Case]:
     for dtype in (dtypes.int32, dtypes.int64):
         inputs = integers(dtype, (7, 41), (7, 41), low=-9, high=10)
         yield Case(f"arithmetic in {dtype}", integer_functions, inputs)
+    yield subnormals_case()
     large = integers(float16, (1536, 128), (1408, 128), (1408,))
     yield Case("large products in float16", products, large)

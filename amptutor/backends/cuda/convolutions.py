@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from amptutor.backends.cuda.launches import Address, Launch, divisor
+from amptutor.backends.cuda.maps import plan_map
 from amptutor.backends.cuda.products import (
     Matrices,
     Product,
@@ -21,11 +22,17 @@ from amptutor.backends.cuda.products import (
     plan_product,
     require_indexable,
 )
-from amptutor.backends.cuda.maps import plan_map
 from amptutor.kernels.formulas import epilogue_map
 from amptutor.kernels.kernel_list import KernelList, copy_map
 from amptutor.kernels.lazy import Lazy, where
-from amptutor.kernels.primitives import Buffer, Convolution, ConvolutionGeometry, FusedEpilogue, Map, Operand
+from amptutor.kernels.primitives import (
+    Buffer,
+    Convolution,
+    ConvolutionGeometry,
+    FusedEpilogue,
+    Map,
+    Operand,
+)
 
 
 class _Window(NamedTuple):
@@ -124,7 +131,9 @@ def _plan_padded(
         return before + also + plan_convolution(wide, uses_tensor_cores, finished)
     taps = kernel.weight.size // own
     wide = wide._replace(weight=Buffer(taps * channels, kernel.weight.dtype))
-    crop = copy_map((taps, own), Operand(wide.weight, (channels, 1)), Operand(kernel.weight, (own, 1)))
+    crop = copy_map(
+        (taps, own), Operand(wide.weight, (channels, 1)), Operand(kernel.weight, (own, 1))
+    )
     after = plan_map(crop) + ([] if finished is None else plan_map(epilogue_map(finished)))
     return before + plan_convolution(wide, uses_tensor_cores, None) + after
 

@@ -20,7 +20,13 @@ Capability = tuple[int, int]
 OLDEST_CAPABILITY = (7, 5)
 OLDEST_CUPY = (14, 0, 1)
 # The first NVRTC that builds for these. With an older one, CuPy builds for another GPU instead.
-_FIRST_NVRTC = {(10, 0): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
+_FIRST_NVRTC = {
+    (10, 0): (12, 8),
+    (10, 3): (12, 9),
+    (11, 0): (13, 0),
+    (12, 0): (12, 8),
+    (12, 1): (12, 9),
+}
 _NVRTC_PACKAGES = {
     12: "nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12",
     13: '"nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*" "nvidia-cuda-crt==13.*"',
@@ -99,7 +105,9 @@ def _require_nvrtc(name: str, capability: Capability) -> None:
         return
     command = nvrtc_command()
     if needed[0] > cupy_major():
-        command = f'pip uninstall -y {" ".join(installed_cupys())} && pip install "amptutor[cuda13]"'
+        command = (
+            f'pip uninstall -y {" ".join(installed_cupys())} && pip install "amptutor[cuda13]"'
+        )
     raise DeviceError(
         f"The {name} is sm_{capability[0]}{capability[1]}, which needs NVRTC {needed[0]}."
         f"{needed[1]} or newer, but CuPy has loaded {found[0]}.{found[1]}. Run: {command}"

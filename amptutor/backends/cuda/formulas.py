@@ -160,6 +160,8 @@ class Loop:
         given = formula[step.arguments[-1]].dtype
         if step.function != "convert":
             return spell(step.function, given, arguments)
+        if (given, step.dtype) == (DType.float32, DType.float64):
+            return f"to_double({arguments[0]})"
         truncates = given.is_floating_point and step.dtype.is_integer
         return f"{'to_integer' if truncates else 'static_cast'}<{c_type}>({arguments[0]})"
 

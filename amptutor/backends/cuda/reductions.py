@@ -170,7 +170,10 @@ def _launch(
     loop.evaluate(formula)
     starts, stores = [], []
     for number, (result, target) in enumerate(zip(results, targets, strict=True)):
-        total, stored = f"totals[{number * lanes}{' + lane' * has_lanes}]", C_TYPES[target.buffer.dtype]
+        total, stored = (
+            f"totals[{number * lanes}{' + lane' * has_lanes}]",
+            C_TYPES[target.buffer.dtype],
+        )
         out = add(f"{stored}*", f"out{number}", Address(target.buffer, target.offset))
         offset = (loop.lane_offset if has_lanes else loop.offset)(out, target)
         starts.append(f"{total} = identity;")

@@ -69,6 +69,7 @@ def plan_kernel(kernel: Kernel) -> list[Wave]:
         case FusedEpilogue(contraction):
             assert isinstance(contraction, Convolution)
             return plan_convolution(contraction, kernel)
+    raise TypeError(f"Numba's target asks for no {type(kernel).__name__}.")
 
 
 def _commit_maps(launch_plan: LaunchPlan) -> Iterator[Map]:

@@ -40,7 +40,11 @@ def multiplying_loops(launch_plan, *, capability):
     for text in compile_for(capability, source=source).sass.values():
         code = [Instruction(int(a, 16), n, o, int(c, 16)) for a, n, o, c in _LINE.findall(text)]
         bodies = [
-            [each for each in code if int(jump.operands.split()[-1], 16) <= each.address <= jump.address]
+            [
+                each
+                for each in code
+                if int(jump.operands.split()[-1], 16) <= each.address <= jump.address
+            ]
             for jump in code
             if jump.name == "BRA"
         ]
@@ -61,7 +65,9 @@ def overlaps(loop):
             later = loop[position + 1 :] + loop[: position + 1]
             # Loads return in order, so one with no scoreboard is covered by the next that has one.
             board = next(
-                i.scoreboard for i in (load, *later) if i.name.startswith("LDG") and i.scoreboard != 7
+                i.scoreboard
+                for i in (load, *later)
+                if i.name.startswith("LDG") and i.scoreboard != 7
             )
             stall = next(n for n, instruction in enumerate(later) if instruction.waits_for(board))
             found.append(count(later[:stall], "HMMA"))

@@ -5,19 +5,17 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import amptutor as flow
 from amptutor.backends.cuda import describe_launches
 from amptutor.backends.cuda.comparison import Case, reals
-from amptutor.backends.cuda.launches import COMPILER_OPTIONS, module_source
+from amptutor.backends.cuda.launches import module_source
 from amptutor.backends.cuda.maps import plan_gather
 from amptutor.backends.cuda.planning import plan_commit, plan_kernel
 from amptutor.backends.cuda.products import has_tensor_cores
 from amptutor.formats.dtypes import bfloat16, boolean, float16, float32, int32, int64
 from amptutor.kernels.primitives import Buffer
-from tests import cuda_on_cpu
 from tests.backends.cuda import cases
 from tests.backends.cuda.launch_plans import accumulating_launch_plan, step_plan_of
 from tests.backends.cuda.machine_code import CAPABILITIES, compile_for

@@ -3,9 +3,16 @@
 import pytest
 
 from amptutor.backends.cuda import describe_launches
+from amptutor.backends.cuda.comparison import subnormals_case
 from amptutor.formats.dtypes import bfloat16, float16
 from tests.backends.cuda import cases
-from tests.backends.cuda.machine_code import CAPABILITIES, count, multiplying_loops, overlaps
+from tests.backends.cuda.machine_code import (
+    CAPABILITIES,
+    compile_for,
+    count,
+    multiplying_loops,
+    overlaps,
+)
 
 LARGE = cases.matmul_case(float16, 33, 136, 200, 40, layout="NT")
 STEM = cases.convolution_case(
@@ -66,3 +73,9 @@ def test_only_a_convolution_with_odd_groups_plans_single_loads():
 
     assert [has_single_loads(case) for case in (STEM, *VOCABULARY)] == [False] * 3
     assert has_single_loads(OTHERS[-1])
+
+
+def test_widening_to_float64_rebuilds_a_subnormal_from_its_bits():
+    source = describe_launches(subnormals_case().launch_plan()).source
+    for code in compile_for((8, 0), source=source).sass.values():
+        assert "I2F.F64.U32" in code or "I2F.F64 " in code

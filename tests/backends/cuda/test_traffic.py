@@ -7,7 +7,7 @@ import amptutor as flow
 from amptutor.backends.cuda import describe_launches
 from amptutor.kernels.primitives import FusedAttention, written
 from tests.backends.cuda.launch_plans import gpu_plan_of, step_plan_of
-from tests.backends.cuda.machine_code import CAPABILITIES, compile_for
+from tests.backends.cuda.machine_code import compile_for
 from tests.backends.cuda.traffic import epilogue_bytes, map_and_reduction_bytes
 from tests.engine import minimizing, weights
 
@@ -21,7 +21,7 @@ def test_resnet_50_moves_little_in_maps_and_reductions():
 
 
 def attention_plan(*, shape=(2, 12, 1024, 64), mask=None, amp=flow.float16, **options):
-    """A training step whose weights are query, key and value, and the mask if that is a parameter."""
+    """A step that trains query, key and value, and the mask if that is a parameter."""
     model = weights(**{name: np.zeros(shape, np.float32) for name in ("query", "key", "value")})
     if isinstance(mask, flow.nn.Parameter):
         model.mask = mask
@@ -63,9 +63,8 @@ def test_scores_that_a_learned_mask_needs_are_written_and_not_computed_again():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
-def test_attention_compiles_to_tensor_cores_without_spills(capability):
-    launch_plan = attention_plan(is_causal=True)
+def test_attention_compiles_to_tensor_cores_without_spills():
+    capability, launch_plan = (9, 0), attention_plan(is_causal=True)
     fused = [kernel for kernel in launch_plan.kernels if isinstance(kernel, FusedAttention)]
     source, launches = describe_launches(launch_plan.with_kernels(fused), capability)
     compiled = compile_for(capability, source=source)

@@ -17,7 +17,11 @@ def _bytes(shape, operands):
 
 def _loop_bytes(kernels):
     loads = [s.operand for k in kernels for s in k.formula if s.function == "load"]
-    stores = [t for k in kernels for t in ([k.target] if isinstance(k, Reduce) else dict(k.stores).values())]
+    stores = [
+        t
+        for k in kernels
+        for t in ([k.target] if isinstance(k, Reduce) else dict(k.stores).values())
+    ]
     return _bytes(kernels[0].shape, loads) + _bytes(kernels[0].shape, stores)
 
 

@@ -27,6 +27,15 @@ __device__ inline __nv_bfloat16 narrow<__nv_bfloat16>(float value) {
   return __float2bfloat16_rn(value);
 }
 
+// CuPy compiles with flush-to-zero, under which a plain cast loses float32's subnormals. The
+// statistics of a tensor are taken in float64, and must count them.
+__device__ inline double to_double(float value) {
+  const unsigned bits = __float_as_uint(value);
+  if (bits & 0x7F800000) return value;
+  const double magnitude = (bits & 0x007FFFFF) * 0x1p-149;
+  return bits >> 31 ? -magnitude : magnitude;
+}
+
 // A GPU has no integer division, so the host turns a divisor into a multiplication and a shift
 // (Granlund and Montgomery, 1994). That is exact for numbers below 2^31.
 struct Divisor {

@@ -51,13 +51,16 @@ def assert_like_the_cpu(dtype, arrays, **options):
     return found
 
 
+@pytest.mark.slow
 def test_ragged_causal_attention_and_its_overflows(fused_launches):
     query, key, value, grad = operands()
     assert_like_the_cpu(float16, [query, key, value, grad], is_causal=True)
     assert len(fused_launches) == 7
 
     # Scores far beyond float16's range do no harm,
-    result, *_ = assert_like_the_cpu(float16, [query * 300, key * 300, value, 0 * grad], is_causal=True)
+    result, *_ = assert_like_the_cpu(
+        float16, [query * 300, key * 300, value, 0 * grad], is_causal=True
+    )
     assert np.isfinite(result).all()
     # but their gradient is rounded to it,
     arrays = [query / 100, key / 100, value * 100, grad * 10000]

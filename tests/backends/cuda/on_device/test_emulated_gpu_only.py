@@ -130,7 +130,9 @@ def test_an_nvrtc_that_is_older_than_the_gpu(unopened, emulated_gpu, monkeypatch
     monkeypatch.setattr(emulated_gpu, "capability", 120)
     monkeypatch.setattr(cupy.cuda.nvrtc, "getVersion", lambda: (12, 6))
     monkeypatch.setattr(cupy.cuda.driver, "get_build_version", lambda: 12090)
-    assert_unusable(message=r"sm_120, which needs NVRTC 12\.8.* loaded 12\.6.* nvidia-cuda-nvrtc-cu12")
+    assert_unusable(
+        message=r"sm_120, which needs NVRTC 12\.8.* loaded 12\.6.* nvidia-cuda-nvrtc-cu12"
+    )
 
 
 def test_an_old_cupy(unopened, monkeypatch):
@@ -140,7 +142,10 @@ def test_an_old_cupy(unopened, monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(35, r"needs a newer driver.*uninstall -y cupy-cuda13x.*amptutor\[cuda12\]"), (803, "does not start.*nvidia-smi")],
+    [
+        (35, r"needs a newer driver.*uninstall -y cupy-cuda13x.*amptutor\[cuda12\]"),
+        (803, "does not start.*nvidia-smi"),
+    ],
 )
 def test_a_driver_that_cupy_cannot_use(unopened, monkeypatch, status, message):
     def fail():

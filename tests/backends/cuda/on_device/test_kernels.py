@@ -9,7 +9,14 @@ from amptutor.backends.cuda.comparison import Case, integers, reals, reductions
 from amptutor.formats.dtypes import bfloat16, float16, float32
 from amptutor.kernels import contractions
 from amptutor.kernels.formulas import unfused
-from amptutor.kernels.primitives import Buffer, Convolution, FusedEpilogue, KernelGroup, LaunchPlan, Matmul
+from amptutor.kernels.primitives import (
+    Buffer,
+    Convolution,
+    FusedEpilogue,
+    KernelGroup,
+    LaunchPlan,
+    Matmul,
+)
 from tests.backends.cuda import cases
 
 ALL_CASES = [
@@ -63,7 +70,9 @@ def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, 
             gate=gate if "gate" in extras else None,
         )
         launch_plan = LaunchPlan((*plain.inputs, addend, gate), (), kernels=(), outputs=(target,))
-        given = list(zip([*arrays, *reals(dtype, (size,), (size,))], launch_plan.inputs, strict=True))
+        given = list(
+            zip([*arrays, *reals(dtype, (size,), (size,))], launch_plan.inputs, strict=True)
+        )
         results = []
         for each, kernels in ((backend, [fused]), (CPU, unfused(fused))):
             inputs = [each.upload(x, dtype=buffer.dtype) for x, buffer in given]
@@ -72,7 +81,7 @@ def test_a_fused_residual_and_relu_round_as_separate_ops(backend, name, widens, 
         np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3000, 64), 0), ((6, 40000), 1)])
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 64), 0), ((3, 70000), 1)])
 def test_reductions_that_share_a_loop_keep_their_bits(backend, shape, axis):
     arrays = list(np.random.default_rng(seed=0).normal(size=(2, *shape)).astype(np.float16))
     case = Case("sums", lambda x, y: [v.sum(axes=axis) for v in (x, x * y, x * x)], arrays)

@@ -9,6 +9,7 @@ import pytest
 import amptutor as flow
 from amptutor import doctor
 from tests.backends.cuda.launch_plans import DIGITS, make_graph
+from tests.engine import FunctionGraph
 
 
 def weights(graph):
@@ -70,3 +71,17 @@ def test_tensors_cross_to_cupy_and_back():
     back = flow.from_dlpack(theirs.T)
     assert (back.device, back.dtype) == ("cuda", flow.float16)
     assert back.numpy().tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16], ids=str)
+def test_statistics_count_subnormals_despite_flush_to_zero(dtype):
+    def statistics(device):
+        graph, seen = FunctionGraph(lambda x: x.reshape(2, 3)), []
+        graph.register_tensor_hook(lambda step, stats: seen.extend(stats))
+        graph(flow.tensor([0, 2.0**-133, -(2.0**-127), 2.0**-126, 1, np.inf], dtype, device))
+        graph.flush()
+        return seen[0]
+
+    found, expected = statistics("cuda"), statistics("cpu")
+    assert (found.zeros, found.subnormals, found.min_abs) == (1, 2, 2.0**-133)
+    np.testing.assert_array_equal(found.histogram, expected.histogram)
