@@ -20,6 +20,7 @@ from amptutor.formats.dtypes import DType, HostArray, TensorType, float16, float
 from amptutor.frontend import Tensor
 from amptutor.inspection.fix_code import fix_code
 from amptutor.inspection.flops import half_share
+from amptutor.inspection.imported import errors_in_pytorch
 from amptutor.inspection.steps import GraphStep
 from amptutor.ir.lowering import lower_alone
 from amptutor.ir.op import Call
@@ -138,7 +139,9 @@ class GraphReplayer(Replayer):
                     tensors.setdefault(node.name, tensors[node.inputs[0]])
             tensors |= {name: comparison for (name, _), (_, comparison) in self._copies.items()}
             leaves = partial(_nonfinite_in_leaf, step, self._inputs[batch].data)
-            self._replays[batch, settings] = Replay(batch, settings, step, program, tensors, leaves)
+            self._replays[batch, settings] = Replay(
+                batch, settings, step, program, tensors, leaves, errors_in_pytorch(step.compilation)
+            )
         return self._replays[batch, settings]
 
     def ranges(self) -> Ranges:

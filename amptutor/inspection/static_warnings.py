@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from amptutor.amp.policy import Policy
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
 from amptutor.formats.dtypes import DType, HostArray, float16
 from amptutor.formats.rounding import convert
+from amptutor.inspection.imported import errors_in_pytorch, half_weight_warnings
 from amptutor.ir.op import Trait
 from amptutor.ir.program import BUFFER, CONSTANT, OUTPUT, Node, Program
 from amptutor.support.errors import GraphError
@@ -22,12 +22,6 @@ from amptutor.support.source import Source, locate
 
 # A key that says which warnings are the same, and the text.
 _Keyed = tuple[object, str]
-# In PyTorch these refuse a Python number that their tensor's dtype cannot hold.
-_CHECK_THEIR_NUMBERS = ("masked_fill", "clamp", "where")
-
-
-def _follows_pytorch(compilation: Compilation) -> bool:
-    return compilation.setup.policy.replace(keep_fp32=()) == Policy.preset("pytorch")
 
 
 def _lost_value(values: HostArray, dtype: DType) -> tuple[float, float] | None:
@@ -61,6 +55,7 @@ def _constants_of(node: Node, compilation: Compilation) -> Iterator[HostArray]:
 
 
 def _lost_constants(compilation: Compilation) -> Iterator[_Keyed]:
+    errors = errors_in_pytorch(compilation)
     for node in compilation.stages["cast"].nodes:
         if not node.dtype.is_half:
             continue
@@ -73,7 +68,7 @@ def _lost_constants(compilation: Compilation) -> Iterator[_Keyed]:
                     else "Zero times it is NaN, and so is the softmax of a row that it fills. "
                     "Use a value that fits"
                 )
-                if rounded and node.op in _CHECK_THEIR_NUMBERS and _follows_pytorch(compilation):
+                if node.name in errors:
                     advice = (
                         "PyTorch raises a RuntimeError here. "
                         "Use a value that fits, such as torch.finfo(x.dtype).min"
@@ -225,7 +220,8 @@ def _idle_regions(compilation: Compilation) -> Iterator[_Keyed]:
 
 def static_warnings(compilation: Compilation) -> tuple[str, ...]:
     found: dict[object, str] = {}
-    for check in (_lost_constants, _missing_scaler, _round_trips, _idle_markers, _idle_regions):
+    checks = _lost_constants, _missing_scaler, half_weight_warnings, _round_trips
+    for check in (*checks, _idle_markers, _idle_regions):
         for key, text in check(compilation):
             found.setdefault((check, key), text)
     return tuple(found.values())

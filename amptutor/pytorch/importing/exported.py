@@ -33,6 +33,7 @@ class CallSite(NamedTuple):
     op: str
     line: str
     key: OpKey  # what a fix to the innermost module calls it
+    writes: bool = False  # whether the op is in place
 
     def is_named_by(self, module: str, key: OpKey) -> bool:
         return module in self.modules and key in ("everything", self.op, (self.op, self.line))
@@ -42,6 +43,12 @@ class CallSource(Source):
     """A line with the call on it. Nodes carry it through the compiler, and a fix reads it."""
 
     site: CallSite
+
+    @staticmethod
+    def of(source: Source, site: CallSite) -> CallSource:
+        marked = CallSource(*source)
+        marked.site = site
+        return marked
 
 
 @dataclass(frozen=True, eq=False)

@@ -165,10 +165,9 @@ class Notes:
     def _source(self) -> Source:
         if self.site is None:
             return model_line()
-        source = CallSource(*model_line())
         # A custom backward is out of a fix's reach, but follows the dtypes that it is given.
-        source.site = self.site._replace(key="everything") if self.in_custom_function else self.site
-        return source
+        site = self.site._replace(key="everything") if self.in_custom_function else self.site
+        return CallSource.of(model_line(), site)
 
     @contextlib.contextmanager
     def noted(self, op: str | None = None, **kwargs: Any) -> Iterator[None]:

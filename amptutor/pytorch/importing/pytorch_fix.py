@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 from amptutor.amp.policy import Policy, matches
 from amptutor.diagnosis.wording import counted
 from amptutor.formats.dtypes import DType, float32
+from amptutor.inspection.imported import follows_pytorch
+from amptutor.ir.op import Trait
 from amptutor.ir.program import Node, Program
 from amptutor.pytorch.importing.exported import CallSource
 from amptutor.pytorch.patch_code import OpKey, definitions, op_dtypes_calls
@@ -15,6 +17,18 @@ _OUTSIDE = 'Outside the model, use .float() and torch.autocast("cuda", enabled=F
 
 def _root_of(node: Node, roots: Iterable[str]) -> str | None:
     return next((path for path in roots if f"{node.module}.".startswith(f"{path}.")), None)
+
+
+def _to_keep_for(node: Node, program: Program) -> Node:
+    """An op in place has the dtype of its target, so the op that made the target is kept."""
+
+    def writes(each: Node) -> bool:
+        return isinstance(each.source, CallSource) and each.source.site.writes
+
+    if writes(node):
+        while node.inputs and (writes(node) or node.has(Trait.VIEW)):
+            node = program.by_name[node.inputs[0]]
+    return node
 
 
 def _keeping(root: str, kept: list[Node]) -> dict[str, dict[OpKey, DType]]:
@@ -47,18 +61,24 @@ def pytorch_code(
     code unless the graph follows PyTorch's rules: a fix that was tested under other rules says
     nothing about PyTorch.
     """
-    if policy.replace(keep_fp32=()) != Policy.preset("pytorch"):
+    if not follows_pytorch(policy):
         return {}, ""
     # To keep a cast or a limit changes nothing here, so it must change nothing there.
-    nodes = [n for p in programs for n in p.nodes if n.is_user_op and n.op not in ("cast", "finfo")]
-    kept = [node for node in nodes if any(matches(entry, node) for entry in policy.keep_fp32)]
-    changes = {root: ops for root in roots if (ops := _keeping(root, kept))}
+    nodes = [
+        (node, program)
+        for program in programs
+        for node in program.nodes
+        if node.is_user_op and node.op not in ("cast", "finfo")
+    ]
+    kept = [(n, p) for n, p in nodes if any(matches(entry, n) for entry in policy.keep_fp32)]
+    named = [node for each in kept if (node := _to_keep_for(*each)).is_user_op]
+    changes = {root: ops for root in roots if (ops := _keeping(root, named))}
     lines = [definitions()] if changes else ["import torch", ""]
     for root, ops in changes.items():
         lines += op_dtypes_calls(ops, "model" if len(roots) == 1 else root.replace(".", "_"))
     lines += dict.fromkeys(
         " ".join(f"# {_OUTSIDE} {node.op} in: {node.source.code or node.source}".split())
-        for node in kept
+        for node in named
         if node.source and _root_of(node, roots) is None
     )
     if dtype is not None:
@@ -68,12 +88,12 @@ def pytorch_code(
             f'scaler = torch.amp.GradScaler("cuda", init_scale=2.0**{math.log2(scale):.0f})'
         )
 
-    reached = {n.name for n in nodes if any(_is_reached(n, *each) for each in changes.items())}
+    reached = {n.name for n, _ in nodes if any(_is_reached(n, *each) for each in changes.items())}
     note = ""
-    others = sorted(reached - {node.name for node in kept})
+    others = sorted(reached - {node.name for node, _ in kept})
     if others and (share := half_flops(others)) != half_flops([]):
         note = (
-            "The PyTorch code knows an op only by its module, function and line, so it keeps "
+            "The PyTorch code cannot single out every op, so it keeps "
             f"{counted(len(others), 'more op')} and runs {share:.1%} of the FLOPs in half."
         )
     return {"PyTorch": "\n".join(lines)}, note

@@ -7,10 +7,9 @@ import torch
 
 from amptutor.formats.dtypes import TensorType
 from amptutor.pytorch import internals
-from amptutor.pytorch.importing.exported import ExportedCall, ExportedOp, Name
+from amptutor.pytorch.importing.exported import CallSource, ExportedCall, ExportedOp, Name
 from amptutor.pytorch.importing.notes import Note, our_dtype
 from amptutor.pytorch.importing.writes import Memory
-from amptutor.support.source import Source
 
 # Where a tensor lies and how it is laid out are the engine's business.
 _PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -81,6 +80,9 @@ class StepWriter:
             problem = "its result is sparse, or has a shape that depends on values"
         if "out" in arguments[1]:
             problem = "the argument out= is not supported"
+        source = note.source
+        if op[1] and isinstance(source, CallSource):
+            source = CallSource.of(source, source.site._replace(writes=True))
         self.recording.steps.append(
             ExportedOp(
                 result=name,
@@ -89,8 +91,7 @@ class StepWriter:
                 kwargs=arguments[1],
                 type=kind,
                 module=module,
-                # A fix would make it write to a copy. It has the dtype of its target anyway.
-                source=Source(*note.source) if op[1] else note.source,
+                source=source,
                 regions=note.regions,
                 has_grad=note.has_grad,
                 writes=op[1],

@@ -46,7 +46,11 @@ def assert_same_gradients(imported, model, tolerance=1e-4):
         if parameter.grad is not None:
             limit = tolerance * (float(parameter.grad.abs().max()) + 1e-2 * largest)
             np.testing.assert_allclose(
-                ours[name].grad.float().numpy(), parameter.grad.float().numpy(), rtol=0, atol=limit, err_msg=name
+                ours[name].grad.float().numpy(),
+                parameter.grad.float().numpy(),
+                rtol=0,
+                atol=limit,
+                err_msg=name,
             )
 
 

@@ -106,12 +106,36 @@ def test_an_additive_attention_mask_is_cast_as_under_autocast():
     assert report.verdict == "forward_overflow"
 
 
-def test_a_fill_that_pytorch_refuses_is_named():
-    model, x = AfterLinear(lambda h, x: h.masked_fill(x > 9, -1e9)), torch.randn(4, 4)
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda hidden, x: hidden.masked_fill(x > 9, -1e9),
+        lambda hidden, x: hidden.masked_fill_(x > 9, -1e9),
+        lambda hidden, x: hidden.clamp(max=1e9),
+    ],
+)
+def test_a_number_that_pytorch_refuses_is_the_verdict_and_is_fixed(fill):
+    model, x = AfterLinear(fill), torch.randn(4, 4)
     with pytest.raises(RuntimeError, match="overflow"), torch.autocast("cpu", torch.float16):
         model(x)
-    (warning,) = Inference(flow.from_torch(model, example_args=(x,))).explain(x).warnings
-    assert "PyTorch raises a RuntimeError here" in warning
+    report = flow.diagnose(Inference(flow.from_torch(model, example_args=(x,))), x)
+    assert report.verdict == "raises" and "PyTorch raises a RuntimeError here" in str(report)
+    exec(report.fix.other_code["PyTorch"], {"model": model})
+    with torch.autocast("cpu", torch.float16):
+        assert model(x).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_training_half_weights_is_never_plainly_healthy(dtype):
+    x = torch.ones(2, 4, dtype=dtype)
+    imported = flow.from_torch(nn.Linear(4, 4, dtype=dtype), example_args=(x,))
+    optimizer = flow.optim.AdamW(imported.parameters(), lr=1e-5)
+    warnings = (
+        flow.nn.TrainGraph(imported, flow.nn.functional.mse_loss, optimizer).explain(x, x).warnings
+    )
+    assert "is rounded away" in warnings[-1]
+    assert ("can be NaN" in warnings[-1]) == (dtype is torch.float16)
+    assert not Inference(imported, amp=None).explain(x).warnings
 
 
 @pytest.mark.parametrize(

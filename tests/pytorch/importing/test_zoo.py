@@ -1,11 +1,10 @@
 """The kinds of models that people train: each one's loss, gradients and verdict."""
 
 import pytest
-import torch
 import transformers
+from tests.pytorch.diagnosing import zoo
 
 import amptutor as flow
-from tests.pytorch.diagnosing import zoo
 from tests.pytorch.importing.comparing import assert_close, assert_same_gradients
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Under torch.autocast")]
@@ -55,7 +54,8 @@ def test_it_matches_pytorch_and_is_healthy(name, device):
         policy="pytorch",
     )
     report = flow.diagnose(graph, *example)
-    assert report.verdict == "healthy" and not report.warnings, report
+    assert report.verdict == "healthy", report
+    assert len(report.warnings) == ("bfloat16" in name), report  # Its weights are half.
 
     _, inputs = MODELS[name]()  # Not the example.
     theirs, ours = without_dropout(model), without_dropout(imported)
