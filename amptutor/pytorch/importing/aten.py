@@ -38,6 +38,11 @@ def _to(x: Tensor, *targets: Any, dtype: DType | None = None, copy: bool = False
     return cast_like(x, target) if isinstance(target, Tensor) else cast(x, target)
 
 
+def _item(x: Tensor) -> Tensor:
+    """A tensor with no dimensions promotes as the Python number would."""
+    return (cast(x, x.dtype.compute) if x.dtype.is_floating_point else x).detach().reshape(())
+
+
 def _times(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
 
@@ -307,6 +312,7 @@ TRANSLATIONS: dict[str, Translation] = {
         ("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive"), _same
     ),
     **dict.fromkeys(("to", "_to_copy", "type_as"), _to),
+    "item": _item,
     "getitem": lambda results, position: results[position],
     # Steps of our own
     READ_DTYPE: lambda *tensors, equals: None,

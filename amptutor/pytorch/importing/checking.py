@@ -4,9 +4,10 @@ The two draw different random numbers. So on both sides each random number is re
 expected value, which turns dropout into the identity and leaves the rest of train mode as it is.
 """
 
+import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -79,11 +80,23 @@ def _weights(number: int, shape: Shape) -> HostArray:
     return np.random.default_rng(number).standard_normal(shape, dtype=np.float32)
 
 
+def _written(model: Any, recording: ExportedCall) -> dict[str, Any]:
+    """What a call may change: the buffers, and weights such as a teacher's that follow others."""
+    paths = {recording.state[name] for name in recording.updates}
+    updated = {id(p) for path, p in model.named_parameters(remove_duplicate=False) if path in paths}
+    weights = {path: p for path, p in model.named_parameters() if id(p) in updated}
+    return dict(model.named_buffers()) | weights
+
+
 def _in_pytorch(
-    model: Any, signature: Signature, inputs: Sequence[Tensor], trained: Sequence[str]
+    model: Any,
+    written: Mapping[str, Any],
+    signature: Signature,
+    inputs: Sequence[Tensor],
+    trained: Sequence[str],
 ) -> dict[str, Any]:
     args, kwargs = unflatten(signature.spec, map(_to_torch, inputs))
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    buffers = {name: tensor.detach().clone() for name, tensor in written.items()}
     tensors: list[Any] = []
     with (
         warnings.catch_warnings(action="ignore"),  # The export has shown them.
@@ -153,12 +166,12 @@ def _difference(ours: HostArray, theirs: HostArray, tolerance: float) -> str | N
 
 
 def _state_in_python(
-    model: Any, signature: Signature, inputs: Sequence[Tensor], first: Mapping[str, Any]
+    model: Any, call: Callable[[], Mapping[str, Any]], first: Mapping[str, Any]
 ) -> list[Caution]:
     """Calls the model a second time. A cache that the first call filled changes nothing now."""
     before = numbers_of(model)
     with same_draws():
-        second = _in_pytorch(model, signature, inputs, ())
+        second = call()
     counters = [name for name, v in numbers_of(model).items() if before.get(name, v) != v]
     differs = any(
         name not in first or _difference(_array(tensor), _array(first[name]), TOLERANCES[None])
@@ -182,11 +195,13 @@ def check(
     """Raises unless both agree. Neither side's buffers, gradients or random numbers move."""
     named = model.named_parameters() if with_gradients else ()
     trained = [path for path, parameter in named if parameter.requires_grad]
+    written = _written(model, recording)
+    in_pytorch = functools.partial(_in_pytorch, model, written, signature, inputs)
     with same_draws():
-        expected = _in_pytorch(model, signature, inputs, trained)
+        expected = in_pytorch(trained)
     steps = [replace(step, regions=()) for step in recording.steps]
     with tracing.active(None), set_grad_enabled(bool(trained)):
-        buffers = {name: make_state(state[name].detach()) for name, _ in model.named_buffers()}
+        buffers = {name: make_state(state[name].detach()) for name in written}
         parameters = {path: Parameter(state[path].detach()) for path in trained}
         copies = {id(state[name]): copy for name, copy in (buffers | parameters).items()}
         scratch = {name: copies.get(id(tensor), tensor) for name, tensor in state.items()}
@@ -211,4 +226,4 @@ def check(
             + "\nLook for Python in the model that goes another way from call to call or during "
             "an export, and import its submodules one by one to find the place."
         )
-    return _state_in_python(model, signature, inputs, expected)
+    return _state_in_python(model, lambda: in_pytorch(()), expected)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from amptutor.pytorch.importing.exported import Caution
 
@@ -33,12 +34,25 @@ def same_draws() -> Iterator[list[Caution]]:
         np.random.set_state(of_numpy)
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and not value.requires_grad
+
+
 @contextmanager
 def same_attributes(model: Any) -> Iterator[None]:
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    tensors = [
+        (value, value.clone())
+        for current, _ in attributes
+        for value in current.values()
+        if _is_plain_tensor(value)
+    ]
     try:
         yield
     finally:
+        for tensor, values in tensors:
+            if not torch.equal(tensor, values):
+                tensor.copy_(values)
         for current, before in attributes:
             current.clear()
             current.update(before)
@@ -47,10 +61,11 @@ def same_attributes(model: Any) -> Iterator[None]:
 def numbers_of(model: Any) -> dict[str, Any]:
     """The attributes that may be counters, by their paths."""
     return {
-        ".".join(filter(None, (path, name))): value
+        ".".join(filter(None, (path, name))): float(value)
         for path, module in model.named_modules()
         for name, value in vars(module).items()
-        if isinstance(value, int | float) and value == value
+        if isinstance(value, int | float) or (_is_plain_tensor(value) and value.numel() == 1)
+        if value == value
     }
 
 

@@ -10,6 +10,7 @@ from amptutor.pytorch import internals
 from amptutor.pytorch.importing.exported import CallSource, ExportedCall, ExportedOp, Name
 from amptutor.pytorch.importing.notes import Note, our_dtype
 from amptutor.pytorch.importing.writes import Memory
+from amptutor.support.errors import GraphError
 
 # Where a tensor lies and how it is laid out are the engine's business.
 _PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -47,6 +48,11 @@ def memory_of(value: Any) -> Memory | None:
     is_dense = torch.is_tensor(value) and value.layout == torch.strided
     if not is_dense or not all(isinstance(size, int) for size in value.shape):
         return None
+    if internals.private("torch._C._functorch", "is_functorch_wrapped_tensor")(value):
+        raise GraphError(
+            "This model uses torch.vmap or torch.func, which cannot be imported. "
+            "Write that part with batched ops."
+        )
     storage = internals.member(value.untyped_storage(), "_cdata")
     return Memory(storage, tuple(value.shape), value.stride(), value.storage_offset())
 

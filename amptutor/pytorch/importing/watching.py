@@ -82,6 +82,13 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if getattr(func, "__self__", None) is torch.Tensor.dtype:
             return self.dtypes.read(args[0], func(*args))
+        if getattr(func, "__self__", None) is torch.Tensor.data:  # An export loses track of it.
+            data = self._run(torch.Tensor.detach, args[:1], {})
+            if name == "__get__":
+                return data
+            with self.notes.setting("grad_mode", False):
+                self._run(torch.Tensor.copy_, (data, args[1]), {})
+            return None
         if name == "register_hook":
             self.notes.caution("registers a backward hook, which is not imported")
         if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):

@@ -286,6 +286,8 @@ def under_no_grad(x):
         (lambda x: x + 1 if torch.compiler.is_exporting() else x, "output is off by 1.41"),
         (lambda x: torch.autograd.grad(x.sum(), x), "differentiates in its forward"),
         (behind_autograd, "behind autograd's back"),
+        (lambda x: x.data.clamp_(min=0) + x, "behind autograd's back"),
+        (torch.vmap(torch.sin), "torch.vmap"),
         (under_no_grad, "writes under no_grad"),
     ],
 )

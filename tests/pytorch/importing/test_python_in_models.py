@@ -87,6 +87,10 @@ def caches(model, hidden):
     return hidden * model.last
 
 
+def normalizes(model, hidden):
+    return hidden / hidden.abs().max().item()
+
+
 def never_drops(model, hidden):
     return hidden if torch.rand([]) < 0.0 else hidden.tanh()
 
@@ -97,7 +101,7 @@ def decodes(model, hidden):
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-@pytest.mark.parametrize("function", [caches, never_drops, decodes])
+@pytest.mark.parametrize("function", [caches, normalizes, never_drops, decodes])
 def test_what_loses_nothing_gets_no_warning(function):
     model = Model(function, transformer=nn.Transformer(4, 2, 1, 1, 8, dropout=0.0))
     imported = flow.from_torch(model, example_args=(torch.randn(3, 4),))
@@ -116,6 +120,42 @@ def test_layers_that_update_their_own_buffers():
         assert_close(imported.train(is_training)(x), model.train(is_training)(x))
         for name, buffer in model.named_buffers():
             assert_close(imported.state_dict()[name], buffer, name=name)
+
+
+def follows_in_place(model, hidden):
+    with torch.no_grad():
+        model.teacher.weight.lerp_(model.linear.weight, 0.1)
+    return model.teacher(hidden)
+
+
+def follows_through_data(model, hidden):
+    teacher = model.teacher
+    teacher.weight.data = 0.9 * teacher.weight.data + 0.1 * model.linear.weight.data
+    teacher.bias.data.mul_(0.5)
+    return teacher(hidden)
+
+
+@pytest.mark.parametrize("function", [follows_in_place, follows_through_data])
+def test_a_teacher_moves_with_each_call_and_not_with_the_check(function):
+    model = Model(function, teacher=nn.Linear(4, 4).requires_grad_(False))
+    start = model.teacher.weight.clone()
+    imported = flow.from_torch(model, example_args=(torch.randn(3, 4),))
+    assert torch.equal(model.teacher.weight, start)
+    assert_close(imported.teacher.weight, start)
+    for _ in range(2):
+        assert_same_results(imported, model, torch.randn(3, 4))
+
+
+def counts_in_a_tensor(model, hidden):
+    model.steps += 1
+    return hidden
+
+
+def test_a_counter_in_a_plain_tensor_is_named_and_left_alone():
+    model = Model(counts_in_a_tensor, steps=torch.zeros(()))
+    with pytest.warns(UserWarning, match="from call to call in steps,"):
+        flow.from_torch(model, example_args=(torch.randn(3, 4),))
+    assert model.steps == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
