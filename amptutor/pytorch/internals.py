@@ -110,6 +110,38 @@ def hooks_after_accumulation(parameter: Any) -> Any:
     return member(parameter, "_post_accumulate_grad_hooks")
 
 
+def has_backward_hooks(owner: Any) -> bool:
+    """Of a module or a parameter."""
+    other = "_post_accumulate_grad_hooks" if torch.is_tensor(owner) else "_backward_pre_hooks"
+    return bool(member(owner, "_backward_hooks") or member(owner, other))
+
+
+def registries(module: Any) -> list[dict[str, Any]]:
+    """Its own parameters, buffers and children, with those that are None."""
+    return [member(module, name) for name in ("_parameters", "_buffers", "_modules")]
+
+
+def is_persistent(module: Any, buffer: str) -> bool:
+    return buffer not in member(module, "_non_persistent_buffers_set")
+
+
+@contextlib.contextmanager
+def without_value_checks() -> Iterator[None]:
+    """Distributions read values only to raise errors, and nn.Transformer to choose a kernel."""
+
+    def is_causal(mask: Any, is_causal: Any = None, size: Any = None) -> bool:
+        return bool(is_causal)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in [
+            (torch.distributions.Distribution, "_validate_args", False),
+            (torch.nn.modules.transformer, "_detect_is_causal_mask", is_causal),
+        ]:
+            stack.callback(setattr, owner, name, member(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
 def uncompiled(module: Any) -> Any:
     """What `torch.compile` was given, or `module` itself."""
     return getattr(module, "_orig_mod", module)

@@ -9,6 +9,7 @@ from amptutor.formats.dtypes import DType, TensorType, float32
 from amptutor.frontend import Tensor, tracing
 from amptutor.frontend.state import Parameter, make_state
 from amptutor.layers.module import Module
+from amptutor.pytorch import internals
 from amptutor.pytorch.importing.checking import check
 from amptutor.pytorch.importing.exported import Caution, ExportedCall
 from amptutor.pytorch.importing.exporting import copy_tensor, export
@@ -61,21 +62,19 @@ def _mirror(model: Any) -> ImportedModule:
         part = copies[id(module)]
         settings = settings_of(module).items()
         part.__dict__ |= {name: v for name, v in settings if not hasattr(type(part), name)}
-        for members in (module._parameters, module._buffers, module._modules):
+        parameters, buffers, children = internals.registries(module)
+        for members in (parameters, buffers, children):
             part.__dict__ |= {name: copies.get(id(member)) for name, member in members.items()}
-        for name in module._buffers:
-            part._buffers[name] = name not in module._non_persistent_buffers_set
+        for name in buffers:
+            part._buffers[name] = internals.is_persistent(module, name)
     root: ImportedModule = copies[id(model)]
     return root
 
 
 def _backward_hooks(model: Any) -> list[Caution]:
     """An export drops them, and the check of the outputs cannot notice."""
-    modules = model.named_modules()
-    hooked = [path for path, m in modules if m._backward_hooks or m._backward_pre_hooks]
-    for path, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            hooked.append(path)
+    owners = [*model.named_modules(), *model.named_parameters()]
+    hooked = [path for path, owner in owners if internals.has_backward_hooks(owner)]
     text = (
         "Backward hooks are not imported, so the gradients may differ from PyTorch's. "
         f"There are some on {', '.join(path or 'the model itself' for path in hooked)}."

@@ -17,6 +17,7 @@ import torch
 from torch.fx.traceback import annotate
 
 from amptutor.formats import dtypes
+from amptutor.pytorch import internals
 from amptutor.pytorch.float32_ops import op_and_line
 from amptutor.pytorch.importing.exported import Autocast, CallSite, CallSource, Caution
 from amptutor.pytorch.patch_code import op_key
@@ -86,7 +87,7 @@ def _interest(frame: FrameType) -> int:
     is_plumbing = frame.f_code.co_filename == torch.nn.modules.module.__file__
     if is_plumbing or not isinstance(owner, torch.nn.Module):
         return 0
-    return 2 if owner._modules and not isinstance(owner, torch.nn.Sequential) else 1
+    return 2 if list(owner.children()) and not isinstance(owner, torch.nn.Sequential) else 1
 
 
 def model_line() -> Source:
@@ -123,7 +124,7 @@ def without_autocast(regions: list[Autocast]) -> Iterator[None]:
 
     def enter(self: Any) -> Any:
         dtype = our_dtype(getattr(self, "_asked_dtype", self.fast_dtype))
-        enabled = bool(self._enabled) and (dtype is None or dtype.is_half)
+        enabled = bool(internals.member(self, "_enabled")) and (dtype is None or dtype.is_half)
         regions.append(Autocast(enabled, dtype if enabled else None, model_line()))
         return self
 

@@ -25,7 +25,6 @@ _TAKE_TENSORS = _CLAMPS | {
     *("div", "rdiv", "idiv", "truediv", "rtruediv", "itruediv"),
     *("eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "setitem"),
 }
-_DETECT_CAUSAL = "torch.nn.modules.transformer._detect_is_causal_mask"
 _FILLS = {"tensor", "as_tensor", "new_tensor", "scalar_tensor", "full", "full_like", "new_full"}
 
 
@@ -55,10 +54,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 mock.patch.multiple(builtins, max=choosing(max), min=choosing(min)),
                 mock.patch.object(FUNCTION_BASE, "apply", apply),
                 mock.patch.object(torch.Tensor, "__bool__", self._branches.as_method()),
-                # nn.Transformer reads its mask's values, but only to choose a faster kernel.
-                mock.patch(_DETECT_CAUSAL, lambda mask, is_causal=None, size=None: bool(is_causal)),
-                # A distribution branches on its arguments' values, but only to raise errors.
-                mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+                internals.without_value_checks(),
                 self,
             ):
                 return call_model(module, args, kwargs)

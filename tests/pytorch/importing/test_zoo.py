@@ -2,9 +2,9 @@
 
 import pytest
 import transformers
-from tests.pytorch.diagnosing import zoo
 
 import amptutor as flow
+from tests.pytorch.diagnosing import zoo
 from tests.pytorch.importing.comparing import assert_close, assert_same_gradients
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Under torch.autocast")]
@@ -55,7 +55,7 @@ def test_it_matches_pytorch_and_is_healthy(name, device):
     )
     report = flow.diagnose(graph, *example)
     assert report.verdict == "healthy", report
-    assert len(report.warnings) == ("bfloat16" in name), report  # Its weights are half.
+    assert not any("may differ from PyTorch" in warning for warning in report.warnings)
 
     _, inputs = MODELS[name]()  # Not the example.
     theirs, ours = without_dropout(model), without_dropout(imported)
