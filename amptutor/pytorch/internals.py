@@ -183,6 +183,11 @@ def set_function_mode(mode: Any, is_on: bool) -> None:
         private("torch._C", "_push_on_torch_function_stack")(each)
 
 
+def is_in_transform() -> bool:
+    """Under `torch.func.vmap` or `grad`, tensors are wrappers that do not outlive the call."""
+    return private("torch._C._functorch", "maybe_current_level")() is not None
+
+
 def float32_norms(tensors: list[Any]) -> list[Any]:
     return list(private("torch", "_foreach_norm")(tensors, 2, dtype=torch.float32))
 

@@ -4,6 +4,7 @@ hooks                  hear of module calls, backward passes, the scaler and the
 loop                   works out where each step ends, and what it did
 tape                   keeps a step's batch and the ops of its loss, to run them again
 sampling               on a few steps, sees every op: `ranges` and `updates` judge them
+shield                 keeps an error of ours from ending the run
 readback               brings numbers from a GPU without waiting for it
 alerts                 the rules that say when to warn
 monitor, state         apply them, and look after buffers and half weights

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from amptutor.diagnosis.wording import number
 from amptutor.observe.events import StepEvent
 from amptutor.pytorch.watching.ranges import Peak
 
@@ -35,7 +36,7 @@ def called(module: str) -> str:
 
 def located(peak: Peak) -> str:
     code = f": {peak.source.code}" if peak.source.code else ""
-    return f"{peak.op} in {called(peak.module)} ({peak.source}{code})"
+    return f"the {peak.op} in {called(peak.module)} ({peak.source}{code})"
 
 
 class HeadroomTrend:
@@ -66,8 +67,8 @@ class HeadroomTrend:
             # One odd batch is no trend: the sample before must have been on the way too.
             if headroom < _LOW_HEADROOM and samples[-2][1] * 2 <= most:
                 text = (
-                    f"Headroom is down to {headroom:.2g}x, from {most:,.0f}x at step {then}. "
-                    f"{located(peak)} reaches {peak.value:,.0f}, and at 1x {peak.dtype} overflows. "
+                    f"Headroom is down to {headroom:.2g}x, from {number(most)}x at step {then}: "
+                    f"{located(peak)} reaches {number(peak.value)}. At 1x, {peak.dtype} overflows. "
                     "A loss scale cannot help the forward pass: keep that op in float32, use "
                     "bfloat16, or stop the values from growing."
                 )

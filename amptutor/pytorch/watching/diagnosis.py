@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,20 @@ from amptutor.pytorch import internals
 from amptutor.pytorch.watching.alerts import Alert
 from amptutor.pytorch.watching.evidence import Evidence
 from amptutor.pytorch.watching.ranges import HALF, Peak
+from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
 
 _NO_LOSS = (
     "The loop's loss could not be followed from the model's output, or there was none yet. This "
     "report covers the forward pass only."
+)
+_GAP = (
+    "At {} the loop uses a value that was not followed, such as a penalty on the weights or the "
+    "result of an autograd.Function. This report takes it as a constant."
+)
+_RUINED = (
+    "The model's weights hold inf or NaN by now, which no fix undoes. Go back to a checkpoint, or "
+    "start again."
 )
 
 
@@ -80,8 +89,19 @@ def _optimizer(evidence: Evidence) -> Any:
     return None
 
 
-def diagnose(evidence: Evidence) -> Report:
-    result, model, step = evidence.result, evidence.model, evidence.step
+def _scaler(evidence: Evidence) -> Any:
+    """The run's scaler, as it was at the step."""
+    step, scaler, scale = evidence.step, evidence.scaler, evidence.scale
+    if step.scaler is not None:
+        scaler, scale = step.scaler, float(step.scale if evidence.alert else step.next_scale)
+    if scaler is None or scale is None:
+        return scaler
+    factors = scaler.get_growth_factor(), scaler.get_backoff_factor()
+    return torch.amp.GradScaler("cpu", scale, *factors, scaler.get_growth_interval())
+
+
+def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
+    result, model = evidence.result, evidence.model
     if result is None:
         raise RuntimeError(
             "The model's call in that step was not seen, so it cannot be run again. Call "
@@ -96,7 +116,6 @@ def diagnose(evidence: Evidence) -> Report:
             model.forward, dtype = forward, dtype or evidence.dtype
         with evidence.rules():
             module, args, kwargs, loss_fn = _as_a_call(model, calls, result)
-        scale = step.scale if evidence.alert else step.next_scale
         report: Report = pytorch.diagnose(
             module,
             args,
@@ -104,13 +123,20 @@ def diagnose(evidence: Evidence) -> Report:
             dtype=dtype,
             loss_fn=loss_fn,
             backward=has_loss,
-            loss_scale=float(scale) if step.scaler is not None else evidence.scale,
+            loss_scale=_scaler(evidence),
             optimizer=_optimizer(evidence) if has_loss else None,
             rules="cuda" if evidence.has_cuda_rules else "native",
         )
-    if not has_loss:
-        report = dataclasses.replace(report, warnings=(*report.warnings, _NO_LOSS))
-    return _with_what_the_run_showed(report, evidence)
+    report = _with_what_the_run_showed(report, evidence)
+    warnings = [_NO_LOSS] * (not has_loss and evidence.culprit is None)
+    warnings += [_GAP.format(call.source) for call in calls if call.has_gap][:1]
+    if report.verdict == "healthy":
+        warnings += [
+            f"This step is healthy by itself, but the run has an alert. {a}" for a in alerts
+        ]
+    if evidence.alert and not all(map(is_finite, filter(is_plain, model.parameters()))):
+        warnings.append(_RUINED)
+    return dataclasses.replace(report, warnings=(*warnings, *report.warnings))
 
 
 def _with_what_the_run_showed(report: Report, evidence: Evidence) -> Report:
@@ -119,9 +145,6 @@ def _with_what_the_run_showed(report: Report, evidence: Evidence) -> Report:
         return report
     if evidence.culprit is not None and report.verdict in ("healthy", "precision_loss"):
         return _lost_over_steps(report, alert, evidence.culprit)
-    if report.verdict == "healthy":
-        warning = f"Run again by itself, this step is healthy, but the run was not. {alert}"
-        return dataclasses.replace(report, warnings=(warning, *report.warnings))
     seen = f"This is step {alert.step} of the run, the first that went wrong."
     return dataclasses.replace(report, evidence=(seen, *report.evidence))
 
@@ -140,7 +163,6 @@ def _lost_over_steps(report: Report, alert: Alert, culprit: Peak) -> Report:
     members.update(verdict="update_lost", culprit=_planned(culprit), fix=None)
     own = [f"The step by itself is {report.verdict}.", *report.evidence]
     members.update(evidence=(str(alert), *(own if report.verdict != "healthy" else [])))
-    members.update(warnings=tuple(text for text in report.warnings if text != _NO_LOSS))
     return _ReportOfSeveralSteps(**members)
 
 

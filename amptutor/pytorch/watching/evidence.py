@@ -28,7 +28,8 @@ class Evidence:
         self.model, self.step = model, step
         self.result: Result | None = step.passes[place].result if step.passes else None
         self.dtype, self.has_cuda_rules = dtype, has_cuda_rules
-        self.scale: float | None = None  # for a step that ended before it met the scaler
+        self.scaler: Any = None  # the run's, which a step that stops early has not met
+        self.scale: float | None = None  # the latest, for such a step
         self.alert: Alert | None = None
         self.culprit: Peak | None = None  # where the run has shown what one step cannot
         self._kept: dict[str, Any] = {}

@@ -29,6 +29,7 @@ class Listener(Protocol):
 
     @property
     def is_sampling(self) -> bool: ...
+    def without_sampler(self) -> contextlib.AbstractContextManager[None]: ...
     def before_call(self, module: Any, args: Any, kwargs: Any) -> Any: ...
     def after_call(self, token: Any, output: Any) -> None: ...
     def before_scale(self) -> None: ...
@@ -68,8 +69,9 @@ def _is_on_stack(frame: FrameType | None) -> bool:
 
 
 class Hooks:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener, on_error: Callable[[Exception], None]) -> None:
+        """`on_error` gets what the listener raises. Unless it raises too, the hooks go deaf."""
+        self._listener, self._on_error = listener, on_error
         self._thread: int | None = threading.get_ident()
         self._undo = contextlib.ExitStack()
         self._in_backward = False
@@ -85,7 +87,7 @@ class Hooks:
     def remove(self) -> None:
         self._thread = self._update_frame = None  # `torch.compile` may hold on to a wrapper.
         self._undo.close()
-        del self._listener
+        del self._listener, self._on_error
 
     def _install(self) -> None:
         scaler = torch.amp.GradScaler
@@ -96,6 +98,8 @@ class Hooks:
         self._wrap(scaler, "unscale_", functools.partial(self._scaler_step, is_unscale=True))
         self._wrap(scaler, "step", functools.partial(self._scaler_step, is_unscale=False))
         self._wrap(scaler, "update", self._scaler_update)
+        self._wrap(torch.inference_mode, "__enter__", self._inference_boundary)
+        self._wrap(torch.inference_mode, "__exit__", self._inference_boundary)
         for register, hook in [
             (register_optimizer_step_pre_hook, self._before_step),
             (register_optimizer_step_post_hook, self._after_step),
@@ -125,6 +129,10 @@ class Hooks:
             _local.is_paused = True
             with internals.without_function_modes():
                 return getattr(self._listener, name)(*args)
+        except Exception as error:
+            self._on_error(error)
+            self._thread = None
+            return None
         finally:
             _local.is_paused = False
 
@@ -136,6 +144,8 @@ class Hooks:
                 return original(module, *args, **kwargs)
             modules = self._listener.modules
             if _local.is_paused or (modules and not self._listener.is_sampling):
+                return original(module, *args, **kwargs)
+            if not modules and internals.is_in_transform():
                 return original(module, *args, **kwargs)
             token = None if modules else self._tell("before_call", module, args, kwargs)
             output = FAILED
@@ -200,6 +210,20 @@ class Hooks:
             return result
 
         return update
+
+    def _inference_boundary(self, original: Function) -> Function:
+        """Leaving `inference_mode` puts back whether a dispatch mode was on when it was entered.
+
+        If ours had gone meanwhile, every later op would raise. So it is off at both ends.
+        """
+
+        def cross(*args: Any) -> Any:
+            if torch.compiler.is_compiling() or self._thread != threading.get_ident():
+                return original(*args)
+            with self._listener.without_sampler():
+                return original(*args)
+
+        return cross
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         # One optimizer's step may call another's, or its base class's. A count would be wrong

@@ -6,6 +6,7 @@ stepped. Nothing here waits for a GPU.
 
 import math
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,13 +18,17 @@ from amptutor.pytorch.watching.naming import unwrapped
 from amptutor.pytorch.watching.readback import held, is_plain
 from amptutor.pytorch.watching.state import gradient_norms, norms
 from amptutor.pytorch.watching.step import WatchedStep
-from amptutor.pytorch.watching.tape import Call, Pass, Result, Tape, tensors_in
+from amptutor.pytorch.watching.tape import Call, Pass, Result, Tape, calls_behind, tensors_in
 
 _MOST_PASSES = 1024  # in one step; a loop that updates its weights by hand never ends one
 
 
 def _weights_of(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _lr(group: dict[str, Any]) -> Any:
+    return math.nan if group.get("lr") is None else held(group["lr"])
 
 
 class Loop:
@@ -50,6 +55,9 @@ class Loop:
     def is_sampling(self) -> bool:
         return self._sampling.is_open
 
+    def without_sampler(self) -> AbstractContextManager[None]:
+        return self._sampling.suspended()
+
     def before_call(self, module: Any, args: Any, kwargs: Any) -> Any:
         was_taping, is_training = self.tape.is_on, torch.is_grad_enabled()
         self._turn_off()
@@ -74,7 +82,7 @@ class Loop:
         call, was_taping = token
         self._sampling.turn(False)
         if call is not None and output is FAILED:
-            self.tape.latest = Pass(Result(call, None), None)
+            self.tape.fail(call)
         elif call is not None:
             self.tape.end(call, output)
             self._latest_call = call
@@ -86,6 +94,8 @@ class Loop:
     def _turn_off(self) -> None:
         self.tape.turn(False)
         self._sampling.turn(False)
+        self.tape.shield.raise_error()
+        self._sampling.shield.raise_error()
 
     def _check_unused_loss(self) -> None:
         """A loop may look at its loss, and skip the batch or stop with no backward pass."""
@@ -97,6 +107,8 @@ class Loop:
         result = self.tape.result_of(loss)
         if result is None and self._latest_call is not None:
             result = Result(self._latest_call, None)
+        elif result is not None:
+            self.tape.loss_lines.update(call.source for call in calls_behind(result))
         value = loss.detach().float().sum() if loss.dim() else loss
         return Pass(result, held(value) if is_plain(value) else None)
 
@@ -128,7 +140,7 @@ class Loop:
         self._sampling.turn(True, in_forward=False)
 
     def _is_watched(self, optimizer: Any) -> bool:
-        if optimizer not in self._known and not self._given:
+        if optimizer not in self._known and (self._subject.is_given or not self._given):
             mine = set(map(id, self._subject.model.parameters()))
             if not self._subject.is_given or not mine.isdisjoint(map(id, _weights_of(optimizer))):
                 self._known[optimizer] = None
@@ -144,8 +156,9 @@ class Loop:
             self._step.optimizers.append(optimizer)
             self._step.passes += self._passes
             self._passes = []
-            lrs = (group.get("lr") for known in self._known for group in known.param_groups)
-            self._step.lrs = [math.nan if lr is None else held(lr) for lr in lrs]
+            if len(self._step.optimizers) == 1:
+                self._step.lr = _lr(optimizer.param_groups[0])
+            self._step.lrs = [_lr(group) for each in self._known for group in each.param_groups]
 
     def before_scaler(self, scaler: Any, optimizer: Any) -> None:
         optimizer = inner_optimizer(optimizer)
@@ -214,12 +227,24 @@ class Loop:
 
     def unfinished(self) -> WatchedStep | None:
         """The passes since the last step, if the loop has stopped in the middle of one."""
-        latest = [self.tape.latest] if self.tape.latest and self.tape.latest.is_watched else []
-        passes = [*self._step.passes, *self._passes, *latest]
+        passes, latest = [*self._step.passes, *self._passes], self.tape.latest
+        if latest is not None and latest.is_watched:
+            has_raised = latest.result is not None and latest.result.call.has_raised
+            is_evaluation = self._step.number and latest.loss is None and not has_raised
+            passes += [] if is_evaluation else [latest]
         return WatchedStep(self._step.number, passes) if passes else None
 
+    def abandon(self) -> None:
+        """Drops the step in progress, which was seen only in part."""
+        self.tape.turn(False)
+        self._sampling.turn(False)
+        self.tape.clear()
+        self._step, self._passes, self._updated = WatchedStep(self._step.number), [], []
+        self._sampling.step = None
+
     def stop(self) -> None:
-        self._turn_off()
+        self.tape.turn(False)
+        self._sampling.turn(False)
         self.modules.clear()
         if self._updated:
             self._end_step()

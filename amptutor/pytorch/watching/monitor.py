@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -36,11 +37,13 @@ class Monitor:
         self.evidence: Evidence | None = None
         self.latest: WatchedStep | None = None
         self.device, self.dtype = torch.device("cpu"), None
-        self.has_cuda_rules = self.has_seen_a_call = self.has_scaler = False
+        self.has_cuda_rules = self.has_seen_a_call = False
+        self.scaler: Any = None  # one that is enabled
         self._pending: deque[tuple[WatchedStep, Readback]] = deque()
-        self._headroom, self._scale = HeadroomTrend(), ScaleTrend()
+        self._headroom = HeadroomTrend()
+        self._scales: WeakKeyDictionary[Any, ScaleTrend] = WeakKeyDictionary()  # by scaler
         self._buffers, self._half_weights, self._guard = Buffers(), HalfWeights(), WeightGuard()
-        self._updates = 0
+        self._updates = self._groups = 0
         self.next_scale: float | None = None
         self._is_delivering = False
         # With no training, calls take the place of steps: they too may carry a state.
@@ -105,7 +108,7 @@ class Monitor:
         module, what = self.subject.paths.innermost(lost.modules), "a carried state"
         if found := find_tensor(lost.storage, self.subject.model):
             module = module_of(found[0])
-            what = repr(found[0]) + ("" if found[1] else " of a copy of the model, or another one,")
+            what = repr(found[0]) + ("" if found[1] else " (of a model that is not being trained)")
         op = Peak(module, lost.op, lost.source, lost.dtype, math.nan)
         text = (
             f"Updates to {what} round away in {lost.dtype}: {located(op)} misses by "
@@ -128,7 +131,7 @@ class Monitor:
 
     def end_step(self, step: WatchedStep) -> None:
         checks, self.latest = step.checks(), step
-        self.has_scaler |= step.scaler is not None
+        self.scaler = step.scaler or self.scaler
         self._guard.after_step([check for key, check in checks.items() if _must_hold(key, step)])
         self._pending.append((step, step.read_later(checks)))
         is_sampled = self.sampling.step == step.number and not self._is_inference
@@ -157,10 +160,11 @@ class Monitor:
             self._is_delivering = False
 
     def _event(self, step: WatchedStep, values: dict[Any, float]) -> StepEvent:
-        losses, norms, lrs = (numbers_named(name, values) for name in ("loss", "norm", "lr"))
+        losses, norms, lrs = (numbers_named(name, values) for name in ("loss", "norm", "lrs"))
         scale, next_scale = numbers_named("scale", values)
         skipped = any(numbers_named("found_inf", values))
         self._updates += not skipped
+        self._groups = max(self._groups, len(lrs))  # An optimizer may be gone by now.
         self.next_scale = next_scale if step.scaler is not None else None
         return StepEvent(
             step=step.number,
@@ -168,8 +172,8 @@ class Monitor:
             loss=sum(losses) if losses else math.nan,
             loss_scale=scale,
             next_loss_scale=next_scale,
-            lr=lrs[0],
-            lrs=tuple(lrs),
+            lr=float(values["lr", 0]),
+            lrs=(*lrs, *[math.nan] * (self._groups - len(lrs))),
             skipped=skipped,
             grad_norm=math.hypot(*norms) if norms else math.nan,
         )
@@ -183,7 +187,8 @@ class Monitor:
         if event is None:
             return self._check_buffers(step.number, step) if is_news else None
         # Under a loss that is NaN the scale falls too, and that is no further news.
-        if (collapse := self._scale.add(event)) and not broken and not self._has_alerted("scale"):
+        collapse = step.scaler and self._scales.setdefault(step.scaler, ScaleTrend()).add(event)
+        if collapse and not broken and not self._has_alerted("scale"):
             module, where = self._bad_gradient(step)
             text = f"{collapse} The loss is finite, but {where} overflows at every scale tried."
             self._trouble(step, Alert(step.number, module, "scale", text))
@@ -248,7 +253,7 @@ class Monitor:
     ) -> Evidence:
         model = self.subject.model
         evidence = Evidence(model, step, place, self.dtype, self.has_cuda_rules)
-        evidence.scale = self.next_scale
+        evidence.scaler, evidence.scale = self.scaler, self.next_scale
         if is_kept and as_it_is:
             evidence.keep({}, {})
         elif is_kept:
@@ -258,7 +263,7 @@ class Monitor:
     @property
     def precision(self) -> str:
         name = dtype_name(self.dtype) if self.dtype in HALF else "float32"
-        return name + ", scaled" * self.has_scaler if self.has_seen_a_call else "PyTorch"
+        return name + ", scaled" * bool(self.scaler) if self.has_seen_a_call else "PyTorch"
 
 
 def _must_hold(key: tuple[str, int], step: WatchedStep) -> bool:

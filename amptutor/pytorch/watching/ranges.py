@@ -11,13 +11,25 @@ from amptutor.pytorch.watching.readback import Readback
 from amptutor.support.source import Source
 
 HALF = (torch.float16, torch.bfloat16)
-_MATMULS = {"mm", "addmm", "bmm", "mv", "addmv", "dot", "convolution"}
+_MATMULS = {"matmul", "convolution"}
 _MASK = 9000  # Masks are filled with -1e4, the format's extreme or -inf.
+_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
+_USERS_WORDS = dict.fromkeys(_KERNELS, "matmul") | {"_to_copy": "cast"}
 _MOST_OPS = 50_000
 
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def op_name(kernel: str) -> str:
+    """Users wrote `@` and `layer_norm`, and not `bmm` and `native_layer_norm`."""
+    return _USERS_WORDS.get(kernel) or kernel.lstrip("_").removeprefix("native_")
+
+
+def _may_be_a_mask(end: float, dtype: str) -> bool:
+    """Beside the negative fills there are 1e4, which some code subtracts, and the highest value."""
+    return not _MASK <= end < FORMATS[dtype].largest or math.isclose(end, 1e4, rel_tol=0.005)
 
 
 class Peak(NamedTuple):
@@ -45,7 +57,7 @@ class Ranges:
     def measure(self, modules: list[Any], op: str, source: Source, result: Any) -> None:
         if (number := len(self._ops)) < _MOST_OPS:
             self._ends[number, 0], self._ends[number, 1] = torch.aminmax(result)
-            self._ops.append((modules.copy(), op, source, dtype_name(result.dtype)))
+            self._ops.append((modules.copy(), op_name(op), source, dtype_name(result.dtype)))
 
     def _read(self, paths: Any) -> Iterator[tuple[Peak, float, float]]:
         ops, ends = self._ops, Readback(self._ends).read()
@@ -57,14 +69,15 @@ class Ranges:
     def peaks(self, paths: Any) -> dict[str, Peak]:
         """For each module, the result with the least headroom. A mask's fill does not count.
 
-        A matmul's result is always real. Any other huge value is real if it grew there.
+        A matmul's result is always real. So is what looks like a fill, if it grew there.
         """
         tightest: dict[str, Peak] = {}
         now: dict[tuple[str, str, Source], float] = {}
         for peak, *ends in self._read(paths):
             site = peak[:3]
             limit = max(_MASK, 4 * self._earlier.get(site, 0))
-            real = [abs(end) for end in ends if peak.op in _MATMULS or not abs(end) >= limit]
+            fills = [e for e in ends if abs(e) >= limit and _may_be_a_mask(e, peak.dtype)]
+            real = [abs(end) for end in ends if peak.op in _MATMULS or end not in fills]
             peak = peak._replace(value=max(real, default=0.0))
             if math.isfinite(peak.value):
                 now[site] = max(peak.value, now.get(site, 0))

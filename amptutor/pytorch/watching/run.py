@@ -35,10 +35,11 @@ class WatchedRun(Recording, StepSource):
         self._step_hooks: dict[object, Callable[[StepEvent], object]] = {}
         self._headroom_hooks: dict[object, HeadroomHook] = {}
         self._monitor = Monitor(model, every, self._tell)
-        self._monitor.has_scaler = scaler is not None and scaler.is_enabled()
+        self._monitor.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._loop = Loop(self._monitor, optimizers)
         self._hooks: Hooks | None = None
         self._notes: list[str] = []
+        self._users_error: Exception | None = None
         self._headrooms = HeadroomLog()
         self.register_headroom_hook(self._headrooms.add)
         super().__init__(self)
@@ -46,7 +47,7 @@ class WatchedRun(Recording, StepSource):
     def __enter__(self) -> Self:
         if self._hooks is not None:
             raise RuntimeError("This run is being watched already. Leave its `with` block first.")
-        self._hooks = Hooks(self._loop)
+        self._hooks = Hooks(self._loop, self._give_up)
         return self
 
     def stop(self) -> None:
@@ -60,6 +61,16 @@ class WatchedRun(Recording, StepSource):
             self._settle()
             self._monitor.close_sample()
         self._note_what_was_unseen()
+
+    def _give_up(self, error: Exception) -> None:
+        if error is self._users_error:  # from their hook, or an alert that they made an error
+            self._users_error = None
+            raise error
+        self._loop.abandon()
+        self._note(
+            f"Watching stopped after {len(self._columns['step']):,} steps, and the training goes "
+            f"on unwatched. {type(error).__name__}: {error}"
+        )
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
@@ -77,9 +88,9 @@ class WatchedRun(Recording, StepSource):
             self._note("No step of a watched optimizer ended, so nothing was recorded.")
         elif monitor.latest is not None and not monitor.has_seen_a_call:
             self._note(
-                "The model's calls could not be seen: they are inside a compiled function, on "
-                "another thread, or of another model. The curves are right, but there is no "
-                "headroom and no diagnosis. Compile the model itself: torch.compile(model)."
+                "The model's calls could not be seen: they are inside a compiled function or a "
+                "torch.func transform, on another thread, or of another model. There is no "
+                "headroom and no diagnosis. If you compile, do it as torch.compile(model)."
             )
 
     def _note(self, text: str) -> None:
@@ -88,14 +99,18 @@ class WatchedRun(Recording, StepSource):
             _warn(text)
 
     def _tell(self, news: Alert | StepEvent | tuple[int, dict[str, float]]) -> None:
-        if isinstance(news, Alert):
-            _warn(str(news))
-        elif isinstance(news, StepEvent):
-            for step_hook in list(self._step_hooks.values()):
-                step_hook(news)
-        else:
-            for headroom_hook in list(self._headroom_hooks.values()):
-                headroom_hook(*news)
+        try:
+            if isinstance(news, Alert):
+                _warn(str(news))
+            elif isinstance(news, StepEvent):
+                for step_hook in list(self._step_hooks.values()):
+                    step_hook(news)
+            else:
+                for headroom_hook in list(self._headroom_hooks.values()):
+                    headroom_hook(*news)
+        except Exception as error:
+            self._users_error = error
+            raise
 
     @property
     def alerts(self) -> list[Alert]:
@@ -124,7 +139,7 @@ class WatchedRun(Recording, StepSource):
                     )
                 evidence = self._monitor.collect(step, -1, is_kept=False)
         with self._monitor.sampling.suspended(), self._loop.tape.suspended():
-            return diagnose(evidence)
+            return diagnose(evidence, self._monitor.alerts)
 
     def _page(self, title: str, diagnosis: Report | str, ending: str | None) -> str:
         from amptutor.pytorch.watching.page import page  # It imports matplotlib.

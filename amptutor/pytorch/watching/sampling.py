@@ -14,6 +14,7 @@ from amptutor.pytorch import internals
 from amptutor.pytorch.watching.naming import users_line
 from amptutor.pytorch.watching.ranges import HALF, Ranges
 from amptutor.pytorch.watching.readback import is_plain
+from amptutor.pytorch.watching.shield import Shield
 from amptutor.pytorch.watching.updates import UPDATES, Updates
 
 _MOST_OPS_OUTSIDE = 20_000  # After the last step, a script may go on to do anything.
@@ -45,6 +46,7 @@ class Sampler(internals.CompilableDispatchMode):
         self.is_in_forward = updates is None
         self.is_on = False
         self.ops_outside = 0
+        self.shield = Shield()
 
     def turn(self, on: bool) -> None:
         if on != self.is_on:
@@ -56,18 +58,17 @@ class Sampler(internals.CompilableDispatchMode):
         self.ops_outside += not self.modules
         if not kind.makes_values or (self.ops_outside > _MOST_OPS_OUTSIDE and not self.modules):
             return op(*args, **kwargs)
-        with internals.without_function_modes():
-            finishers = self._prepare(kind, op, args, kwargs)
+        finishers = self.shield.run(self._prepare, kind, op, args, kwargs) or {}
         output = op(*args, **kwargs)
-        results = args[0] if kind.is_in_place else output
-        results = results if isinstance(results, list | tuple) else (results,)
-        with internals.without_function_modes():
-            for place, result in enumerate(results):
-                if is_plain(result) and result.is_floating_point() and result.numel():
-                    self._inspect(kind, result, is_main=place == 0)
-                    if finish := finishers.get(place):
-                        finish(result)
+        self.shield.run(self._finish, kind, args[0] if kind.is_in_place else output, finishers)
         return output
+
+    def _finish(self, kind: _Kind, results: Any, finishers: dict[int, Any]) -> None:
+        for place, result in enumerate(results if isinstance(results, list | tuple) else [results]):
+            if is_plain(result) and result.is_floating_point() and result.numel():
+                self._inspect(kind, result, is_main=place == 0)
+                if finish := finishers.get(place):
+                    finish(result)
 
     def _prepare(self, kind: _Kind, op: Any, args: Any, kwargs: Any) -> dict[int, Any]:
         if self.updates is None or kind.name not in UPDATES or "out" in kwargs:
@@ -137,7 +138,7 @@ class Sampling:
         self.schedule = Schedule(every)
         self.updates = Updates()
         self._sampler = Sampler(self.modules, self.updates)
-        self.ranges = self._sampler.ranges
+        self.ranges, self.shield = self._sampler.ranges, self._sampler.shield
         self.step: int | None = None
 
     @property

@@ -1,5 +1,6 @@
 """What one step of the user's loop did, while its numbers are still on the device."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ class WatchedStep:
     number: int
     passes: list[Pass] = field(default_factory=list)
     optimizers: list[Any] = field(default_factory=list)  # those that have begun their step
+    lr: Any = math.nan  # of the first of them
     lrs: list[Any] = field(default_factory=list)
     norms: dict[Any, dict[int, Any]] = field(default_factory=dict)  # by optimizer and weight's id
     total_norms: list[Any] = field(default_factory=list)  # one for each optimizer
@@ -42,9 +44,9 @@ class WatchedStep:
         return values
 
     def read_later(self, checks: dict[Any, Any]) -> Readback:
-        values = {("scale", 0): self.scale, ("scale", 1): self.next_scale}
+        values = {("scale", 0): self.scale, ("scale", 1): self.next_scale, ("lr", 0): self.lr}
         values |= {("found_inf", number): flag for number, flag in enumerate(self.found_inf)}
-        values |= {("lr", number): lr for number, lr in enumerate(self.lrs)}
+        values |= {("lrs", number): lr for number, lr in enumerate(self.lrs)}
         return Readback(values | checks)
 
 

@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from amptutor.pytorch import internals
 from amptutor.pytorch.watching.naming import users_line
 from amptutor.pytorch.watching.readback import is_plain
+from amptutor.pytorch.watching.shield import Shield
 from amptutor.support.source import Source
 
 _MOST_CALLS = 20_000  # between two steps: an evaluation that forgot `no_grad` has no end
@@ -37,6 +38,8 @@ class Call:
     autocast: Any  # its dtype, or None
     number: int = field(default_factory=_numbers.__next__)
     is_watched: bool = False  # whether it is, or comes after, a call into the watched model
+    has_raised: bool = False
+    has_gap: bool = False  # whether an argument has a gradient's path that was not noted
     random_state: tuple[Any, Any] | None = None  # of the CPU and the GPU, before a module's call
 
     @property
@@ -115,10 +118,12 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._results: dict[int, tuple[weakref.ref[Any], Call, int]] = {}
+        self._results: dict[int, tuple[weakref.ref[Any], Result]] = {}
         self._count = 0
         self.is_on = False
         self.latest: Pass | None = None  # what the loop would differentiate now
+        self.loss_lines: set[Source] = set()  # that earlier losses came from; others make metrics
+        self.shield = Shield()
 
     def turn(self, on: bool) -> None:
         if on or self.is_on:
@@ -141,15 +146,18 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
     def result_of(self, tensor: Any) -> Result | None:
         if id(tensor) not in self._results:
             return None
-        _, call, place = self._results[id(tensor)]
-        return Result(call, place, tensor.requires_grad)
+        _, result = self._results[id(tensor)]
+        if result.requires_grad == tensor.requires_grad:
+            return result
+        # An `autograd.Function` gave it a backward pass, which the ops that were noted lack.
+        return None if tensor.grad_fn else replace(result, requires_grad=tensor.requires_grad)
 
     def follows(self, arguments: Any) -> bool:
         return any(id(tensor) in self._results for tensor in tensors_in(arguments))
 
     def begin(self, function: Any, args: Any, kwargs: Any) -> Call:
         """Before the call, which may write into its arguments."""
-        needs, devices = [], []
+        needs, devices, gaps = [], [], []
 
         def note(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
@@ -160,6 +168,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
                 return result
             if isinstance(value, torch.nn.Parameter):
                 return value
+            gaps.append(value.grad_fn is not None)
             return Constant(
                 (value.detach() if value.requires_grad else value).clone(), value.requires_grad
             )
@@ -169,7 +178,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
             devices += [weight.device for weight in itertools.islice(function.parameters(), 1)]
         device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         call = Call(function, arguments, needs, users_line(), device, autocast_dtype(device))
-        call.is_watched = any(need.is_watched for need in needs)
+        call.is_watched, call.has_gap = any(need.is_watched for need in needs), any(gaps)
         if call.is_module:
             on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
             call.random_state = torch.get_rng_state(), on_gpu
@@ -180,12 +189,17 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         if self._count > _MOST_CALLS:
             return self.clear()
         tensors = _outputs_in(output)
+        may_be_loss = not self.loss_lines or call.source in self.loss_lines
         for place, tensor in reversed(list(enumerate(tensors))):
-            self._results[id(tensor)] = weakref.ref(tensor, self._forget(id(tensor))), call, place
-            if tensor.requires_grad and not tensor.dim() and is_plain(tensor):
-                self.latest = Pass(Result(call, place), tensor.detach())
+            result = Result(call, place, tensor.requires_grad)
+            self._results[id(tensor)] = weakref.ref(tensor, self._forget(id(tensor))), result
+            if may_be_loss and tensor.requires_grad and not tensor.dim() and is_plain(tensor):
+                self.latest = Pass(result, tensor.detach())
         if call.is_module and tensors and self.latest is None:
             self.latest = Pass(Result(call, None), None)
+
+    def fail(self, call: Call) -> None:
+        call.has_raised, self.latest = True, Pass(Result(call, None), None)
 
     def _forget(self, key: int) -> Callable[[object], object]:
         results = self._results
@@ -203,17 +217,16 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         if name in _NO_VALUES or (name == "__get__" and function.__self__.__name__ not in _VIEWS):
             return function(*args, **kwargs)
-        if not self.follows((args, kwargs)):
+        if not self.follows((args, kwargs)) or internals.is_in_transform():
             return function(*args, **kwargs)
-        with internals.without_function_modes():
-            call = self.begin(function, args, kwargs)
+        if (call := self.shield.run(self.begin, function, args, kwargs)) is None:
+            return function(*args, **kwargs)
         try:
             output = function(*args, **kwargs)
         except RuntimeError:
-            self.latest = Pass(Result(call, None), None)
+            self.fail(call)
             raise
-        with internals.without_function_modes():
-            self.end(call, args[0] if name == "__setitem__" else output)
+        self.shield.run(self.end, call, args[0] if name == "__setitem__" else output)
         return output
 
 

@@ -64,6 +64,7 @@ def troubled(*arguments, **options):
     """A watch that is expected to warn."""
     with warnings.catch_warnings(action="ignore"), flow.pytorch.watch(*arguments, **options) as run:
         yield run
+    assert not any("Watching stopped" in note for note in run.notes), run.notes
 
 
 def found(run):

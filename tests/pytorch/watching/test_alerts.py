@@ -284,3 +284,11 @@ def test_a_counter_that_stops_at_256():
     with troubled(model) as run:
         train(model, sgd(model), steps=70, dtype=torch.bfloat16)
     assert found(run) == [(64, "update_lost", "0")]
+
+
+def test_a_large_value_counts_from_the_start_whatever_op_made_it():
+    model, samples = nn.Sequential(nn.Linear(8, 4), nn.Hardtanh(30_000, 40_000)), {}
+    with watch(model) as run:
+        run.register_headroom_hook(samples.__setitem__)
+        train(model, sgd(model), steps=1)
+    assert samples[0]["1"] == pytest.approx(65504 / 30_000, rel=1e-3)

@@ -28,6 +28,7 @@ def test_the_fix_carries_the_run_past_its_overflow():
     report = run.diagnose()
     assert blamed(report) == ("forward_overflow", "1")
     assert f"step {len(run) - 1} of the run" in report.evidence[0]
+    assert "No GradScaler" not in str(report) and "by now" not in str(report)
 
     trained = (model := attention()), sgd(model), scaler()
     report.fix.apply(model)
@@ -36,12 +37,22 @@ def test_the_fix_carries_the_run_past_its_overflow():
     assert len(again) == len(run) + 20 and not again.skipped.any()
 
 
+def test_a_step_between_the_alert_and_the_overflow_is_not_plainly_healthy():
+    trained = (model := attention()), sgd(model), scaler()
+    with troubled(*trained, every=1) as run:
+        for gain in (1, 1, 100, 140):
+            model[1].gain.fill_(gain)
+            train(*trained, steps=1)
+    assert "Headroom is down" in run.diagnose().warnings[0]
+
+
 def test_with_no_scaler_the_ruined_weights_are_not_the_ones_diagnosed():
     optimizer = sgd(model := attention())
     with troubled(model, optimizer) as run:
         train(model, optimizer, steps=8, parts=2, spoil=5)
     before = bits(model, optimizer)
     assert blamed(run.diagnose()) == ("forward_overflow", "0")
+    assert "inf or NaN by now" in run.diagnose().warnings[0]
     assert run.diagnose(latest=True).verdict not in ("healthy", "forward_overflow")
     assert bits(model, optimizer) == before
 
