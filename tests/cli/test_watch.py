@@ -49,11 +49,11 @@ def assert_written(folder):
 @pytest.mark.parametrize(
     ("ending", "status", "words"),
     [
-        ("", 0, "1 alert."),
-        ("sys.exit(7)", 7, "1 alert."),
-        ("sys.exit('No data.')", 1, "No data.\n"),
+        pytest.param("", 0, "1 alert.", marks=pytest.mark.slow),
+        pytest.param("sys.exit(7)", 7, "1 alert.", marks=pytest.mark.slow),
+        pytest.param("sys.exit('No data.')", 1, "No data.\n", marks=pytest.mark.slow),
+        pytest.param("raise KeyboardInterrupt", 130, "KeyboardInterrupt", marks=pytest.mark.slow),
         ("1 / 0", 1, 'Traceback (most recent call last):\n  File "{script}", line 19'),
-        ("signal.raise_signal(signal.SIGINT)", 130, "KeyboardInterrupt"),
     ],
 )
 def test_however_the_script_ends(ending, status, words, tmp_path, monkeypatch, capsys):

@@ -52,9 +52,11 @@ class HeadroomTrend:
     def add(self, step: int, peaks: Mapping[str, Peak]) -> Iterator[Alert]:
         self.steps_left = math.inf
         for module, peak in sorted(peaks.items(), key=lambda item: item[1].headroom):
-            if not 0 < peak.headroom < math.inf:
-                continue
             samples, headroom = self._samples[module], peak.headroom
+            if not headroom and samples and samples[-1][1] < _LOW_HEADROOM:
+                self.steps_left = 0  # It has overflowed, perhaps with no harm yet.
+            if not 0 < headroom < math.inf:
+                continue
             if samples:
                 lasted = min((samples[-1][1], samples[-1][0]), (headroom, step))
                 self._most[module] = max(lasted, self._most.get(module, lasted))

@@ -54,6 +54,9 @@ class Evidence:
             modules = {m for call in calls if call.is_module for m in call.function.modules()}
             for module in modules | set(self.model.modules()):
                 undo.callback(_restore_attributes, module, _attributes(module))
+                for value in vars(module).values():
+                    if isinstance(value, torch.Generator):
+                        undo.callback(value.set_state, value.get_state())
                 for buffer in filter(is_plain, module.buffers(recurse=False)):
                     _swap(undo, buffer, buffer.detach().clone())
             for name, tensor in named_tensors(self.model).items():

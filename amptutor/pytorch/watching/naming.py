@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+import amptutor
 from amptutor.pytorch import internals
 from amptutor.support.source import Source
 
-_NOT_THE_USERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, internals))
+_NOT_THE_USERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, amptutor))
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 

@@ -88,6 +88,8 @@ def test_little_headroom_that_holds_and_one_odd_batch_are_no_trouble():
 def test_a_skipped_batch_that_poisons_batch_norm():
     def run_it():
         trained = (model := mlp()), sgd(model), scaler()
+        model.noise = torch.Generator().manual_seed(0)
+        model.register_forward_pre_hook(lambda _, x: x[0] + torch.rand(8, generator=model.noise))
         train(*trained, steps=8, spoil=5)
         return bits(*trained)
 
