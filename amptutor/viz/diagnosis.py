@@ -74,7 +74,7 @@ def _facts(tensor: TensorReport) -> list[tuple[str, str]]:
     if tensor.phase == "backward":
         lost = "inf or NaN" if tensor.nonfinite else f"{percent(tensor.flushed)} lost"
         return [("gradient", f"{lost}, peak {number(tensor.max_abs)}")]
-    return list(zip(COLUMNS, tensor.cells(), strict=True))[2:]
+    return [fact for fact in zip(COLUMNS[2:], tensor.cells()[2:], strict=True) if fact[1] != "-"]
 
 
 def overlay(report: Report) -> Overlay:
@@ -179,4 +179,4 @@ def section(report: Report) -> str:
 
 
 def page(report: Report) -> str:
-    return document(f"amptutor diagnosis: {report.verdict}", section(report))
+    return document(f"amptutor diagnosis: {report._headline}", section(report))

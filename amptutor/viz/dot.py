@@ -1,6 +1,6 @@
 """A scene as a Graphviz graph. Nodes are numbered, so a user's names appear in labels only."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 
 import graphviz
@@ -14,6 +14,7 @@ from amptutor.viz.labels import CAST, FILLS, REGION, STROKES, Overlay, Paint
 from amptutor.viz.scene import (
     COLUMN_TITLES,
     Card,
+    Link,
     Scene,
     Tone,
     conversion,
@@ -67,9 +68,11 @@ def to_digraph(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> gra
     # A cast is one node however many ops share it, in the innermost frame that has them all.
     casts: dict[tuple[Card, str], tuple[str, list[Card]]] = {}
     edges: dict[tuple[str, str], tuple[Node | None, str]] = {}
+    bundles = _bundles(scene)
     for link in scene.links:
         stops = [(names[link.source], link.value)]
         for cast in link.casts:
+            cast = bundles.get(cast.name, [cast])[0]
             name, ends = casts.setdefault((link.source, cast.name), (f"c{len(casts)}", []))
             ends.append(link.target)
             stops.append((name, cast))
@@ -78,11 +81,13 @@ def to_digraph(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> gra
     nodes = scene.hierarchy.program.by_name
     for (source, cast_name), (name, ends) in casts.items():
         cast = nodes[cast_name]
-        words = f"cast  {conversion(nodes[cast.inputs[0]], [cast])}"
+        alike = bundles.get(cast_name, [cast])
+        noun = f"{len(alike):,} casts" if alike[1:] else "cast"
+        words = f"{noun}  {conversion(nodes[cast.inputs[0]], [cast])}"
         clusters[_common_frame([source, *ends])].node(
             name,
             label=f"<{labels.text(words, color=LIGHT.paper, bold=True)}>",
-            tooltip=_tooltip([cast.name]),
+            tooltip=_tooltip(each.name for each in alike[:_MOST_NAMES]),
             color=CAST,
             fillcolor=CAST,
             margin="0.1,0.045",
@@ -93,6 +98,24 @@ def to_digraph(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> gra
         add_edge(graph, tail, head, phase, value, color=color)
     stack_update(graph, scene, names)
     return graph
+
+
+def _bundles(scene: Scene) -> dict[str, list[Node]]:
+    """By a cast's name, all that do the same between the same cards. They get one pill.
+
+    PyTorch casts a value anew for each consumer, and a folded module can hold dozens of those.
+    """
+    links: dict[str, list[Link]] = {}
+    for link in scene.links:
+        for cast in link.casts:
+            links.setdefault(cast.name, []).append(link)
+    alike: dict[Hashable, list[Node]] = {}
+    for own in links.values():
+        first = own[0]
+        if first.value and all(len(link.casts) == 1 for link in own):
+            ends = frozenset((link.source, link.target) for link in own)
+            alike.setdefault((ends, conversion(first.value, first.casts)), []).extend(first.casts)
+    return {cast.name: casts for casts in alike.values() if casts[2:] for cast in casts}
 
 
 def add_edge(

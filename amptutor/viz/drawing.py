@@ -80,6 +80,11 @@ class Drawing:
         depth: int | None = None,
         overlay: Overlay | None = None,
     ) -> None:
+        if stage == "train_step" and stage not in step.stages and step.policy is None:
+            raise ValueError(
+                "A step that ran in PyTorch is drawn as its forward pass, so leave out stage. "
+                "RangeExplorer(report) shows its gradients."
+            )
         check_choice("stage", stage, tuple(step.stages))
         if depth is not None:
             depth = check_integer("depth", depth, at_least=0)

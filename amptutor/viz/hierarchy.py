@@ -321,7 +321,7 @@ class Hierarchy:
             }
             for word, members in parts.items():
                 if word and sum(member.kind != "value" for member in members) > 1:
-                    self._add_run(group, word, f"{word} in {name}" if name else word, members)
+                    self._add_run(group, word, f"{word} in {name or 'the step'}", members)
                 else:
                     group.children += members
 

@@ -3,6 +3,7 @@
 The live explorer takes its words and its axis from here, so the two always agree.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from amptutor.diagnosis.report import Report
 from amptutor.formats.dtypes import DType
 from amptutor.observe.measurements import HIGHEST, LOWEST, Magnitudes
 from amptutor.observe.ranges import ACTIVATIONS, KINDS, WEIGHT_GRADIENTS, Layer, Ranges, Values
@@ -64,6 +66,15 @@ def lost_shares(values: Values, dtype: DType, exponent: int) -> tuple[str, str]:
     return flushed, overflowed
 
 
+def first_overflow(ranges: Ranges, dtype: DType) -> str | None:
+    """The first layer whose half activations do not fit."""
+    for layer in ranges.layers:
+        values = layer.values.get(ACTIVATIONS)
+        if values and values.is_half and values.magnitudes.overflowed(dtype):
+            return layer.name
+    return None
+
+
 def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
     """What the format does to this step at a loss scale of 2^exponent."""
     if broken := ranges.with_nonfinite(WEIGHT_GRADIENTS):
@@ -72,15 +83,10 @@ def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
             "and no format can save this step. amptutor.diagnose finds the cause."
         )
     sentences = []
-    if unbounded := ranges.with_nonfinite(ACTIVATIONS):  # A mask's -inf, for one, is harmless.
-        sentences.append(f"{unbounded[0]} has an inf or NaN in float32 too, which is not counted.")
-    for layer in ranges.layers:
-        values = layer.values.get(ACTIVATIONS)
-        if values and values.is_half and values.magnitudes.overflowed(dtype):
-            sentences.append(
-                f"{layer.name} overflows {dtype} in the forward pass, which no loss scale changes."
-            )
-            break
+    if name := first_overflow(ranges, dtype):
+        sentences.append(
+            f"{name} overflows {dtype} in the forward pass, which no loss scale changes."
+        )
     gradients = ranges.gradients
     if gradients.nonzero:
         flushed = gradients.flushed(dtype, exponent)
@@ -97,7 +103,26 @@ def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
         sentences.append("The policy keeps every op in float32, so nothing is at risk.")
     elif not sentences:
         sentences.append(f"No activation overflows {dtype}, and there are no half gradients.")
+    if unbounded := ranges.with_nonfinite(ACTIVATIONS):  # A mask's -inf, for one, is harmless.
+        sentences.append(f"{unbounded[0]} has an inf or NaN in float32 too, which is not counted.")
     return " ".join(sentences)
+
+
+def finding(report: Report, ranges: Ranges) -> str:
+    """A report's verdict. Without it, a step that fails by rounding would look fine here."""
+    if report.verdict == "healthy":
+        return ""
+    text = f"The diagnosis is {report.verdict}"
+    text += f", at {report.culprit.name}." if report.culprit else "."
+    exponent, gradients = round(math.log2(ranges.loss_scale)), ranges.gradients
+    match report.verdict:
+        case "forward_overflow":
+            is_shown = first_overflow(ranges, ranges.dtype) is not None
+        case "scale_too_high" | "backward_overflow":
+            is_shown = bool(gradients.overflowed(ranges.dtype, exponent))
+        case _:
+            is_shown = report.verdict == "gradient_underflow"
+    return text if is_shown else f"{text} These ranges do not show its cause; the report does."
 
 
 def caption(ranges: Ranges) -> str:
@@ -133,7 +158,7 @@ def _worst_layers(ranges: Ranges, dtype: DType, exponent: int) -> list[Layer]:
     return [layer for layer in ranges.layers if layer.name in chosen]
 
 
-def plot_ranges(ranges: Ranges, dtype: DType, exponent: int) -> Figure:
+def plot_ranges(ranges: Ranges, dtype: DType, exponent: int, finding: str = "") -> Figure:
     """A row of histograms for each layer, under one for all of them."""
     layers, kinds = _worst_layers(ranges, dtype, exponent), kinds_in(ranges)
     rows = [ranges.total, *layers]
@@ -142,7 +167,7 @@ def plot_ranges(ranges: Ranges, dtype: DType, exponent: int) -> Figure:
     if len(layers) < len(ranges.layers):
         title += f" (the {len(layers)} of {len(ranges.layers)} layers that lose most)"
     figure.suptitle(
-        literal(f"{title}\n{verdict(ranges, dtype, exponent)}"),
+        literal("\n".join(filter(None, [title, finding, verdict(ranges, dtype, exponent)]))),
         x=0.01, ha="left", fontsize=10, color=LIGHT.ink, wrap=True,
     )  # fmt: skip
     axis = zones(dtype)

@@ -20,6 +20,7 @@ _SHOWS = (
     ("black", "half"),
     ("black", "half"),
 )
+_BAR_ORDER = ("half", "candidate", "float32", "black", "reach", "open", "other")
 
 
 class Chapter(NamedTuple):
@@ -185,5 +186,5 @@ def _folded_look(states: Counter[Any], words: Counter[str]) -> dict[str, Any]:
     return {
         "state": next(iter(states)) if len(states) == 1 else "mixed",
         "text": ", ".join(f"{number:,} {word}" for word, number in words.most_common(2)),
-        "shares": sorted(states.items(), reverse=True),
+        "shares": sorted(states.items(), key=lambda share: _BAR_ORDER.index(share[0])),
     }

@@ -50,8 +50,11 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
             "Expected an nn.Graph or a diagnosis's report, but got {}. Wrap a model in "
             "nn.TrainGraph(model, loss_fn, optimizer), and pass that with a batch.",
         )
-        self._owner = "Step" if isinstance(graph, Report) else "Graph"
         self._ranges = source.ranges((inputs, keyword_inputs))
+        self._owner, self._finding, self._culprit = "Graph", "", None
+        if isinstance(graph, Report):
+            self._owner, self._finding = "Step", view.finding(graph, self._ranges)
+            self._culprit = graph.culprit.name if graph.culprit else None
         own = round(math.log2(self._ranges.loss_scale))
         self._exponents = range(min(own, 0), max(own, _HIGHEST_EXPONENT) + 1)
         super().__init__(_table=self._make_table(), _exponent=own, _format=self._ranges.dtype.name)
@@ -102,6 +105,9 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
             "exponents": [self._exponents[0], self._exponents[-1]],
             "ownScale": ranges.loss_scale,
             "owner": self._owner,
+            "finding": self._finding,
+            "culprit": self._culprit,
+            "firstOverflow": view.first_overflow(ranges, ranges.dtype),
             "caption": view.caption(ranges),
             "formats": {
                 dtype.name: {
@@ -131,10 +137,11 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
         }
 
     def _picture(self) -> bytes:
-        figure = view.plot_ranges(self._ranges, self.dtype, self._exponent)
+        figure = view.plot_ranges(self._ranges, self.dtype, self._exponent, self._finding)
         self._picture_width = display_width(figure)
         return to_png(figure)
 
     def _picture_text(self) -> str:
         verdict = view.verdict(self._ranges, self.dtype, self._exponent)
-        return f"RangeExplorer at a loss scale of 2**{self._exponent}. {verdict}"
+        title = f"RangeExplorer at a loss scale of 2**{self._exponent}."
+        return " ".join(filter(None, [title, self._finding, verdict]))

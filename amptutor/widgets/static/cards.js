@@ -3,6 +3,7 @@
 const TITLE_HEIGHT = 28;
 const ROW_HEIGHT = 20;
 const BESIDE_TITLE = { op: 140, gradient: 80, value: 72, folded: 92, section: 92 };
+const SHARED = "by the same cast";
 
 function label(x, y, name, words, anchor = "start") {
   return svg("text", { x, y, class: name, "text-anchor": anchor }, words);
@@ -127,7 +128,7 @@ function drawFrame(frame) {
 }
 
 /** A link's line, and its cast, which goes on top of all lines. */
-function drawLink(link, cards) {
+function drawLink(link) {
   const points = link.route.slice(0, -1);
   const [[endX, endY], [tipX, tipY]] = link.route.slice(-2);
   const [dx, dy] = [(tipX - endX) * 0.5, (tipY - endY) * 0.5];
@@ -138,25 +139,47 @@ function drawLink(link, cards) {
     svg("path", { class: "amp-wire", d: `M${points[0]}C${points.slice(1).join(" ")}` }),
     svg("path", { class: "amp-arrow", d: head }),
   );
-  if (!link.cast && !link.sharesCast) return { element, cast: "" };
-  // Between neighbors, a cast sits low, under any frame's heading. On a long way, in the middle.
-  const [top, bottom] = [points[0][1], tipY].sort((a, b) => a - b);
-  const isPassed = ({ phase, box }) => phase === link.phase && box[1] > top && box[1] + box[3] < bottom;
-  const level = cards.some(isPassed) ? (top + bottom) / 2 : bottom - (tipY === bottom ? 19 : 15);
-  const [x, y] = pointAtHeight(points, level);
-  if (link.sharesCast) return { element, cast: label(x, y, "amp-small amp-late amp-shared", "by the same cast", "middle") };
-  return { element, cast: castPill(x, y, link.cast) };
+  if (!link.spot) return { element, cast: "" };
+  if (link.cast) return { element, cast: castPill(...link.spot, link.cast) };
+  return { element, cast: label(...link.spot, "amp-small amp-late amp-shared", SHARED, "middle") };
 }
 
-/** The point of a chain of cubic curves that comes nearest to a height. */
-function pointAtHeight(points, wanted) {
-  let best = points[0];
-  for (let start = 0; start + 3 < points.length; start += 3) {
+/** The film's links, with a `spot` for each cast at which it covers as little as it can. */
+function withCastSpots({ links, cards }) {
+  const taken = cards.map((card) => card.box);
+  return links.map((link) => {
+    if (!link.cast && !link.sharesCast) return link;
+    // Between neighbors, a cast sits low, under any frame's heading. On a long way, in the middle.
+    const tipY = link.route.at(-1)[1];
+    const [top, bottom] = [link.route[0][1], tipY].sort((a, b) => a - b);
+    const isPassed = ({ phase, box }) => phase === link.phase && box[1] > top && box[1] + box[3] < bottom;
+    const level = cards.some(isPassed) ? (top + bottom) / 2 : bottom - (tipY === bottom ? 19 : 15);
+    const width = castWidth(link.cast || SHARED);
+    const boxAt = ([x, y]) => [x - width / 2, y - 8, width, 16];
+    const near = taken.filter((box) => box[1] < bottom + 8 && box[1] + box[3] > top - 8);
+    const cost = (point) =>
+      Math.abs(point[1] - level) + near.reduce((sum, box) => sum + overlap(box, boxAt(point)), 0);
+    const costs = pointsAlong(link.route.slice(0, -1)).map((point) => [cost(point), point]);
+    const [, spot] = costs.reduce((best, each) => (each[0] < best[0] ? each : best));
+    taken.push(boxAt(spot));
+    return { ...link, spot };
+  });
+}
+
+/** The area that two boxes share. */
+function overlap(a, b) {
+  const shared = (axis) => Math.min(a[axis] + a[axis + 2], b[axis] + b[axis + 2]) - Math.max(a[axis], b[axis]);
+  return Math.max(shared(0), 0) * Math.max(shared(1), 0);
+}
+
+/** Points on a chain of cubic curves. */
+function pointsAlong(chain) {
+  const points = [];
+  for (let start = 0; start + 3 < chain.length; start += 3) {
     for (let t = 0; t <= 1; t += 1 / 32) {
       const weights = [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t ** 3];
-      const at = (axis) => weights.reduce((sum, w, i) => sum + w * points[start + i][axis], 0);
-      if (Math.abs(at(1) - wanted) < Math.abs(best[1] - wanted)) best = [at(0), at(1)];
+      points.push([0, 1].map((axis) => weights.reduce((sum, w, i) => sum + w * chain[start + i][axis], 0)));
     }
   }
-  return best;
+  return points;
 }

@@ -22,6 +22,14 @@ function filmOf(model) {
   return parsed.film;
 }
 
+/** A sweep's name can give way in a narrow window, and leave its number. */
+function stepButton(title, onClick) {
+  const [, always, name] = title.match(/^(\d+|.*)(.*)/);
+  const element = button(always, onClick, { "aria-label": title, title });
+  element.append(html("span", { class: "amp-sweep-name" }, name));
+  return element;
+}
+
 function stepper(model) {
   let timer = null;
   const last = () => filmOf(model).steps.length - 1;
@@ -55,7 +63,7 @@ function stepper(model) {
   function show() {
     const [all, current] = [filmOf(model).steps, model.get("_step")];
     if (steps.textContent !== all.map((step) => step.title).join("")) {
-      steps.replaceChildren(...all.map((step, index) => button(step.title, () => jump(index))));
+      steps.replaceChildren(...all.map((step, index) => stepButton(step.title, () => jump(index))));
     }
     // A step that was observed as it ran has at most two looks, and nothing to play.
     play.hidden = previous.hidden = next.hidden = all[0].isFinished;

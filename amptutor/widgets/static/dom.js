@@ -15,3 +15,6 @@ function fill(element, attributes, children) {
   element.append(...children);
   return element;
 }
+
+/** The children for a name that wraps between its parts. */
+const breakable = (name) => name.split(/(?<=[./_])(?!\d)/).flatMap((part) => [part, html("wbr")]);

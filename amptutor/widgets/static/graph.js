@@ -48,11 +48,11 @@ class GraphCanvas {
     this.drawn = new Map();
     const once = (part, draw) => {
       const text = JSON.stringify(part);
-      this.drawn.set(text, known.get(text) ?? draw(part, film.cards));
+      this.drawn.set(text, known.get(text) ?? draw(part));
       return this.drawn.get(text);
     };
     this.cards = new Map(film.cards.map((card) => [card.key, once(card, drawCard)]));
-    this.links = film.links.map((link) => ({ ...link, ...once(link, drawLink) }));
+    this.links = withCastSpots(film).map((link) => ({ ...link, ...once(link, drawLink) }));
     const frames = film.frames.map((frame) => once(frame, drawFrame));
     const layers = [
       frames.map((frame) => frame.element),
@@ -137,7 +137,16 @@ class GraphCanvas {
     const isOverview = hasColumns && across < scale && across >= SMALLEST_OVERVIEW;
     this.center(isOverview ? across : scale);
     this.showSelected({ zooms: false, within: this.viewport.map((size) => [0, size]) });
+    this.centerSelected();
     this.isTouched = false;
+  }
+
+  /** Across a graph too wide for the canvas, as far as that leaves no empty margin. */
+  centerSelected() {
+    const [box, { y, scale }, [room]] = [this.boxes.get(this.selected), this.camera, this.viewport];
+    const leftmost = room - MARGIN - this.film.size[0] * scale;
+    if (!box || leftmost >= MARGIN) return;
+    this.look(Math.min(Math.max(room / 2 - (box[0] + box[2] / 2) * scale, leftmost), MARGIN), y, scale);
   }
 
   fit() {

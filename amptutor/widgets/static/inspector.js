@@ -69,7 +69,7 @@ function facts(pairs) {
 }
 
 function explanation(details, act) {
-  const parts = [html("h3", {}, details.title)];
+  const parts = [html("h3", {}, ...breakable(details.title))];
   if (details.reason) parts.push(html("p", { class: "amp-reason" }, details.reason));
   parts.push(facts(details.facts));
   if (details.source) {
@@ -80,7 +80,9 @@ function explanation(details, act) {
   const folding = html("div", { class: "amp-row" });
   if (details.canUnfold) folding.append(button("Unfold", () => act("unfold")));
   if (details.around) {
-    folding.append(button(`Fold ${details.around}`, () => act("fold"), { "data-focus": "Unfold" }));
+    const fold = button("Fold ", () => act("fold"), { "data-focus": "Unfold" });
+    fold.append(html("span", {}, ...breakable(details.around)));
+    folding.append(fold);
   }
   return { parts, folding };
 }
