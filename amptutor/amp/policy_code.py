@@ -71,7 +71,7 @@ def _class_lines(policy: Policy, names: Names) -> list[str]:
 def amp_code(
     policy: Policy, dtype: DType, names: Names, notes: Mapping[object, str] | None = None
 ) -> list[str]:
-    """`notes` are comments for entries of `keep_fp32` and for places of markers."""
+    """`notes` are comments for entries of `keep_fp32`. A marker's says what it stands for."""
 
     def entry(key: object, text: str) -> str:
         return f"    {text}," + (f"  # {notes[key]}" if notes and key in notes else "")
@@ -80,7 +80,11 @@ def amp_code(
     if policy.keep_fp32:
         lines += [f"{replacing}(keep_fp32=[", *(entry(e, repr(e)) for e in policy.keep_fp32), "])"]
     if markers := dict(policy.markers):
-        entries = (entry(place, f"{place!r}: {color!r}") for place, color in markers.items())
-        lines += [f"{replacing}(markers={{", *entries, "})"]
+        lines.append(f"{replacing}(markers={{")
+        for place, color in markers.items():
+            value = "its result" if isinstance(place, str) else f"its input {place[1]}"
+            note = f"as {names.flow}.amp.{color}_identity(...) around {value}"
+            lines.append(f"    {place!r}: {color!r},  # {note}")
+        lines.append("})")
     arguments = f"True, dtype={names.flow}.{dtype}, policy={names.policy}"
     return [*lines, f"{names.graph}.config.enable_amp({arguments})"]

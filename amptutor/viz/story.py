@@ -64,8 +64,9 @@ def steps_of(coloring: Coloring) -> list[Chapter]:
         title = f"{number + 1} {sweep.title}"
         tally = f"Adds {counted(len(sweep.added), 'op')}."
         steps.append(Chapter(title, sweep.description, states, frozenset(sweep.added), tally))
+    opening = "The other ops stay float32, and a" if coloring.sweeps else "A"
     sentence = (
-        "The other ops stay float32, and a cast goes on each edge whose ends differ: "
+        f"{opening} cast goes on each edge whose ends differ: "
         "one for each value, shared by its consumers."
     )
     return [*steps, Chapter("Casts", sentence, None)]

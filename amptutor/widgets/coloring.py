@@ -35,7 +35,8 @@ def _start(subject: object, call: Arguments) -> Exploration:
     source = source_of(
         subject,
         "ColoringExplorer takes an nn.Graph or a diagnosis's report first, but got {}. "
-        "For a model, make a graph with nn.TrainGraph(model, loss_fn, optimizer, amp=...).",
+        "For a model, make a graph with nn.TrainGraph(model, loss_fn, optimizer, amp=...). "
+        "For a PyTorch model, pass the report of flow.pytorch.diagnose(model, inputs).",
     )
     return Exploration.start(source.observe(call))
 

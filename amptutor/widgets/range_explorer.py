@@ -48,7 +48,8 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
         source = source_of(
             graph,
             "Expected an nn.Graph or a diagnosis's report, but got {}. Wrap a model in "
-            "nn.TrainGraph(model, loss_fn, optimizer), and pass that with a batch.",
+            "nn.TrainGraph(model, loss_fn, optimizer), and pass that with a batch. "
+            "For a PyTorch model, pass the report of flow.pytorch.diagnose(model, inputs).",
         )
         self._ranges = source.ranges((inputs, keyword_inputs))
         self._owner, self._finding, self._culprit = "Graph", "", None

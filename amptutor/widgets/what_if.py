@@ -58,9 +58,4 @@ class WhatIf:
         """Python that gives a graph these settings, whatever it has now."""
         if not self and base.coloring.dtype is None:
             return "\n".join([*names.preamble, f"{names.graph}.config.enable_amp(False)"])
-        policy = self.policy(base)
-        notes: dict[object, str] = {}
-        for place, color in dict(policy.markers).items():
-            value = "its result" if isinstance(place, str) else f"its input {place[1]}"
-            notes[place] = f"as {names.flow}.amp.{color}_identity(...) around {value}"
-        return "\n".join([*names.preamble, *amp_code(policy, self.dtype(base), names, notes)])
+        return "\n".join([*names.preamble, *amp_code(self.policy(base), self.dtype(base), names)])

@@ -108,6 +108,9 @@ def test_the_float_explorer_takes_the_lessons_spellings(notebook):
     ]:
         floats.get_by_role("textbox").fill(text)
         expect(floats.locator('[data-format="float16"] .amp-sentence')).to_contain_text(words)
+    floats.get_by_role("textbox").fill("1/0")
+    expect(floats.locator('[data-format="float16"]')).to_have_css("opacity", "0.3")
+    floats.get_by_role("textbox").fill("1")
 
 
 def test_each_run_of_the_training_cell_shows_the_dashboard(notebook):

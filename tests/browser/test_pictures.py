@@ -1,6 +1,7 @@
 """Pictures and pasted code in JupyterLab. The tests share one notebook, with a cell for each."""
 
 import io
+import itertools
 import re
 
 import pytest
@@ -9,6 +10,8 @@ from playwright.sync_api import expect
 
 from amptutor.viz.theme import DARK, LIGHT
 from tests.browser.test_coloring_explorer import Explorer
+
+pytestmark = pytest.mark.slow
 
 SETUP = """
 import numpy as np
@@ -47,7 +50,10 @@ for _ in range(28):
 report = flow.diagnose(failing, noise, Y)
 report""",
     "ranges": "ranges = RangeExplorer(graph, noise, Y)\nranges.loss_scale = 2.0**30\nranges",
+    "pytorch": "from tests.viz.torch_models import overflow_report\ndeep = overflow_report()\ndeep",
+    "pytorch_ranges": "RangeExplorer(deep)",
 }
+CULPRIT = "blocks.6.out/linear_0"
 PLACES = {name: place for place, name in enumerate(CELLS)}
 
 
@@ -146,6 +152,43 @@ def test_a_report_opens_on_the_culprit_and_its_fix_can_be_pasted(lab, notebook):
     assert notebook.evaluate("flow.diagnose(failing, noise, Y).verdict") == "healthy"
 
 
+def test_a_pytorch_report_opens_on_the_culprit_and_no_cast_is_covered(lab, notebook):
+    explorer = Explorer(notebook, PLACES["pytorch"])
+    expect(explorer.title).to_have_text(CULPRIT)
+    assert explorer.is_in_sight(explorer.selected) and explorer.camera()[2] >= 0.8
+    explorer.button("Unfold all").click()
+    expect(explorer.card("blocks.0.query/linear_0")).to_be_attached()
+    lab.screenshot("pictures-pytorch", explorer.root)
+    boxes = explorer.canvas.locator(".amp-cast rect").evaluate_all(
+        "pills => pills.map(pill => pill.getBoundingClientRect().toJSON())"
+    )
+    assert len(boxes) == int(explorer.casts.inner_text())
+    for a, b in itertools.combinations(boxes, 2):
+        across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+        assert min(across, min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])) < 3
+
+
+def test_the_ranges_of_a_long_report_open_on_the_culprit_and_can_be_searched(lab, notebook):
+    ranges = notebook.output(PLACES["pytorch_ranges"]).locator(".amp-ranges")
+    ranges.evaluate("root => root.scrollIntoView()")
+    expect(ranges).to_contain_text(f"The diagnosis is forward_overflow, at {CULPRIT}.")
+    row = ranges.locator(f'[data-layer="{CULPRIT}"]')
+    expect(row).to_contain_text("CULPRIT")
+    expect(row).to_be_in_viewport(ratio=0.9)
+    expect(row.locator(".amp-overflowed")).to_contain_text("%")
+    ranges.get_by_label("bfloat16").check()
+    expect(row.locator(".amp-overflowed")).to_be_empty()
+    ranges.get_by_label("float16", exact=True).check()
+
+    ranges.get_by_label("Search").fill("OUT linear")
+    expect(ranges.locator("tbody tr:visible")).to_have_count(8)
+    expect(ranges.locator("tbody tr:visible svg:not(:empty)")).to_have_count(8)
+    lab.narrow()
+    lab.screenshot("pictures-pytorch-ranges", ranges)
+    ranges.get_by_label("Search").fill("conv")
+    expect(ranges).to_contain_text("No layer has that name.")
+
+
 def test_a_search_hit_is_in_sight_and_can_be_read(lab, notebook):
     explorer = Explorer(notebook, PLACES["resnet"])
     explorer.button("Unfold all").click()
@@ -175,7 +218,9 @@ def test_the_training_step_opens_with_its_update_in_sight(lab, notebook, is_narr
     explorer = Explorer(notebook, PLACES["what_if"])
     if is_narrow:
         lab.narrow()
-    explorer.canvas.press("Escape")
+    explorer.field("Search").fill("fc1")  # A selection must not pull the view back.
+    expect(explorer.title).to_have_text("model.fc1/linear_0")
+    explorer.field("Search").fill("")
     explorer.button("Training step").click()
     expect(explorer.card("optimizer")).to_be_attached()
     lab.screenshot(f"pictures-update-{is_narrow}", explorer.root)
@@ -193,9 +238,14 @@ def test_the_training_step_opens_with_its_update_in_sight(lab, notebook, is_narr
 
 
 def test_a_narrow_window_shows_a_reason_and_covers_no_bar(lab, notebook):
-    lab.narrow()
     explorer = Explorer(notebook, PLACES["what_if"])
+    explorer.button("Fit").click()
+    lab.narrow()
     explorer.root.evaluate("root => root.scrollIntoView()")
+    lab.screenshot("pictures-narrowed")
+    assert explorer.is_in_sight(explorer.card("model.fc1/linear_0"))
+    first, last = (explorer.button(name).bounding_box() for name in ("Classes", "Casts"))
+    assert first["y"] == last["y"]
     explorer.card("model.fc1/linear_0").click()
     reason = explorer.root.locator(".amp-callout")
     expect(reason).to_contain_text("linear is white")

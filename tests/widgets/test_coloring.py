@@ -255,6 +255,14 @@ def test_a_refused_action_says_why_and_loses_nothing(monkeypatch):
     assert (explorer.code, explorer._film) == (code, film)
 
 
+def test_only_a_marker_is_called_one_in_the_code():
+    op = "model.fc2/linear_0"
+    keep, mark = {"entry": op, "on": True}, {"op": op, "place": RESULT, "color": "black"}
+    code = tried(mlp(), ("keep", keep), ("mark", mark)).code
+    (line,) = [line for line in code.splitlines() if "black_identity" in line]
+    assert f"{op!r}: 'black'" in line
+
+
 def test_a_region_outranks_a_change_of_class():
     white = "set_class", {"op": "tanh", "op_class": "white"}
     explorer = tried(training(WithRegion()), white, ("reveal", {"name": "model/tanh_0"}))

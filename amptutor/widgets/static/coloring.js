@@ -226,6 +226,7 @@ function render({ model, el }) {
   function update() {
     const [film, step, panels] = [filmOf(model), model.get("_step"), model.get("_panels")];
     if (step >= film.steps.length) return;
+    const keptSelection = canvas.selected === panels.selected;
     canvas.selected = panels.selected;
     if (film !== canvas.film) canvas.draw(film, anchors);
     canvas.showStep(step);
@@ -238,7 +239,7 @@ function render({ model, el }) {
       const zooms = ["search", "next_match", "reveal", "move", "mark"].includes(latestAction);
       if (unfolded) canvas.showFrame(unfolded);
       if (latestAction === "select") canvas.magnifySelected();
-      else if (latestAction) canvas.showSelected({ zooms });
+      else if (latestAction && !(unfolded && keptSelection)) canvas.showSelected({ zooms });
       tools.show(panels);
       code.show(panels);
       fillInspector(inspector, panels, act, canvas.element);

@@ -34,8 +34,18 @@ class GraphCanvas {
     this.links = [];
     this.listen();
     // A notebook builds a view before it has a place on the page, and so before it has a size.
-    this.observer = new ResizeObserver(() => (this.isTouched ? this.placeCallout() : this.open()));
+    this.observer = new ResizeObserver(() => this.resize());
     this.observer.observe(this.element);
+  }
+
+  /** What was in the middle stays there when, say, the file browser opens. */
+  resize() {
+    const [width] = this.viewport;
+    if (!width) return; // Its tab is hidden.
+    const growth = width - (this.width ?? width);
+    this.width = width;
+    if (this.isTouched) this.pan(growth / 2, 0);
+    else this.open();
   }
 
   /** Draws a film. The first of `anchors` that is in both films keeps its place on the screen. */

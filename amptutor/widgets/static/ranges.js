@@ -83,11 +83,11 @@ function render({ model, el }) {
   const key = html("div", { class: "amp-row amp-key" });
   const element = card(
     "amp-ranges",
-    html("div", { class: "amp-row amp-bar" }, scale.element, own, format.element),
+    html("div", { class: "amp-row amp-bar" }, scale.element, own, format.element, search),
     finding && html("p", { class: "amp-finding" }, ...breakable(finding)),
     verdict,
     scroller,
-    html("div", { class: "amp-row amp-bar" }, key, search, only.element),
+    html("div", { class: "amp-row amp-bar" }, key, only.element),
     html("div", { class: "amp-muted amp-caption" }, caption),
   );
   el.append(element);
