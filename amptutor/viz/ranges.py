@@ -111,7 +111,8 @@ def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
 def finding(report: Report, ranges: Ranges) -> str:
     """A report's verdict. Without it, a step that fails by rounding would look fine here."""
     if report.verdict == "healthy":
-        return ""
+        harmless = "The diagnosis is healthy: the overflow below does no harm to the result."
+        return harmless if first_overflow(ranges, ranges.dtype) else ""
     text = f"The diagnosis is {report.verdict}"
     text += f", at {report.culprit.name}." if report.culprit else "."
     exponent, gradients = round(math.log2(ranges.loss_scale)), ranges.gradients

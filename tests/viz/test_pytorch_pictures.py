@@ -34,7 +34,8 @@ def test_a_bar_has_the_order_that_its_legend_gives(report):
 
 
 def test_ranges_that_all_fit_do_not_hide_a_bad_verdict(report):
-    assert "do not show its cause" not in RangeExplorer(report)._picture_text()
+    text = RangeExplorer(report)._picture_text()
+    assert "forward_overflow, at blocks.6.out/linear_0." in text and "do not show" not in text
     text = RangeExplorer(rounding_report())._picture_text()
     assert "No activation overflows" in text
     assert re.search(r"The diagnosis is forward_overflow, at \S+ These ranges do not show", text)

@@ -14,7 +14,7 @@ class Block(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(8, 8) for _ in range(4))
 
     def forward(self, x, memory):
-        return x + self.out(self.query(memory) * self.key(memory) + self.value(memory) + x).tanh()
+        return x + self.out(self.query(memory) * self.key(memory) + self.value(memory) + x) / 64
 
 
 class Decoder(nn.Module):
