@@ -12,7 +12,7 @@ from amptutor.lessons.launch_names import ops_by_kernel
 from amptutor.observe.plan import Plan
 from amptutor.support.tables import format_table
 
-_OPS_WIDTH = 34  # The table then fits a window of 900 pixels, beside the file browser.
+_OPS_WIDTH = 26  # The table then fits a window of 900 pixels, beside the file browser.
 # What the first line that matches each pattern is for, in the kernel of an elementwise op.
 _COMMENTS = {
     r"__global__": "A kernel: thousands of threads run this function at once.",
@@ -65,7 +65,7 @@ class CudaView:
                 kinds = dict.fromkeys(map(_kind, launches))
                 rows += itertools.zip_longest([numbers], kinds, lines, fillvalue="")
         if done < len(self.launches):
-            rows.append((str(done + 1), "commit", "the scale and the other state"))
+            rows.append((str(done + 1), "commit", "the scale, and other state"))
         return format_table(("launch", "kernel", "ops"), rows)
 
 

@@ -28,7 +28,7 @@ def test_each_launch_is_named_by_its_ops_and_the_table_is_narrow():
     text = "\n".join(lines)
     places = [text.index(op) for op in ("cast", " mse_loss", "∂ mse_loss", "optimizer")]
     assert places == sorted(places) and "a copy" not in text
-    assert max(map(len, lines)) <= 66
+    assert max(map(len, lines)) <= 58
 
 
 def test_comments_leave_the_kernel_as_it_was():
