@@ -5,6 +5,7 @@ a later call would have gone another way.
 """
 
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 from amptutor.pytorch.importing.exported import Caution
+
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 @contextmanager
@@ -40,22 +43,21 @@ def _is_plain_tensor(value: Any) -> bool:
 
 @contextmanager
 def same_attributes(model: Any) -> Iterator[None]:
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    tensors = [
-        (value, value.clone())
-        for current, _ in attributes
-        for value in current.values()
-        if _is_plain_tensor(value)
-    ]
+    """With the contents of their dicts and lists: a hook must go with the flag that records it."""
+    attributes = [vars(module) for module in model.modules()]
+    values = [value for each in attributes for value in each.values()]
+    containers = [*attributes, *(value for value in values if type(value) in _CONTAINERS)]
+    contents = [(container, container.copy()) for container in containers]
+    tensors = [(value, value.clone()) for value in values if _is_plain_tensor(value)]
     try:
         yield
     finally:
-        for tensor, values in tensors:
-            if not torch.equal(tensor, values):
-                tensor.copy_(values)
-        for current, before in attributes:
-            current.clear()
-            current.update(before)
+        for tensor, before in tensors:
+            if not torch.equal(tensor, before):
+                tensor.copy_(before)
+        for container, before in contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(before)
 
 
 def numbers_of(model: Any) -> dict[str, Any]:

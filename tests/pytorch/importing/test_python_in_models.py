@@ -146,6 +146,19 @@ def test_a_teacher_moves_with_each_call_and_not_with_the_check(function):
         assert_same_results(imported, model, torch.randn(3, 4))
 
 
+def installs_a_hook(model, hidden):
+    if model.last is None:
+        model.last = model.linear.register_forward_hook(lambda *_: model.seen.append(1))
+    return model.linear(hidden)
+
+
+def test_what_the_first_call_sets_up_is_undone_as_a_whole():
+    model, x = Model(installs_a_hook, seen=[]), torch.randn(3, 4)
+    flow.from_torch(model, example_args=(x,))
+    model(x)
+    assert model.seen == [1]
+
+
 def counts_in_a_tensor(model, hidden):
     model.steps += 1
     return hidden

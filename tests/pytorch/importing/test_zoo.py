@@ -8,6 +8,7 @@ from tests.pytorch.diagnosing import zoo
 from tests.pytorch.importing.comparing import assert_close, assert_same_gradients
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Under torch.autocast")]
+SCALES = {"convnext": 2**15}  # Its blocks are scaled by 1e-6, and so are their gradients.
 REFUSED = {"deberta_v3": "depends on a tensor's values", "wgan_gp": "differentiates in its forward"}
 
 
@@ -49,7 +50,9 @@ def test_it_matches_pytorch_and_is_healthy(name, device):
         imported,
         loss_fn=None,
         optimizer=flow.optim.SGD([p for p in imported.parameters() if p.requires_grad]),
-        scaler=None if "bfloat16" in name else flow.amp.GradScaler(init_scale=256),
+        scaler=None
+        if "bfloat16" in name
+        else flow.amp.GradScaler(init_scale=SCALES.get(name, 256)),
         amp=flow.bfloat16 if "bfloat16" in name else flow.float16,
         policy="pytorch",
     )
