@@ -81,7 +81,7 @@ def make_report(
             below = next(filter(scales.starved_parameters, highest), None)
         evidence += wording.scale_range(span, below)
     if replayer.is_training and finding.verdict != "raises" and not finding.faults:
-        evidence += wording.scaler_reaction(finding, replayer.scaler_rule, settings.scale, span)
+        evidence += wording.scaler_reaction(finding, replayer, span)
 
     fix, culprit = None, finding.culprit
     if finding.verdict == "healthy":

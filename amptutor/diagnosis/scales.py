@@ -17,6 +17,8 @@ from amptutor.observe.replays import Replay, Replayer, Settings
 
 HEAVY_UNDERFLOW = 0.1  # of a parameter's gradient norm
 _FAR_SUM, _FAR_GRADIENT = 0.1, 0.2  # relative errors
+# Behind a saturated softmax, say. It is a hundredth of Adam's epsilon, so it moves no weight.
+_NEGLIGIBLE = 1e-10
 _HIGHEST = 127  # A scale is a float32.
 
 
@@ -55,9 +57,13 @@ def _is_noise(replay: Replay, gradient: str) -> bool:
 def starved_parameters(replay: Replay) -> dict[str, float]:
     """Those that lose much of their gradient's norm to underflow, the worst first."""
     starved = {}
-    for parameter, gradient in replay.program.gradients.items():
-        tensor = replay.tensors.get(gradient)
-        share = tensor.share(tensor.zeroed_squares) if tensor else 0.0
+    gradients = {p: g for p, g in replay.program.gradients.items() if g in replay.tensors}
+    largest = max((replay.tensors[name].peak for name in gradients.values()), default=0.0)
+    for parameter, gradient in gradients.items():
+        tensor = replay.tensors[gradient]
+        if tensor.peak < _NEGLIGIBLE * min(1.0, 100 * largest):
+            continue
+        share = tensor.share(tensor.zeroed_squares)
         if share > HEAVY_UNDERFLOW and not _is_noise(replay, gradient):
             # A relu that rounding has switched off zeroes gradients too, at any scale.
             flushed = max(_flushed_share(replay, n.name) for n in _backward_path(replay, parameter))

@@ -2,12 +2,11 @@
 
 import math
 
-from amptutor.amp.scaler import Rule
 from amptutor.diagnosis import scales, trails
 from amptutor.diagnosis.verdicts import Finding
 from amptutor.ir.op import Trait
 from amptutor.ir.program import OUTPUT, PARAMETER, Node
-from amptutor.observe.replays import Replay, StateFault
+from amptutor.observe.replays import Replay, Replayer, StateFault
 
 SUMMARIES = {
     "healthy": "No harm comes from overflow or underflow, and no op loses precision.",
@@ -289,10 +288,10 @@ def scale_range(span: scales.ScaleRange, below: Replay | None) -> list[str]:
 
 
 def scaler_reaction(
-    finding: Finding, rule: Rule | None, scale: float, span: scales.ScaleRange | None
+    finding: Finding, replayer: Replayer, span: scales.ScaleRange | None
 ) -> list[str]:
-    """What a training graph's next call will do about it. `scale` is the graph's own."""
-    replay = finding.replay
+    """What the next training step will do about it."""
+    replay, rule, scale = finding.replay, replayer.scaler_rule, replayer.settings.scale
     if span is not None:
         overflows = finding.verdict in ("scale_too_high", "backward_overflow")
         overflows = overflows and scale > 2.0**span.highest
@@ -320,10 +319,8 @@ def scaler_reaction(
         return [f"The scaler gets there by itself, after skipping about {counted(skips, 'step')}."]
     if span is not None and span.highest >= span.floor:
         return ["The scaler will back off until nothing overflows, and train on what is left."]
-    return [
-        "The scaler will skip such steps and back off, down to its floor of "
-        f"{scale_text(rule.min_scale)}. No scale can fix this."
-    ]
+    end = f"its floor of {scale_text(rule.min_scale)}" if replayer.scaler_has_floor else "0"
+    return [f"The scaler will skip such steps and back off, down to {end}. No scale can fix this."]
 
 
 def notes(finding: Finding) -> list[str]:

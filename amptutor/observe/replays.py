@@ -92,6 +92,7 @@ class Replayer(ABC):
     can_scale: bool = False  # whether other loss scales may be tried
     has_scaler: bool = False
     scaler_rule: Rule | None = None  # None for no scaler, or a static one
+    scaler_has_floor: bool = True  # If not, the rule's `min_scale` only bounds the search.
     half_weights: tuple[str, ...] = ()  # what a fix may store in float32, if it can
     # Whether a replay under other settings is cheap, with nothing to compile. The search then
     # tries more, and learns which op's rounding does the harm.

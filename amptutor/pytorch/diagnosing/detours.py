@@ -15,6 +15,7 @@ from amptutor.observe.replays import Detour, Replay
 from amptutor.pytorch.diagnosing.running import Run
 
 _MASKED = -1e4  # Code often masks with the lowest number of whatever dtype it has.
+_MOST_FROM_TIES = 0.1  # a relative error
 _FEW = 0.2  # a share of choices
 
 
@@ -73,10 +74,11 @@ def _causes(replay: Replay, run: Run, exact: Run, result: str) -> tuple[str, ...
     ]
     if overflows:
         return tuple(trails.sources(replay, overflows))
-    for node in before:
-        if (choices := replay.choices.get(node.name)) and choices.changed > _FEW * choices.total:
-            return (node.name,)
+    chosen = ((node.name, replay.choices.get(node.name)) for node in before)
+    shares = {name: c.changed / c.total for name, c in chosen if c and c.changed}
     rounded = [name for name in read if name in tensors and tensors[name].error]
+    if shares and (max(shares.values()) > _FEW or not rounded):
+        return (max(shares, key=shares.__getitem__),)
     return (rounded[-1] if rounded else first,)
 
 
@@ -96,8 +98,10 @@ def find_detour(
     if not _are_comparable(run, exact):
         return None
     # Any rounding decides a few near ties, and each replaces a part of the result.
-    shares = [c.changed / c.total for c in replay.choices.values() if not c.is_implied]
-    ties = 3 * math.sqrt(sum(share for share in shares if share <= _FEW))
+    few = [c for c in replay.choices.values() if not c.is_implied and c.changed <= _FEW * c.total]
+    ties = 3 * math.sqrt(sum(c.changed / c.total for c in few))
+    if sum(c.changed for c in few) > 1:
+        ties = min(ties, _MOST_FROM_TIES)
     limit = trails.tolerance(replay).output + ties
     result, error = max(_errors(run, exact), key=lambda found: found[1], default=("", 0.0))
     is_resized = (

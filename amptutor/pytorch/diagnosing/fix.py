@@ -1,6 +1,7 @@
 """A tested fix for a PyTorch model."""
 
-from dataclasses import dataclass, field, fields
+import warnings
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,11 @@ class TorchFix(Fix):
         """
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"apply takes a torch.nn.Module, but got {type(model).__name__}.")
+        if replace(self._patch, loss_ops={}) == Patch():
+            warnings.warn(
+                f"This fix changes nothing in the model. It belongs in your loop:\n{self.code}",
+                stacklevel=2,
+            )
         self._patch.apply(model)
         if optimizer is None and self._optimizer is not None:
             trained = {id(p) for group in self._optimizer.param_groups for p in group["params"]}

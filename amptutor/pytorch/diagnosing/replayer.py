@@ -37,6 +37,7 @@ def _as_fault(tensor: Comparison) -> Comparison:
 
 class TorchReplayer(Replayer):
     explores = True
+    scaler_has_floor = False
 
     def __init__(
         self,

@@ -161,7 +161,7 @@ class Router(nn.Module):
     def forward(self, x):
         logits = self.gate(x)
         shares = logits.softmax(-1, dtype=torch.float32).to(logits.dtype)
-        weights, chosen = shares.topk(self.top)
+        weights, chosen = shares.topk(self.top) if self.top > 1 else shares.max(-1, True)
         return weights / weights.sum(-1, keepdim=True), chosen
 
 
@@ -178,6 +178,11 @@ class Mixture(nn.Module):
 def moe_top2():
     """The router's shares are bfloat16 at topk, and near ties pick other experts."""
     return Mixture(2), (torch.randn(128, 16),)
+
+
+def moe_top1():
+    """Few tokens change their expert, but each of them gets another result entirely."""
+    return Mixture(1), (torch.randn(128, 16),)
 
 
 class StateReadout(nn.Module):

@@ -53,13 +53,11 @@ def worst_error(step, exact):
 def fixed_steps(report, model, inputs, dtype, scale=None):
     """With `apply`, after a trip through pickle, and then with the code that needs no amptutor."""
     fix = report.fix
-    applied, pasted = (
-        pickle.loads(pickle.dumps(fix.apply(copy.deepcopy(model)))),
-        copy.deepcopy(model),
-    )
+    pasted = copy.deepcopy(model)
     assert "amptutor" not in fix.other_code["PyTorch"]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*CUDA is not available")
+        warnings.filterwarnings("ignore", ".*CUDA is not available|This fix changes nothing")
+        applied = pickle.loads(pickle.dumps(fix.apply(copy.deepcopy(model))))
         exec(fix.other_code["PyTorch"], {"model": pasted, "__name__": __name__})
     for fixed in (applied, pasted):
         assert list(fixed.state_dict()) == list(model.state_dict())

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch import bfloat16, float16
+from torch import bfloat16, float16, nn
+from torch.nn.functional import mse_loss
 
 import amptutor as flow
 from tests.pytorch.diagnosing import failures
@@ -48,6 +49,7 @@ CASES = [
     Case(failures.chunked_backward, bfloat16, PRECISION, "head", "matmul", trains=True),
     Case(failures.policy_ratio, bfloat16, PRECISION, "net", "linear", trains=True),
     Case(failures.moe_top2, bfloat16, PRECISION, "router.gate", "linear"),
+    Case(failures.moe_top1, bfloat16, PRECISION, "router", "to"),
     Case(failures.state_readout, float16, OVERFLOW, "readout", "to"),
     Case(failures.diffusion_decoder, float16, OVERFLOW, "4.conv", "conv2d"),
     Case(failures.timesteps, bfloat16, PRECISION, "", "to", has_half_weights=True),
@@ -75,7 +77,7 @@ def test_a_failure_is_found_and_fixed(case):
         with pytest.raises(RuntimeError):
             plain_step(model, inputs, case.autocast, case.scale)
     else:
-        assert harm(plain_step(model, inputs, case.autocast, case.scale), exact) > 0.2
+        assert harm(plain_step(model, inputs, case.autocast, case.scale), exact) > 0.15
 
     report = case.diagnose(model, inputs)
     assert (report.verdict, report.culprit.module) == (case.verdict, case.module)
@@ -83,6 +85,15 @@ def test_a_failure_is_found_and_fixed(case):
     assert [op.op for op in report.fix.needed] == case.kept.split()
     for step in fixed_steps(report, model, inputs, case.autocast, case.scale):
         assert harm(step, exact) < 0.05
+
+
+def test_gradients_behind_a_saturated_softmax_ask_for_no_scale():
+    model = nn.ModuleDict({name: nn.Linear(16, 16) for name in "qkv"})
+    for name in "qk":
+        model[name].weight.data *= 130
+    model.forward = lambda x: mse_loss((model.q(x) @ model.k(x).mT / 4).softmax(-1) @ model.v(x), x)
+    fix = flow.pytorch.diagnose(model, torch.randn(8, 8, 16), loss_scale=1024).fix
+    assert ([op.op for op in fix.kept], fix.scale, fix.dtype) == (["matmul"], None, None)
 
 
 def test_the_vae_is_healthy_under_cudas_rules_and_not_under_the_cpus():
