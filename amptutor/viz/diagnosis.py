@@ -141,7 +141,7 @@ def _verdict(report: Report) -> str:
     """The warnings come with it: a step can be healthy, and its settings still a mistake."""
     lines = report._culprit_lines()
     culprit = "".join(f"<dt>{as_text(label)}</dt><dd>{as_text(text)}</dd>" for label, text in lines)
-    heading = f"<b>{report.verdict}</b>{as_text(report.summary)}"
+    heading = f"<b>{report._headline}</b>{as_text(report.summary)}"
     parts = [f'<div class="verdict {report.verdict}">{heading}</div>']
     parts += [f'<p class="warning"><b>Warning.</b> {as_text(text)}</p>' for text in report.warnings]
     return "".join(parts) + f"<dl>{culprit}</dl>" * bool(culprit)
