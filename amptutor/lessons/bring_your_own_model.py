@@ -4,16 +4,16 @@ import importlib.util
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
-
-import numpy as np
 
 import amptutor as flow
 from amptutor.amp.policy import matches
-from amptutor.lessons.checking import exercise, given_as, require
+from amptutor.lessons.checking import Mistake, exercise, given_as, require
 
 
 def need_packages(*names: str) -> None:
+    """For released copies of the notebook. Today's calls `extras.install_missing`."""
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
             f"This notebook needs {' and '.join(missing)}. Run this in a new cell, then restart "
@@ -35,49 +35,83 @@ def downloading(name: str) -> Iterator[None]:
         ) from None
 
 
+def _judge_choice(found: list[str], wanted: list[str]) -> None:
+    if extra := [name for name in found if name not in wanted]:
+        raise Mistake(f"That also picks `{extra[0]}`, which is no `wo` layer of the encoder.")
+    if missed := [name for name in wanted if name not in found]:
+        raise Mistake(f"That leaves out `{missed[0]}`. A `*` stands for any text.")
+
+
+def _is_wanted(module: str) -> bool:
+    return "encoder" in module.split(".") and module.endswith(".wo")
+
+
+@exercise
+def check_module_pattern(pattern: str) -> str:
+    """A pattern for the `wo` layers of all the blocks of Flan-T5's encoder, and nothing else."""
+    import torch
+    import transformers
+
+    entry = given_as(pattern, str, "text")
+    config = transformers.T5Config(num_layers=8, feed_forward_proj="gated-gelu")
+    with torch.device("meta"):  # Only the names are needed.
+        names = list(dict(transformers.T5ForConditionalGeneration(config).named_modules()))
+    found = [name for name in names if fnmatchcase(name, entry)]
+    wanted = list(filter(_is_wanted, names))
+    require(found, f"That picks no module. It must match a whole name, such as `{wanted[0]}`.")
+    _judge_choice(found, wanted)
+    return f"It picks those {len(found)} layers, and nothing else."
+
+
 @exercise
 def check_pattern(pattern: str, plan: Any) -> str:
-    """One `keep_fp32` entry for the `wo` layers of all the encoder's blocks, and no others."""
+    """The same as a `keep_fp32` entry, for the plan of an imported model."""
     entry = given_as(pattern, str, "text")
-    linears = [op for op in plan.ops if op.op == "linear"]
-    found = {op.module for op in linears if matches(entry, op)}
-    wanted = {op.module for op in linears if ".encoder." in op.module and op.module.endswith(".wo")}
-    require(found, "That matches no linear layer. A path starts with the graph's `model.`.")
-    if extra := sorted(found - wanted):
-        require(False, f"That also keeps `{extra[0]}`, which has room to spare in float16.")
-    if missed := sorted(wanted - found):
-        require(False, f"That leaves `{missed[0]}` in float16. A `*` stands for any text.")
-    return f"It keeps {len(found)} of the {len(linears)} linear layers in float32."
-
-
-class _Autocast(flow.nn.Graph):
-    def __init__(self, model: flow.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.config.enable_amp(True, dtype=flow.float16, policy="pytorch")
-
-    def build(self, x: flow.Tensor) -> Any:
-        return self.model(x)
+    found = list(dict.fromkeys(op.module for op in plan.ops if matches(entry, op)))
+    require(found, "That matches no op. A path starts with the graph's `model.`.")
+    _judge_choice(found, [op.module for op in plan.ops if _is_wanted(op.module)])
+    linears = sum(op.op == "linear" for op in plan.ops)
+    return f"It keeps {len(found)} of the {linears} linear layers in float32."
 
 
 @exercise
 def check_energy(module: Any) -> str:
-    """A PyTorch module that gives x @ x.T for entries of 300, also under autocast."""
-    x = np.full((2, 2), 300, dtype=np.float32)
-    with warnings.catch_warnings(action="ignore"):
-        graph = _Autocast(flow.from_torch(module, example_args=(x,)))
-    report = flow.diagnose(graph, x)
-    if report.culprit is not None:
-        has_region = any(not op.should_auto_cast for op in report.plan.ops)
-        hint = (
-            "The value is inf before it enters your region."
-            if has_region
-            else "Autocast casts a matmul's inputs down again, whatever `.float()` made them."
+    """A PyTorch module that gives x @ x.T for entries near 300, also under autocast."""
+    import torch
+
+    require(isinstance(module, torch.nn.Module), "Pass a module: `check_energy(Energy())`.")
+    x = torch.tensor([[300.0, -290.0, 17.0], [310.0, 280.0, -5.0]])
+    expected = x.double() @ x.double().T
+    for given, name in ((x, "float32"), (x.half(), "float16")):
+        # With no GPU, a region for "cuda" warns.
+        with warnings.catch_warnings(action="ignore"), flow.pytorch.cuda_autocast(torch.float16):
+            result = module(given.clone())
+        require(
+            isinstance(result, torch.Tensor) and result.shape == expected.shape,
+            "For an `x` of 2 by 3, `forward` should return `x @ x.T`, a tensor of 2 by 2.",
         )
-        require(False, f"Still `{report.verdict}`, at `{report.culprit.name}`. {hint}")
-    result = graph(x).numpy()
-    require(
-        np.array_equal(result, x @ x.T),
-        f"It is finite, but no longer `x @ x.T`: the result is {result.tolist()}.",
+        if not result.isfinite().all():
+            raise Mistake(f"For an `x` in {name} it overflows. {_why_it_overflows(module, given)}")
+        require(
+            (result.double() - expected).abs().max() < 1e-3 * expected.max(),
+            f"It is finite, but no longer `x @ x.T`: the first entry is {result[0, 0].item():,g} "
+            f"and the second {result[0, 1].item():,g}, for {expected[0, 0].item():,g} and "
+            f"{expected[0, 1].item():,g}.",
+        )
+    return (
+        "It is right for an `x` in float32 and in float16. Mind that a region holds only for the "
+        "device that it names: `x.device.type` is the right one everywhere."
     )
-    return "The product is computed in float32, where 180,000 fits."
+
+
+def _why_it_overflows(module: Any, x: Any) -> str:
+    with warnings.catch_warnings(action="ignore"):
+        is_autocasts_doing = module(x.clone()).isfinite().all()
+    if is_autocasts_doing:
+        return (
+            "With no autocast around it, it does not. Autocast casts a matmul's inputs down, "
+            "whatever `.float()` made them, unless the matmul is in a region that turns it off."
+        )
+    if x.itemsize == 2:
+        return "It does so with no autocast too: turning that off does not widen what is half."
+    return "It does so with no autocast too, so something in `forward` makes float16."
