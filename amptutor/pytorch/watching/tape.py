@@ -260,7 +260,8 @@ class Playback:
 
     def value(self, note: Any) -> Any:
         if isinstance(note, Constant):
-            copy = note.value.clone()
+            with internals.unobserved():  # The copy is no op of the user's.
+                copy = note.value.clone()
             return copy.requires_grad_().clone() if note.requires_grad else copy
         if isinstance(note, Result):
             tensor = self._outputs[note.call][note.place or 0]
