@@ -37,7 +37,7 @@ def _contents():
     names.sort(key=lambda name: readme.find(f"docs/{name}.md") % (len(readme) + 1))
     index, *lessons = [f"tutorials/{path.stem}" for path in find_notebooks()]
     sections = {
-        "Start": ["Install and run <README>"],
+        "Start": ["README"],
         "Course": [f"Overview <{index}>", *lessons],
         "Manual": [f"docs/{name}" for name in names if name not in [*_REFERENCE, "architecture"]],
         "Reference": [f"docs/{name}" for name in _REFERENCE],
@@ -64,7 +64,9 @@ def _write(name, text):
 
 def gather():
     shutil.rmtree(_WORK, ignore_errors=True)
-    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]:
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    _write("README.md", readme.replace("# amptutor", "# Install and run", 1))
+    for path in [ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]:
         _write(path.relative_to(ROOT), path.read_text(encoding="utf-8"))
     for path in find_notebooks():
         _write(f"tutorials/{path.stem}.md", LessonPage(path, _FILES / "tutorials").markdown())

@@ -82,7 +82,8 @@ class LessonPage:
             image = f'<img class="chart" src="{source}"{size} alt="What the code above plots">'
             return raw(f'<div class="output"><a href="{source}">{image}</a></div>')
         text = _without_paths(data.get("text/plain", "")).rstrip()
-        return text and raw(f'<pre class="output">{html.escape(text)}</pre>')
+        kind = "columns" if re.search(r"\S {2,}\S", text) else "sentences"  # Only these may wrap.
+        return text and raw(f'<pre class="output {kind}">{html.escape(text)}</pre>')
 
     def _file(self, suffix, content):
         self.file_count += 1
