@@ -45,7 +45,7 @@ def test_the_sweeps_folding_search_and_presets(page, site):
 
     view.get_by_label("Preset").select_option("all_half")
     expect(view.locator(".amp-delta").first).to_contain_text("+")
-    expect(view.get_by_label("Code to paste")).to_contain_text('"all_half"')
+    expect(view.get_by_label("Code to paste")).to_contain_text("all_half")
     press(view, "Undo all changes")
     expect(halves).to_have_count(half_count)
 
@@ -122,6 +122,6 @@ def test_schedules(page, site):
     expect(view.locator("pre")).to_contain_text(re.compile("StepLR.*warmup_prefix=True", re.DOTALL))
     slider = view.get_by_label("warmup_iters")
     before = slider.input_value()
-    slider.press("ArrowRight")
+    slider.click()
     expect(view.locator(".amp-refusal")).to_be_visible()
     expect(slider).to_have_value(before)

@@ -37,7 +37,7 @@ function refusalNote(main) {
   const note = part("p", { className: "amp-refusal", role: "alert", hidden: true });
   main.append(note);
   let place = null;
-  for (const name of ["pointerdown", "keydown", "input", "click"]) {
+  for (const name of ["pointerdown", "keydown", "input"]) {
     const remember = ({ target, clientY, clientX }) => {
       const box = target.getBoundingClientRect();
       place = box.height > 100 && clientY ? [clientX, clientY + 8] : [box.left, Math.min(box.bottom, box.top + 100)];
