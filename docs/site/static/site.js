@@ -12,6 +12,16 @@ function shareTheme() {
   for (const frame of widgetFrames()) frame.contentWindow.postMessage({ ampTheme: theme }, "*");
 }
 
+/** CSS cannot tell a table of sentences, which a phone shows row under row, from one of numbers. */
+function markTable(table) {
+  const titles = [...table.querySelectorAll("th")].map((cell) => cell.textContent);
+  const cells = [...table.querySelectorAll("td")];
+  for (const cell of cells) cell.dataset.title = titles[cell.cellIndex] ?? "";
+  const isWordy = cells.filter((cell) => cell.textContent.length > 35).length > cells.length / 8;
+  table.classList.toggle("wordy", isWordy);
+  table.classList.toggle("labeled", titles.length > 2);
+}
+
 addEventListener("message", ({ source, data }) => {
   const frame = widgetFrames().find((each) => each.contentWindow === source);
   if (!frame || !data?.ampHeight) return;
@@ -23,6 +33,5 @@ addEventListener("DOMContentLoaded", () => {
   new MutationObserver(shareTheme).observe(document.body, { attributeFilter: ["data-theme"] });
   systemIsDark.addEventListener("change", shareTheme);
   shareTheme();
-  // CSS cannot tell a cell of sentences, which needs width, from one of a number.
-  for (const cell of document.querySelectorAll("td")) cell.classList.toggle("wordy", cell.textContent.length > 45);
+  document.querySelectorAll("table.docutils").forEach(markTable);
 });
