@@ -17,7 +17,7 @@ from amptutor.observe.replays import Replay, Replayer, Settings
 
 HEAVY_UNDERFLOW = 0.1  # of a parameter's gradient norm
 _FAR_SUM, _FAR_GRADIENT = 0.1, 0.2  # relative errors
-# Behind a saturated softmax, say. It is a hundredth of Adam's epsilon, so it moves no weight.
+# What a saturated softmax lets through. It is a hundredth of Adam's epsilon, so it moves no weight.
 _NEGLIGIBLE = 1e-10
 _HIGHEST = 127  # A scale is a float32.
 
@@ -61,7 +61,9 @@ def starved_parameters(replay: Replay) -> dict[str, float]:
     largest = max((replay.tensors[name].peak for name in gradients.values()), default=0.0)
     for parameter, gradient in gradients.items():
         tensor = replay.tensors[gradient]
-        if tensor.peak < _NEGLIGIBLE * min(1.0, 100 * largest):
+        if tensor.peak < _NEGLIGIBLE * min(1.0, 100 * largest) and any(
+            node.op.startswith("softmax") for node in _backward_path(replay, parameter)
+        ):
             continue
         share = tensor.share(tensor.zeroed_squares)
         if share > HEAVY_UNDERFLOW and not _is_noise(replay, gradient):
