@@ -21,6 +21,10 @@ img { max-width: 100%; }
   margin: 6px 0; padding: 6px 14px; overflow-wrap: anywhere; white-space: pre-wrap; }
 .note { border-color: var(--amp-muted); }
 """
+_NO_REPORT = (
+    "<p>Your script has no <code>report</code>, so take the fix from the code under "
+    '"In PyTorch", which needs no amptutor.</p>'
+)
 
 
 def page(
@@ -47,6 +51,8 @@ def page(
             'alt="Loss, loss scale, gradient norm, learning rate and headroom, by step">'
         )
     parts.append("<h2>Diagnosis</h2>")
+    if not isinstance(diagnosis, str) and diagnosis.fix is not None:
+        parts.append(_NO_REPORT)
     parts.append(
         f"<p>{as_text(diagnosis)}</p>" if isinstance(diagnosis, str) else section(diagnosis)
     )
