@@ -7,7 +7,7 @@ import numpy as np
 
 from amptutor import amp, nn, optim
 from amptutor.backends import get_backend
-from amptutor.bench.workloads import LOSS_SCALE, MAXOUT_SHAPE, MOMENTUM, RATE, Workload
+from amptutor.bench.workloads import LOSS_SCALE, MAXOUT_SHAPE, MOMENTUM, RATE, Workload, loss_function
 from amptutor.formats.dtypes import DType, float16, float32
 from amptutor.frontend import Tensor, creation
 from amptutor.runtime.graph_state import COUNTERS
@@ -16,7 +16,8 @@ from amptutor.runtime.graph_state import COUNTERS
 class Contender(NamedTuple):
     step: Callable[[], Any]  # Its result has `item()`, which waits for the device.
     describe: Callable[[], str]
-    device_bytes: Callable[[], int | None]  # the peak so far, on a GPU
+    device_bytes: Callable[[], int | None]  # on a GPU, the peak since `forget_peak`
+    forget_peak: Callable[[], None]
 
 
 def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contender:
@@ -25,15 +26,20 @@ def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contend
         assert compiled is not None
         return f"{get_backend(device).describe()}, {compiled.kernels} kernels"
 
-    def device_bytes() -> int | None:
+    def on_pool(function: Callable[[Any], Any]) -> Any:
         if device == "cpu":
             return None
         import cupy
 
         with cupy.cuda.Device(get_backend(device).dlpack_device()[1]):  # Each has its own pool.
-            return int(cupy.get_default_memory_pool().total_bytes())
+            return function(cupy.get_default_memory_pool())
 
-    return Contender(step, describe, device_bytes)
+    return Contender(
+        step,
+        describe,
+        lambda: on_pool(lambda pool: int(pool.total_bytes())),
+        lambda: on_pool(lambda pool: pool.free_all_blocks()),
+    )
 
 
 def training(workload: Workload, dtype: DType, device: str, first_call: int) -> Contender:
@@ -41,7 +47,7 @@ def training(workload: Workload, dtype: DType, device: str, first_call: int) -> 
     x, y = (creation.tensor(array, device=device) for array in batch)
     graph = nn.TrainGraph(
         model.to(device),
-        nn.functional.cross_entropy,
+        loss_function(nn.functional),
         optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM),
         scaler=amp.GradScaler(init_scale=LOSS_SCALE) if dtype is float16 else None,
         amp=None if dtype is float32 else dtype,

@@ -11,7 +11,7 @@ import torch
 
 from amptutor import distributed, models, nn
 from amptutor.bench.contenders import Contender
-from amptutor.bench.workloads import LOSS_SCALE, MOMENTUM, RATE, Workload
+from amptutor.bench.workloads import LOSS_SCALE, MOMENTUM, RATE, Workload, loss_function
 
 
 def _layer(ours: nn.Module) -> Any:
@@ -63,28 +63,41 @@ def join_ranks(store: str) -> None:
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
 
 
-def training(workload: Workload, *, half: str | None, captured: bool, device: str) -> Contender:
+def training(
+    workload: Workload, *, half: str | None, captured: bool, device: str, compiled: bool = False
+) -> Contender:
     ours, *batch = workload.set_up()
     model, kind = copy_model(ours).to(device), torch.device(device).type
     x, y = (torch.from_numpy(array).to(device) for array in batch)
+    if any(isinstance(module, torch.nn.Conv2d) for module in model.modules()):
+        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
     if workload.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
     if kind == "cuda":
         torch.cuda.set_device(x.device)
         torch.backends.cudnn.benchmark = True
-    # Only the fused optimizer skips a step without asking the host, as a capture requires.
-    sgd = torch.optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM, fused=captured or None)
+        torch.set_float32_matmul_precision("high")  # TF32, as its convolutions use by default
+    sgd = torch.optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM, fused=True)
     scaler = torch.amp.GradScaler(kind, init_scale=LOSS_SCALE) if half == "float16" else None
-    autocast = torch.autocast(kind, getattr(torch, half), cache_enabled=False) if half else None
+    loss_of = loss_function(torch.nn.functional)
 
-    def forward() -> Any:
-        return torch.nn.functional.cross_entropy(model(x), y)
+    def forward(x: Any, y: Any) -> Any:
+        if half is None:
+            return loss_of(model(x), y)
+        # A capture cannot hold the cache of casts, and no weight here is used twice.
+        with torch.autocast(kind, getattr(torch, half), cache_enabled=False):
+            return loss_of(model(x), y)
 
-    run_forward = autocast(forward) if autocast else forward
+    run_forward = torch.compile(forward) if compiled else forward
+
+    def forget_peak() -> None:
+        if kind == "cuda":  # cuDNN's search for algorithms takes far more than a step does.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
     def step() -> Any:
         sgd.zero_grad()
-        loss = run_forward()
+        loss = run_forward(x, y)
         if scaler is None:
             loss.backward()
             sgd.step()
@@ -98,6 +111,7 @@ def training(workload: Workload, *, half: str | None, captured: bool, device: st
         _capturing(step) if captured else step,
         lambda: f"PyTorch {torch.__version__}" + ", DDP on gloo" * (workload.ranks > 1),
         lambda: torch.cuda.max_memory_reserved() if kind == "cuda" else None,
+        forget_peak,
     )
 
 

@@ -5,11 +5,11 @@ import math
 import multiprocessing
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from amptutor.bench import ranks
 from amptutor.bench.worker import Contestant, FirstStep, serve
@@ -36,8 +36,13 @@ class Result:
     first_step_seconds: float  # with tracing and compiling, or loading from the kernel cache
     median_seconds: float
     quartile_seconds: tuple[float, float]
-    ratio: float  # the median of this contender's time over the first one's in the same round
-    peak_bytes: int | None  # on a CPU, how far the process's peak lies above that after imports
+    # The median over the rounds of its time over that of PyTorch's fastest, or else of the first.
+    ratio: float
+    peak_bytes: int | None  # after the first step; on a CPU, above the process's size after imports
+    library: str
+    dtype: str
+    note: str  # its settings, as in the label
+    seconds: tuple[float, ...]  # of a step, in each round
 
 
 def has_pytorch(device: str) -> bool:
@@ -46,8 +51,20 @@ def has_pytorch(device: str) -> bool:
     return device == "cpu" or bool(importlib.import_module("torch").cuda.is_available())
 
 
-def line_up(name: str, device: str, kernels: str) -> list[Contestant]:
-    """The first entry is the one that the others are measured against."""
+def _pytorchs(device: str, *, compiles: bool) -> list[Contestant]:
+    dtypes, captures = ["float32", "bfloat16"], [False]  # A CPU's autocast is for bfloat16.
+    if device != "cpu":
+        cuda = importlib.import_module("torch").cuda
+        has_bfloat16 = cuda.get_device_capability(device) >= (8, 0)
+        dtypes, captures = ["float32", "float16", *["bfloat16"] * has_bfloat16], [False, True]
+    entries = [Contestant("PyTorch", d, captured=c) for c in captures for d in dtypes]
+    # On a GPU the compiled step is captured too, which is all that "reduce-overhead" would do.
+    best = [Contestant("PyTorch", d, captured=captures[-1], compiled=True) for d in dtypes]
+    return entries + best * compiles
+
+
+def line_up(name: str, device: str, kernels: str, *, compiles: bool = True) -> list[Contestant]:
+    """The first entry is the one whose first loss the others must agree with."""
     ours = [Contestant("amptutor", dtype, kernels) for dtype in ("float32", "float16", "bfloat16")]
     if device == "cpu" and kernels == "auto" and has_numba() and name in ("mlp", "maxout"):
         # "auto" leaves such short programs to NumPy: for good, or until a training has run long.
@@ -55,18 +72,11 @@ def line_up(name: str, device: str, kernels: str) -> list[Contestant]:
             entry._replace(first_call=LONG_RUN)
             if name == "mlp"
             else entry._replace(kernels="numba")
-            for entry in ours[:2]
+            for entry in ours
         ]
     if name == "maxout":
         return [entry for entry in ours if entry.dtype != "bfloat16"]
-    if not has_pytorch(device):
-        return ours
-    if device == "cpu":  # bfloat16 is what PyTorch's autocast uses there.
-        return [Contestant("PyTorch", "float32"), Contestant("PyTorch", "bfloat16"), *ours]
-    theirs = [
-        Contestant("PyTorch", d, captured=c) for c in (False, True) for d in ("float32", "float16")
-    ]
-    return theirs + ours
+    return _pytorchs(device, compiles=compiles) + ours if has_pytorch(device) else ours
 
 
 @contextmanager
@@ -103,9 +113,10 @@ def _ask(connection: Connection | ranks.Ranks, entry: Contestant, count: int | N
 def check_agreement(
     entries: Sequence[Contestant], firsts: Sequence[FirstStep], device: str
 ) -> None:
-    # From sm_80 on, PyTorch's float32 convolutions use TF32, which has only float16's digits.
+    # From sm_80 on, PyTorch's float32 uses TF32, which has only float16's digits.
     may_use_tf32 = device != "cpu" and entries[0].library == "PyTorch"
-    least = _TOLERANCES["float16" if may_use_tf32 else "float32"]
+    # Where float32 ran out of memory, the first entry is a half one.
+    least = max(_TOLERANCES[d] for d in (entries[0].dtype, "float16" if may_use_tf32 else "float32"))
     for entry, first in zip(entries, firsts, strict=True):
         tolerance = max(least, _TOLERANCES[entry.dtype])
         if not math.isclose(first.result, firsts[0].result, rel_tol=tolerance):
@@ -115,22 +126,66 @@ def check_agreement(
             )
 
 
-def race(name: str, entries: Sequence[Contestant], device: str, rounds: int) -> list[Result]:
+class _Run(NamedTuple):
+    entry: Contestant
+    first: FirstStep
+    seconds: tuple[float, ...]
+    peak_bytes: int | None
+
+
+def _heat(
+    name: str,
+    entries: Sequence[Contestant],
+    device: str,
+    rounds: int,
+    excuse: Callable[[Contestant, BenchmarkError], None],
+) -> list[_Run]:
     with ExitStack() as stack:
         pairs, firsts = [], []
         for entry in entries:  # One at a time, or they would compile against each other.
-            pairs.append((stack.enter_context(_started(name, entry, device)), entry))
-            firsts.append(_ask(*pairs[-1], None))
-        check_agreement(entries, firsts, device)
+            connection = stack.enter_context(_started(name, entry, device))
+            try:
+                firsts.append(_ask(connection, entry, None))
+                pairs.append((connection, entry))
+            except BenchmarkError as error:
+                excuse(entry, error)
         counts = [math.ceil(_TURN_SECONDS / _ask(*pair, 1)) for pair in pairs]
         times = [
             [_ask(*pair, n) for pair, n in zip(pairs, counts, strict=True)] for _ in range(rounds)
         ]
-        peaks = [_ask(*pair, 0) for pair in pairs]
+        return [
+            _Run(pair[1], firsts[i], tuple(row[i] for row in times), _ask(*pair, 0))
+            for i, pair in enumerate(pairs)
+        ]
+
+
+def race(
+    name: str,
+    entries: Sequence[Contestant],
+    device: str,
+    rounds: int,
+    left_out: Callable[[str], None] | None = None,
+) -> list[Result]:
+    """`left_out` hears why a contender has no row: it may lack a C++ compiler, or GPU memory."""
+    is_large = name in WORKLOADS and WORKLOADS[name].needs_gpu
+
+    def excuse(entry: Contestant, error: BenchmarkError) -> None:
+        if left_out is None or not (entry.compiled or is_large):
+            raise error
+        left_out(str(error))
+
+    heats = [[entry] for entry in entries] if is_large else [list(entries)]
+    runs = [run for heat in heats for run in _heat(name, heat, device, rounds, excuse)]
+    if not runs:
+        raise BenchmarkError("No contender could run.")
+    check_agreement([run.entry for run in runs], [run.first for run in runs], device)
+    theirs = [run.seconds for run in runs if run.entry.library == "PyTorch"]
+    reference = min(theirs, key=statistics.median, default=runs[0].seconds)
     results = []
-    for i, (entry, first) in enumerate(zip(entries, firsts, strict=True)):
-        low, median, high = statistics.quantiles([row[i] for row in times], method="inclusive")
-        ratio = statistics.median(row[i] / row[0] for row in times)
+    for entry, first, seconds, peak in runs:
+        low, median, high = statistics.quantiles(seconds, method="inclusive")
+        ratio = statistics.median(a / b for a, b in zip(seconds, reference, strict=True))
         facts = (entry.label, first.description, first.result, first.seconds)
-        results.append(Result(*facts, median, (low, high), ratio, peaks[i]))
+        kind = (entry.library, entry.dtype, entry.note)
+        results.append(Result(*facts, median, (low, high), ratio, peak, *kind, seconds))
     return results

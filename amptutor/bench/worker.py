@@ -1,7 +1,11 @@
 """Each contender has a process of its own, so that its memory and its threads are its own."""
 
+import ctypes
+import gc
+import importlib
 import sys
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +13,7 @@ from typing import NamedTuple
 from amptutor.bench import contenders
 from amptutor.bench.workloads import WORKLOADS
 from amptutor.formats.dtypes import DType
-from amptutor.support.config import config
+from amptutor.support.config import config, has_numba
 
 
 class Contestant(NamedTuple):
@@ -18,13 +22,20 @@ class Contestant(NamedTuple):
     kernels: str = "auto"  # ours on the CPU
     captured: bool = False  # PyTorch's step as a CUDA graph
     first_call: int = 0  # ours, as if resumed at this call
+    compiled: bool = False  # PyTorch's forward and backward passes, by `torch.compile`
+    recipe: str | None = None  # ours, below 16 bits
+
+    @property
+    def note(self) -> str:
+        notes = ["compiled"] * self.compiled + ["CUDA graph"] * self.captured
+        notes += [self.recipe] if self.recipe else []
+        notes += [f"cpu_kernels={self.kernels}"] * (self.kernels != "auto")
+        notes += [f"from call {self.first_call:,}"] * bool(self.first_call)
+        return ", ".join(notes)
 
     @property
     def label(self) -> str:
-        notes = ["CUDA graph"] * self.captured
-        notes += [f"cpu_kernels={self.kernels}"] * (self.kernels != "auto")
-        notes += [f"from call {self.first_call:,}"] * bool(self.first_call)
-        return f"{self.library} {self.dtype}" + (f" ({', '.join(notes)})" if notes else "")
+        return f"{self.library} {self.dtype}" + f" ({self.note})" * bool(self.note)
 
 
 class FirstStep(NamedTuple):
@@ -46,11 +57,25 @@ def _resident_peak() -> int | None:
     )
 
 
+def _forget_resident_peak() -> None:
+    """Only Linux can. Elsewhere the peak includes the compilation."""
+    if sys.platform == "linux":
+        gc.collect()
+        with suppress(AttributeError):  # glibc keeps the pages that a compiler has freed.
+            ctypes.CDLL(None).malloc_trim(0)
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
 def serve(connection: Connection, name: str, entry: Contestant, device: str) -> None:
     """Sends its first step, then the time of each number of steps asked for, then its memory."""
     try:
         if entry.library == "PyTorch":
             from amptutor.bench import pytorch
+
+            importlib.import_module("torch._dynamo")  # as its optimizers would, later
+        elif device == "cpu" and has_numba():
+            importlib.import_module("amptutor.backends.numba.executable")
         after_imports = _resident_peak()
         config.cpu_kernels = entry.kernels
         if name == "maxout":
@@ -58,14 +83,17 @@ def serve(connection: Connection, name: str, entry: Contestant, device: str) -> 
         elif entry.library == "PyTorch":
             half = None if entry.dtype == "float32" else entry.dtype
             contender = pytorch.training(
-                WORKLOADS[name], half=half, captured=entry.captured, device=device
+                WORKLOADS[name], half=half, captured=entry.captured, compiled=entry.compiled, device=device
             )
         else:
             dtype = DType[entry.dtype]
             contender = contenders.training(WORKLOADS[name], dtype, device, entry.first_call)
         start = time.perf_counter()
         result = float(contender.step().item())
-        connection.send(FirstStep(time.perf_counter() - start, result, contender.describe()))
+        first = FirstStep(time.perf_counter() - start, result, contender.describe())
+        contender.forget_peak()
+        _forget_resident_peak()
+        connection.send(first)
         while count := connection.recv():
             start = time.perf_counter()
             for _ in range(count):

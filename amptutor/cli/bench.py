@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from amptutor.backends import get_backend
+from amptutor.bench.comparisons import compare
 from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race
 from amptutor.bench.workloads import MAXOUT_SHAPE, WORKLOADS
 from amptutor.cuda import default_device
@@ -41,6 +42,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kernels", choices=("auto", "numpy", "numba"), default="auto", help="config.cpu_kernels"
     )
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="timed turns for each contender")
 
 
@@ -51,8 +55,8 @@ def _title(name: str) -> str:
         return "flow.pytorch.diagnose of google/flan-t5-small, beside a float32 step"
     if name == "maxout":
         return f"maxout of {list(MAXOUT_SHAPE)}, groups 2, forward"
-    title, _, shape, ranks = WORKLOADS[name]
-    return f"{title}, batch {shape[0]}" + " on each" * (ranks > 1)
+    workload = WORKLOADS[name]
+    return f"{workload.title}, batch {workload.shape[0]}" + " on each" * (workload.ranks > 1)
 
 
 def _table(results: Sequence[Result]) -> str:
@@ -118,10 +122,13 @@ def run(options: argparse.Namespace) -> int:
     wanted = options.model or _NAMES
     names = [name for name in _NAMES if name in wanted or name.partition("-")[0] in wanted]
     report: dict[str, Any] = {"device": backend.describe(), "machine": platform.platform()}
-    report |= {"threads": options.threads, "rounds": options.rounds, "workloads": {}}
+    report |= {"threads": options.threads, "rounds": options.rounds}
+    report |= {"workloads": {}, "comparisons": {}, "left_out": {}}
     print(f"On the {backend.describe()}, with {options.threads} CPU thread(s).")
     print("A half dtype means AMP for a model, and half tensors for maxout.")
-    if not has_pytorch(backend.device):
+    if has_pytorch(backend.device):
+        print("PyTorch has channels-last and fused SGD. A row's ratio is to its fastest row.")
+    else:
         print("No PyTorch for this device is installed, so only our own steps are compared.")
     with ExitStack() as stack:
         # Opened first, so that a bad path fails before the long part.
@@ -145,13 +152,24 @@ def run(options: argparse.Namespace) -> int:
                 status |= options.model is not None
                 continue
             device = "cpu" if has_ranks else backend.device
+            if device == "cpu" and name in WORKLOADS and WORKLOADS[name].needs_gpu:
+                print("Not run: it needs a GPU.")
+                status |= name in (options.model or ())
+                continue
+            entries = line_up(name, device, options.kernels, compiles=not options.no_compile)
+            left_out: list[str] = []
             try:
-                results = race(name, line_up(name, device, options.kernels), device, options.rounds)
+                results = race(name, entries, device, options.rounds, left_out.append)
             except BenchmarkError as error:
                 print(f"amptutor: {error}", file=sys.stderr)
                 status = 1
                 continue
-            print(_table(results), flush=True)
+            print(_table(results))
+            report["comparisons"][name], report["left_out"][name] = compare(results), left_out
+            for comparison, ratio in report["comparisons"][name].items():
+                print(f"{ratio:.2f} = {comparison}", flush=True)
+            for reason in left_out:
+                print(f"Left out of these ratios: {reason.splitlines()[0]}", flush=True)
             report["workloads"][name] = [dataclasses.asdict(result) for result in results]
         if file is not None:
             file.write_text(json.dumps(report, indent=2) + "\n")
