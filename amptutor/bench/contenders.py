@@ -7,7 +7,14 @@ import numpy as np
 
 from amptutor import amp, nn, optim
 from amptutor.backends import get_backend
-from amptutor.bench.workloads import LOSS_SCALE, MAXOUT_SHAPE, MOMENTUM, RATE, Workload, loss_function
+from amptutor.bench.workloads import (
+    LOSS_SCALE,
+    MAXOUT_SHAPE,
+    MOMENTUM,
+    RATE,
+    Workload,
+    loss_function,
+)
 from amptutor.formats.dtypes import DType, float16, float32
 from amptutor.frontend import Tensor, creation
 from amptutor.runtime.graph_state import COUNTERS

@@ -116,7 +116,9 @@ def check_agreement(
     # From sm_80 on, PyTorch's float32 uses TF32, which has only float16's digits.
     may_use_tf32 = device != "cpu" and entries[0].library == "PyTorch"
     # Where float32 ran out of memory, the first entry is a half one.
-    least = max(_TOLERANCES[d] for d in (entries[0].dtype, "float16" if may_use_tf32 else "float32"))
+    least = max(
+        _TOLERANCES[d] for d in (entries[0].dtype, "float16" if may_use_tf32 else "float32")
+    )
     for entry, first in zip(entries, firsts, strict=True):
         tolerance = max(least, _TOLERANCES[entry.dtype])
         if not math.isclose(first.result, firsts[0].result, rel_tol=tolerance):

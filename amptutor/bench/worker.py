@@ -83,7 +83,11 @@ def serve(connection: Connection, name: str, entry: Contestant, device: str) -> 
         elif entry.library == "PyTorch":
             half = None if entry.dtype == "float32" else entry.dtype
             contender = pytorch.training(
-                WORKLOADS[name], half=half, captured=entry.captured, compiled=entry.compiled, device=device
+                WORKLOADS[name],
+                half=half,
+                captured=entry.captured,
+                compiled=entry.compiled,
+                device=device,
             )
         else:
             dtype = DType[entry.dtype]

@@ -3,8 +3,8 @@
 It keeps the NumPy back end's arrays, so the two share weights, and eager ops stay with NumPy.
 
 - `storage` says which half values take 16 bits, and `processor` which instructions there are.
-- `loops` and `products` write the kernels' source, and cut their work into tasks. `packing` and
-  `tiles` write the parts of a matmul.
+- `maps`, `reductions` and `products` write the kernels' source, and cut their work into tasks.
+  `loops` writes a formula for the first two; `packing` and `tiles` write the parts of a matmul.
 - `lanes`, `halves` and `vector_math` are what that source calls. Only a cache miss imports them,
   and with them Numba.
 - `native` compiles, caches and loads machine code.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amptutor.backends.numba.jobs import HostAddress, Wave, side_by_side
-from amptutor.backends.numba.loops import plan_map
+from amptutor.backends.numba.maps import map_job
 from amptutor.backends.numba.products import IndexedMatrices, TiledMatmul, line, plan_product
 from amptutor.formats.dtypes import HostArray
 from amptutor.kernels.kernel_list import copy_map, simplified_map
@@ -66,7 +66,7 @@ def _padded(buffer: Buffer, shape: Sequence[int], reach: Sequence[tuple[int, int
         for row, column, rows, columns in borders
         if rows and columns
     ]
-    return _Images(padded, at(top, left).offset, strides, [[plan_map(each) for each in maps]])
+    return _Images(padded, at(top, left).offset, strides, [[map_job(each) for each in maps]])
 
 
 def _patches(

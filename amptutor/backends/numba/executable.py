@@ -1,6 +1,7 @@
 """A launch plan as tables of tasks, which one native call walks; or two, around an all-reduce."""
 
 import itertools
+import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,9 +24,10 @@ from amptutor.backends.numba.jobs import (
     Wave,
     side_by_side,
 )
-from amptutor.backends.numba.loops import plan_map, plan_reduce, plan_scatter_add
+from amptutor.backends.numba.maps import plan_map
 from amptutor.backends.numba.native import KernelSource, address_of
 from amptutor.backends.numba.products import SCRATCH_BYTES, plain, plan_matmul
+from amptutor.backends.numba.reductions import plan_reduce, plan_scatter_add
 from amptutor.backends.numba.storage import WideBuffer, itemsize, with_buffers
 from amptutor.formats.dtypes import HostArray, boolean
 from amptutor.kernels.memory import ALIGNMENT
@@ -53,7 +55,7 @@ def plan_kernel(kernel: Kernel) -> list[Wave]:
     """A buffer of these jobs that the kernel does not name is needed only among them."""
     match kernel:
         case Map():
-            return [[plan_map(kernel)]]
+            return plan_map(kernel)
         case Reduce():
             return plan_reduce(kernel)
         case ScatterAdd():
@@ -99,9 +101,15 @@ class _BoundJob(NamedTuple):
     tasks: Tasks | Callable[[int], Tasks]
     work: int
 
-    def rows(self, threads: int) -> list[tuple[int, ...]]:
+    def rows(self, threads: int) -> Tasks:
         tasks = self.tasks(threads) if callable(self.tasks) else self.tasks
         return [(*self.head, *task, *(0,) * (TASK_ROW - 2 - len(task))) for task in tasks]
+
+
+def _interleaved(jobs: list[Tasks]) -> Tasks:
+    """Jobs of one wave often read the same array, so each part of it is read while in the cache."""
+    shares = [(i / len(tasks), task) for tasks in jobs for i, task in enumerate(tasks)]
+    return [task for _, task in sorted(shares, key=operator.itemgetter(0))]
 
 
 class _Step(NamedTuple):
@@ -185,7 +193,7 @@ class NumbaExecutable(Executable):
         for stretch in self._stretches:
             waves = []
             for wave in stretch:
-                rows = [row for job in wave for row in job.rows(threads)]
+                rows = _interleaved([job.rows(threads) for job in wave])
                 is_shared = len(rows) > 1 and sum(job.work for job in wave) >= 2 * TASK_WORK
                 waves.append((len(tasks), len(rows), is_shared))
                 tasks += rows

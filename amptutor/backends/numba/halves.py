@@ -1,12 +1,13 @@
 """Half values in 16 bits, as LLVM instructions: to and from float32, and bfloat16 in pairs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from amptutor.backends.numba import processor
 from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
-from amptutor.formats.dtypes import DType, bfloat16, float16, float32, int32
+from amptutor.formats.dtypes import DType, bfloat16, boolean, float16, float32, int32
 
 BITS = ir.IntType(16)
 _HALF = ir.HalfType()
@@ -15,6 +16,11 @@ _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 
 def _vector(element: Any, like: Any) -> Any:
     return ir.VectorType(element, like.type.count)
+
+
+def shuffle(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
+    indices = ir.Constant(ir.VectorType(ELEMENTS[int32], len(order)), list(order))
+    return builder.shuffle_vector(first, second, indices)
 
 
 def widen(builder: Any, raw: Any, dtype: DType) -> Vector:
@@ -52,11 +58,33 @@ def round_float16(x: Vector) -> Vector:
     return SPELLINGS["round_float16"](x)
 
 
-def round_bfloat16(x: Vector) -> Vector:
+def _round_bfloat16_in_integers(x: Vector) -> Vector:
     """A NaN is made quiet, for its upper half alone could be an infinity."""
     bits = x.bits_as(int32)
     rounded = x.compare("!=", x).select(bits | 0x40_0000, bits + 0x7FFF + ((bits >> 16) & 1))
     return (rounded & -0x1_0000).bits_as(float32)
+
+
+def round_bfloat16(x: Vector) -> Vector:
+    """The instruction gives the same bits in fewer steps, unless a lane is subnormal."""
+    builder, width = x.builder, x.value.type.count
+    if width not in (16, 32) or not processor.has_bfloat16():
+        return _round_bfloat16_in_integers(x)
+    registers = [shuffle(builder, x.value, x.value, range(i, i + 16)) for i in range(0, width, 16)]
+    mask, bits = ir.VectorType(ELEMENTS[boolean], 16), ir.VectorType(BITS, 16)
+    subnormal = [
+        call(builder, "llvm.x86.avx512.fpclass.ps.512", mask, [each, ELEMENTS[int32](0x20)])
+        for each in registers
+    ]
+    parts = [call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", bits, [r]) for r in registers]
+    fast, start = shuffle(builder, parts[0], parts[-1], range(width)), builder.block
+    found = builder.bitcast(builder.or_(subnormal[0], subnormal[-1]), BITS)
+    with builder.if_then(builder.icmp_unsigned("!=", found, BITS(0)), likely=False):
+        exact, detour = narrow(_round_bfloat16_in_integers(x), bfloat16), builder.block
+    joined = builder.phi(fast.type)
+    joined.add_incoming(fast, start)
+    joined.add_incoming(exact, detour)
+    return widen(builder, joined, bfloat16)
 
 
 def interleave(first: Vector, second: Vector) -> Vector:

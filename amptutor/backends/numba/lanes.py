@@ -16,6 +16,7 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 from amptutor.backends.numba import halves, processor
+from amptutor.backends.numba.halves import shuffle
 from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
 from amptutor.formats.dtypes import HALVES, DType, bfloat16, boolean, float32, int32, int64
 from amptutor.kernels.scalars import FUNCTIONS
@@ -70,15 +71,9 @@ def pointer(builder: Any, address: Any, kind: Any = _INT64) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(
-        first, second, ir.Constant(ir.VectorType(_INT32, len(order)), order)
-    )
-
-
 def _repeat(builder: Any, scalar: Any, width: int) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, width), None)
-    return _shuffle(builder, builder.insert_element(empty, scalar, _INT32(0)), empty, [0] * width)
+    return shuffle(builder, builder.insert_element(empty, scalar, _INT32(0)), empty, [0] * width)
 
 
 def _counting(builder: Any, width: int, start: Any, step: Any) -> Vector:
@@ -182,23 +177,31 @@ def _fold(function: str, builder: Any, vector: Vector) -> Vector:
     width = distance = vector.value.type.count
     while distance := distance // 2:
         order = [lane ^ distance for lane in range(width)]
-        partner = vector.holding(_shuffle(builder, vector.value, vector.value, order))
+        partner = vector.holding(shuffle(builder, vector.value, vector.value, order))
         vector = SPELLINGS[function](vector, partner)
     return vector
 
 
-def _transpose(
-    dtype: DType, width: int, builder: Any, source: Any, step: Any, target: Any, stride: Any
-) -> None:
-    """Copies a square block, whose lines are `step` bytes apart, with its axes swapped."""
-    half, starts = width // 2, (builder.mul(step, _INT64(i)) for i in range(width))
-    lines = [_load(dtype, width, builder, builder.add(source, s), None).value for s in starts]
+def _transpose(dtype: DType, width: int, builder: Any, *arguments: Any) -> None:
+    """Swaps the axes of a square block, of which `count` lines of `live` elements are there."""
+    source, step, count, live, target, stride = arguments
+    half, lines, last = width // 2, [], builder.sub(count, _INT64(1))
+    for line in map(_INT64, range(width)):  # The last line stands in for those that are missing.
+        line = builder.select(builder.icmp_signed("<", line, count), line, last)
+        start = builder.add(source, builder.mul(step, line))
+        lines.append(_load(dtype, width, builder, start, live).value)
     zips = [[first + i // 2 + i % 2 * width for i in range(width)] for first in (0, half)]
     for _ in range(width.bit_length() - 1):
-        lines = [_shuffle(builder, lines[i], lines[i + half], z) for i in range(half) for z in zips]
+        lines = [shuffle(builder, lines[i], lines[i + half], z) for i in range(half) for z in zips]
     for i, line in enumerate(lines):
         address = builder.add(target, builder.mul(stride, _INT64(i)))
-        _store(builder, address, None, Vector(builder, line, dtype))
+        _store(builder, address, None, Vector(builder, line, dtype.compute))
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """For reading, into the second-level cache. Any address will do."""
+    arguments = [pointer(builder, address, ir.IntType(8)), _INT32(0), _INT32(2), _INT32(1)]
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
 
 def _returning(kind: Any) -> Callable[..., Any]:
@@ -232,6 +235,7 @@ def _for_any_width() -> dict[str, Any]:
         functions[function.__name__] = define(_like_last(), _without_builder(function))
     return functions | {
         "store": define(_returning(types.none), _store),
+        "prefetch": define(_returning(types.none), _prefetch),
         "interleave": define(_like_last(int32), _without_builder(halves.interleave)),
         "least_exponent": define(_returning(types.int64), halves.least_exponent),
         "multiply_add": define(_like_last(), lambda _, a, b, c: a.intrinsic("fmuladd", b, c)),

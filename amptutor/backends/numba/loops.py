@@ -1,58 +1,65 @@
-"""Writes the kernels of maps, reductions and scatters. Lanes run along one axis of the loop."""
+"""A formula as the source of a loop's body. Lanes run along one axis of the loop."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from amptutor.backends.numba.jobs import (
     ArgumentTable,
     HostAddress,
-    Job,
-    Wave,
     ceil_divide,
     cut,
-    indent,
-    tasks_for,
 )
 from amptutor.backends.numba.storage import itemsize, storage
 from amptutor.formats.dtypes import DType, Shape
-from amptutor.kernels.formulas import COMBINERS, identity, is_exact, move_operands
 from amptutor.kernels.primitives import (
     Buffer,
     Formula,
     Instruction,
-    Map,
     Operand,
-    Reduce,
-    ScatterAdd,
 )
-from amptutor.kernels.strides import dense_strides
-
-_SHORTEST_PART = 64  # rows of a reduction along columns
 
 
-def _width(length: int) -> int:
+def lanes_for(length: int) -> int:
     return 16 if length > 8 else 8 if length > 4 else 4 if length > 1 else 1
 
 
-class _Loop:
+def varying_axes(formula: Formula) -> list[frozenset[int]]:
+    """For each step, the axes along which its value can change."""
+    result: list[frozenset[int]] = []
+    for step in formula:
+        strides = step.operand.strides if step.operand else ()
+        own = frozenset(axis for axis, stride in enumerate(strides) if stride)
+        result.append(own.union(*(result[i] for i in step.arguments)))
+    return result
+
+
+class Body(NamedTuple):
+    """A formula's lines, by how often they must run."""
+
+    once: list[str]
+    outer: list[str]
+    inner: list[str]
+
+
+class Loop:
     """The source of a formula at coordinates c0, c1 and so on, with lanes along `axis`."""
 
     def __init__(self, signature: ArgumentTable, shape: Shape, axis: int, width: int) -> None:
         self.signature, self.shape, self.axis, self.width = signature, shape, axis, width
         self.is_whole = shape[axis] % width == 0
         self.live = "None" if self.is_whole else "live"
-        self.once: list[str] = []  # the steps that are the same everywhere
-        self.lines: list[str] = []
+        self.staged: dict[Operand, str] = {}  # loads whose lanes lie side by side at this address
         self._places: dict[Operand, str] = {}
 
-    def coordinates(self, position: str, axes: Sequence[int]) -> list[str]:
-        """Lines that take `position` apart. It counts whole registers along the lanes' axis."""
+    def coordinates(self, position: str, axes: Sequence[int], last_unit: int = 1) -> list[str]:
+        """Lines that take `position` apart. Along the last of `axes` it counts in `last_unit`s."""
         lines = [f"rest = {position}"]
         for axis in reversed(axes):
-            unit = self.width if axis == self.axis else 1
+            unit = last_unit if axis == axes[-1] else 1
             value = "rest"
             if axis != axes[0]:
                 length = self.signature.add(f"length{axis}", ceil_divide(self.shape[axis], unit))
@@ -88,13 +95,27 @@ class _Loop:
         self._places[operand] = place
         return place
 
-    def evaluate(self, formula: Formula) -> None:
-        is_uniform: list[bool] = []
-        for position, step in enumerate(formula):
-            varies = step.function == "take" or (step.operand and any(step.operand.strides))
-            is_uniform.append(not varies and all(is_uniform[i] for i in step.arguments))
-            lines = self.once if is_uniform[-1] else self.lines
-            lines.append(f"v{position} = {self._spell(step, formula)}")
+    def evaluate(self, formula: Formula, inner_axes: Collection[int]) -> Body:
+        """LLVM cannot hoist a load past a store, for it knows nothing of our addresses."""
+        body = Body([], [], [])
+        for position, axes in enumerate(varying_axes(formula)):
+            is_inner = not axes.isdisjoint(inner_axes)
+            lines = body.inner if is_inner else body.outer if axes else body.once
+            lines.append(f"v{position} = {self._spell(formula[position], formula)}")
+        return body
+
+    def prefetches(self, formula: Formula, axis: int, rows: int) -> list[str]:
+        """For a loop that walks down `axis` in blocks, which the processor's own guess misses."""
+        lines = []
+        for operand in dict.fromkeys(s.operand for s in formula if s.function == "load"):
+            if operand and operand.strides[axis] and operand.strides[self.axis] == 1:
+                size = itemsize(operand.buffer)
+                ahead = self.signature.add(
+                    f"ahead{len(lines)}", rows * operand.strides[axis] * size
+                )
+                starts = range(0, self.width * size, 64)
+                lines += [f"prefetch({self.place(operand)} + {ahead} + {at})" for at in starts]
+        return lines
 
     def _constant(self, value: int, dtype: DType) -> str:
         return f"splat_{dtype}({self.signature.slot(np.array(value, dtype.numpy).tobytes())})"
@@ -118,6 +139,8 @@ class _Loop:
             return f"{function}({arguments})"
         if step.function == "index":
             return self.place(step.operand, counts=True)
+        if step.function == "load" and step.operand in self.staged:
+            return f"load_{step.dtype}({self.staged[step.operand]}, None)"
         place, stored = self.place(step.operand), storage(step.operand.buffer)
         if step.function == "take":
             offsets = f"multiply_({arguments}, counting({stored.itemsize}, 0))"
@@ -127,144 +150,15 @@ class _Loop:
         return f"load_{stored}({place}, {self.live})"
 
 
-def _rounded(value: str, buffer: Buffer) -> str:
+def rounded(value: str, buffer: Buffer) -> str:
     return f"round_{buffer.dtype}_({value})" if buffer.dtype.is_half else value
 
 
-def _spans(rows: int, length: int, pieces: int, width: int) -> list[tuple[int, ...]]:
+def spans(rows: int, length: int, pieces: int, width: int) -> list[tuple[int, ...]]:
     """Ranges of rows, or where there are too few of those, of the lanes' axis too."""
     pairs = itertools.product(cut(rows, pieces), cut(length, pieces // rows, width))
     return [(*down, *across) for down, across in pairs]
 
 
-def _work(shape: Shape, formula: Formula) -> int:
+def work_of(shape: Shape, formula: Formula) -> int:
     return math.prod(shape) * (1 + len(formula) // 12)
-
-
-def plan_map(kernel: Map) -> Job:
-    shape, formula, stores = kernel
-    if not shape:
-        shape, formula = (1,), move_operands(formula, lambda o: o._replace(strides=(0,)))
-        stores = tuple(s._replace(target=s.target._replace(strides=(0,))) for s in stores)
-    axis = len(shape) - 1
-    signature = ArgumentTable("first_row", "end_row", "first", "end")
-    loop = _Loop(signature, shape, axis, _width(shape[axis]))
-    loop.evaluate(formula)
-    for step, target in stores:
-        is_on_grid = is_exact(formula, step, target.buffer.dtype)
-        value = f"v{step}" if is_on_grid else _rounded(f"v{step}", target.buffer)
-        stored = storage(target.buffer)
-        loop.lines.append(f"store_{stored}({loop.place(target)}, {loop.live}, {value})")
-    body = [
-        *loop.once,
-        "for row in range(first_row, end_row):",
-        *indent(loop.coordinates("row", range(axis))),
-        f"    for c{axis} in range(first, end, {loop.width}):",
-        *indent([*loop.count_live(), *loop.lines], 2),
-    ]
-    work = _work(shape, formula)
-    tasks = _spans(math.prod(shape[:-1]), shape[-1], tasks_for(work), loop.width)
-    return Job(signature.source(body, loop.width), tuple(signature.arguments), tasks, work)
-
-
-def _runs_along_outputs(kernel: Reduce) -> bool:
-    """Whether neighbors in the largest operand belong to neighboring outputs."""
-    shape, kept = kernel.shape, kernel.kept
-    loads = [s.operand.strides for s in kernel.formula if s.function == "load" and s.operand]
-    if not loads or not kept:
-        return False
-    strides = max(loads, key=lambda s: math.prod(itertools.compress(shape, s)))
-    return strides[kept - 1] == 1 and strides[-1] != 1
-
-
-def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
-    """A long reduction is made in parts, which a second one combines: faster, and more exact."""
-    function, shape, kept, formula, target = kernel
-    by_column = _runs_along_outputs(kernel)
-    axis = kept - 1 if by_column else len(shape) - 1
-    width = 32 if by_column and shape[axis] % 32 == 0 else _width(shape[axis])
-    outputs, work = math.prod(shape[:kept]), _work(shape, formula)
-    pieces = tasks_for(work)
-    parts: Sequence[tuple[int, ...]]
-    if by_column:
-        items, rows = (
-            outputs // shape[axis] * ceil_divide(shape[axis], width),
-            math.prod(shape[kept:]),
-        )
-        parts = [
-            (*span, 0, 0) for span in cut(rows, min(pieces, rows // _SHORTEST_PART) * may_split)
-        ]
-    else:
-        items, rows = outputs, math.prod(shape[kept:-1])
-        parts = _spans(rows, shape[-1], pieces // items * may_split, width)
-    partial = Operand(Buffer(len(parts) * outputs, formula[-1].dtype), dense_strides(shape[:kept]))
-    written = partial if len(parts) > 1 else target
-
-    signature = ArgumentTable(
-        "first_item", "end_item", "first_row", "end_row", "first", "end", "shift"
-    )
-    loop = _Loop(signature, shape, axis, width)
-    loop.evaluate(formula)
-    dtype, combine, value = formula[-1].dtype, COMBINERS[function], f"v{len(formula) - 1}"
-    neutral = np.array(identity(function, dtype), dtype.numpy).tobytes()
-    place = loop.place(written._replace(strides=written.strides + (0,) * (len(shape) - kept)))
-    store = f"store_{storage(written.buffer)}"
-    if by_column:
-        before, inner = loop.count_live(), [*loop.lines, f"total = {combine}_(total, {value})"]
-        place = place.replace("(", "(shift + ") if "counting" in place else f"shift + {place}"
-        after = f"{store}({place}, {loop.live}, {_rounded('total', written.buffer)})"
-    else:
-        value = value if loop.is_whole else f"keep_live(live, {value}, neutral)"
-        lanes = [*loop.count_live(), *loop.lines, f"total = {combine}_(total, {value})"]
-        before, inner = [], [f"for c{axis} in range(first, end, {width}):", *indent(lanes)]
-        after = f"{store}(shift + {place}, 1, {_rounded(f'fold_{combine}(total)', written.buffer)})"
-    body = [
-        f"neutral = splat_{dtype}({signature.slot(neutral)})",
-        *loop.once,
-        "for item in range(first_item, end_item):",
-        *indent([*loop.coordinates("item", range(kept)), *before, "total = neutral"]),
-        "    for row in range(first_row, end_row):",
-        *indent([*loop.coordinates("row", range(kept, len(shape) - (not by_column))), *inner], 2),
-        f"    {after}",
-    ]
-    tasks = [
-        (*span, *part, number * outputs * dtype.itemsize)
-        for number, part in enumerate(parts)
-        for span in cut(items, pieces // len(parts))
-    ]
-    first = [Job(signature.source(body, width), tuple(signature.arguments), tasks, work)]
-    if len(parts) == 1:
-        return [first]
-    load = Instruction("load", dtype, (), Operand(partial.buffer, (*partial.strides, outputs)))
-    second = Reduce(function, (*shape[:kept], len(parts)), kept, (load,), target)
-    return [first, *plan_reduce(second, may_split=False)]
-
-
-def plan_scatter_add(kernel: ScatterAdd) -> Job:
-    (outer, count, inner), length, index, source, target = kernel
-    dtype, size = target.dtype, itemsize(target)
-    signature = ArgumentTable("first", "end")
-    for name, number in {"count": count, "inner": inner, "length": length}.items():
-        signature.add(name, number)
-    signature.add("target", HostAddress(target))
-    places = []
-    for name, operand in (("index", index), ("source", source)):
-        terms = [signature.add(name, HostAddress(operand.buffer, operand.offset))]
-        for c, stride in zip("oni", operand.strides, strict=True):
-            terms.append(f"{c} * {signature.add(f'{name}_{c}', stride * itemsize(operand.buffer))}")
-        places.append(" + ".join(terms))
-    body = [
-        f"zero = splat_{dtype}({signature.slot(bytes(8))})",
-        "for o in range(first, end):",
-        f"    slots = target + o * length * inner * {size}",
-        "    for i in range(length * inner):",
-        f"        store(slots + i * {size}, None, zero)",
-        "    for n in range(count):",
-        "        for i in range(inner):",
-        f"            slot = slots + (integer({places[0]}) * inner + i) * {size}",
-        f"            value = splat_{storage(source.buffer)}({places[1]})",
-        f"            store(slot, None, add_(splat_{dtype}(slot), value))",
-    ]
-    work = 4 * outer * count * inner
-    tasks = cut(outer, tasks_for(work))
-    return Job(signature.source(body, 1), tuple(signature.arguments), tasks, work)

@@ -52,7 +52,8 @@ if (end - first) % 2:
 _TRANSPOSE = """\
 def kernel(source, source_stride, target, stride, words):
     for word in range(0, words, {register}):
-        transpose_{word}(source + {size} * word, source_stride, target + stride * word, stride)
+        block, to = source + {size} * word, target + stride * word
+        transpose_{word}(block, source_stride, {register}, None, to, stride)
 """
 
 

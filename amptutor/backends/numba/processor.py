@@ -27,6 +27,6 @@ def converts_float16() -> bool:
     return _has("f16c") or platform.machine().lower() in ("aarch64", "arm64")
 
 
-def has_bfloat16_dot_products() -> bool:
-    """One instruction that adds two products of bfloat16 values to each float32 sum."""
+def has_bfloat16() -> bool:
+    """An instruction that rounds to bfloat16, and one that adds two products to a float32 sum."""
     return _has("avx512bf16")

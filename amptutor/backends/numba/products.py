@@ -25,8 +25,9 @@ from amptutor.backends.numba.jobs import (
     cut,
     tasks_for,
 )
-from amptutor.backends.numba.loops import plan_map, plan_reduce
+from amptutor.backends.numba.maps import map_job
 from amptutor.backends.numba.packing import WordFormat, copier, density, transposer
+from amptutor.backends.numba.reductions import plan_reduce
 from amptutor.backends.numba.storage import itemsize, storage
 from amptutor.backends.numba.tiles import Destination, Tile, choose_tile, finisher, multiplier
 from amptutor.formats.dtypes import HostArray, bfloat16, int32
@@ -139,7 +140,7 @@ def line(length: int, stride: int) -> HostArray:
 
 def multiplies_in_pairs() -> bool:
     """Tests say yes on every processor; without the instruction, its exact spelling runs."""
-    return processor.has_bfloat16_dot_products()
+    return processor.has_bfloat16()
 
 
 class _Blocking(NamedTuple):
@@ -233,7 +234,7 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
             stored_right, word, right.first, right.second, stride=line_bytes, panel=panel
         )
     exact = "multiply_add_pairs" if word.is_paired else "multiply_add"
-    has_instruction = word.is_paired and processor.has_bfloat16_dot_products()
+    has_instruction = word.is_paired and processor.has_bfloat16()
     sums = destination.dtype.compute
 
     axes = ("matrix", "row", "column", "depth")
@@ -286,7 +287,7 @@ def plan_product(product: TiledMatmul, kernel: FusedEpilogue) -> list[Wave]:
     return [
         [_job(product, Destination(partial, rows, step, dtype), parts)],
         *plan_reduce(total, may_split=False),
-        *([] if is_plain else [[plan_map(epilogue_map(kernel))]]),
+        *([] if is_plain else [[map_job(epilogue_map(kernel))]]),
     ]
 
 
@@ -305,7 +306,7 @@ def plan_matmul(matmul: Matmul, kernel: FusedEpilogue) -> list[Wave]:
     before: list[Wave] = []
     if bias is not None and columns > 1 and bias.strides != (1,):
         strided, bias = bias, Operand(Buffer(columns, bias.buffer.dtype), (1,))
-        before = [[plan_map(copy_map((columns,), strided, bias))]]
+        before = [[map_job(copy_map((columns,), strided, bias))]]
     product = TiledMatmul(
         batch,
         matrices(left, rows, depth),

@@ -111,7 +111,7 @@ def test_the_instruction_and_its_spelling_give_the_same_bits(monkeypatch):
     results = [
         FunctionGraph(in_every_layout)(*as_bfloat16(x, b, x.T, b.T)) for x in (a, with_tiny_row)
     ]
-    monkeypatch.setattr(processor, "has_bfloat16_dot_products", lambda: False)
+    monkeypatch.setattr(processor, "has_bfloat16", lambda: False)
     results.append(FunctionGraph(in_every_layout)(*as_bfloat16(a, b, a.T, b.T)))
     first, *others = ([bits(product[:47]) for product in result] for result in results)
     assert others == [first, first]
