@@ -49,7 +49,9 @@ def _contender(graph: nn.Graph, step: Callable[[], Any], device: str) -> Contend
     )
 
 
-def training(workload: Workload, dtype: DType, device: str, first_call: int) -> Contender:
+def training(
+    workload: Workload, dtype: DType, device: str, first_call: int, recipe: str | None = None
+) -> Contender:
     model, *batch = workload.set_up()
     x, y = (creation.tensor(array, device=device) for array in batch)
     graph = nn.TrainGraph(
@@ -58,6 +60,7 @@ def training(workload: Workload, dtype: DType, device: str, first_call: int) -> 
         optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM),
         scaler=amp.GradScaler(init_scale=LOSS_SCALE) if dtype is float16 else None,
         amp=None if dtype is float32 else dtype,
+        recipe=recipe,
     )
     if first_call:
         state = graph.state_dict()

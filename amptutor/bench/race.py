@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from amptutor.amp.recipes.presets import PRESETS
 from amptutor.bench import ranks
 from amptutor.bench.worker import Contestant, FirstStep, serve
 from amptutor.bench.workloads import WORKLOADS
@@ -22,6 +23,7 @@ _TURN_SECONDS = 0.1
 _REST_SECONDS = 0.15
 # How far a first loss may lie from the float32 one, as a share of it.
 _TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
+_RECIPE_TOLERANCE = 0.2
 
 
 class BenchmarkError(RuntimeError):
@@ -79,6 +81,15 @@ def line_up(name: str, device: str, kernels: str, *, compiles: bool = True) -> l
     return _pytorchs(device, compiles=compiles) + ours if has_pytorch(device) else ours
 
 
+def recipe_line_up(kernels: str) -> list[Contestant]:
+    """Our bfloat16 step, alone and under each preset. TF32 is for float32 layers."""
+    plain = Contestant(
+        "amptutor", "bfloat16", "numba" if kernels == "auto" and has_numba() else kernels
+    )
+    dtypes = {name: "float32" if name == "tf32" else "bfloat16" for name in PRESETS}
+    return [plain, *(plain._replace(dtype=d, recipe=name) for name, d in dtypes.items())]
+
+
 @contextmanager
 def _started(name: str, entry: Contestant, device: str) -> Iterator[Connection | ranks.Ranks]:
     if name in WORKLOADS and WORKLOADS[name].ranks > 1:
@@ -120,7 +131,7 @@ def check_agreement(
         _TOLERANCES[d] for d in (entries[0].dtype, "float16" if may_use_tf32 else "float32")
     )
     for entry, first in zip(entries, firsts, strict=True):
-        tolerance = max(least, _TOLERANCES[entry.dtype])
+        tolerance = _RECIPE_TOLERANCE if entry.recipe else max(least, _TOLERANCES[entry.dtype])
         if not math.isclose(first.result, firsts[0].result, rel_tol=tolerance):
             raise BenchmarkError(
                 f"{entry.label} computes {first.result}, but {entries[0].label} "

@@ -91,7 +91,9 @@ def serve(connection: Connection, name: str, entry: Contestant, device: str) -> 
             )
         else:
             dtype = DType[entry.dtype]
-            contender = contenders.training(WORKLOADS[name], dtype, device, entry.first_call)
+            contender = contenders.training(
+                WORKLOADS[name], dtype, device, entry.first_call, entry.recipe
+            )
         start = time.perf_counter()
         result = float(contender.step().item())
         first = FirstStep(time.perf_counter() - start, result, contender.describe())

@@ -13,7 +13,7 @@ from typing import Any
 
 from amptutor.backends import get_backend
 from amptutor.bench.comparisons import compare
-from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race
+from amptutor.bench.race import BenchmarkError, Result, has_pytorch, line_up, race, recipe_line_up
 from amptutor.bench.workloads import MAXOUT_SHAPE, WORKLOADS
 from amptutor.cuda import default_device
 from amptutor.ranks.launching import THREAD_LIMITS, find_mpiexec
@@ -23,6 +23,7 @@ from amptutor.support.files import replacing
 from amptutor.support.tables import format_table
 
 _NAMES = (*WORKLOADS, "maxout", "watch", "diagnose")
+_WITH_LINEAR_LAYERS = ("wide-mlp", "large-mlp", "transformer")
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes"
+    )
+    parser.add_argument(
+        "--recipes",
+        action="store_true",
+        help="in place of PyTorch: our bfloat16 step alone, and under each low-precision recipe",
     )
     parser.add_argument("--rounds", type=int, default=9, help="timed turns for each contender")
 
@@ -119,14 +125,21 @@ def run(options: argparse.Namespace) -> int:
         print("amptutor: --threads must be at least 1, and --rounds at least 2.", file=sys.stderr)
         return 2
     backend = get_backend(options.device or default_device())
-    wanted = options.model or _NAMES
+    wanted = options.model or (_WITH_LINEAR_LAYERS if options.recipes else _NAMES)
     names = [name for name in _NAMES if name in wanted or name.partition("-")[0] in wanted]
+    if options.recipes and (others := [name for name in names if name not in WORKLOADS]):
+        print(
+            f"amptutor: --recipes needs a model to train, and {others[0]} is none.", file=sys.stderr
+        )
+        return 2
     report: dict[str, Any] = {"device": backend.describe(), "machine": platform.platform()}
     report |= {"threads": options.threads, "rounds": options.rounds}
     report |= {"workloads": {}, "comparisons": {}, "left_out": {}}
     print(f"On the {backend.describe()}, with {options.threads} CPU thread(s).")
     print("A half dtype means AMP for a model, and half tensors for maxout.")
-    if has_pytorch(backend.device):
+    if options.recipes:
+        print("A row's ratio is to the step with no recipe.")
+    elif has_pytorch(backend.device):
         print("PyTorch has channels-last and fused SGD. A row's ratio is to its fastest row.")
     else:
         print("No PyTorch for this device is installed, so only our own steps are compared.")
@@ -157,6 +170,7 @@ def run(options: argparse.Namespace) -> int:
                 status |= name in (options.model or ())
                 continue
             entries = line_up(name, device, options.kernels, compiles=not options.no_compile)
+            entries = recipe_line_up(options.kernels) if options.recipes else entries
             left_out: list[str] = []
             try:
                 results = race(name, entries, device, options.rounds, left_out.append)

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from amptutor.backends.numba import processor
-from amptutor.backends.numba.vector_math import ELEMENTS, SPELLINGS, Vector, call, suffix
+from amptutor.backends.numba.vector_math import ELEMENTS, Vector, binade, call, clamp, suffix
 from amptutor.formats.dtypes import DType, bfloat16, boolean, float16, float32, int32
 
 BITS = ir.IntType(16)
@@ -55,7 +55,8 @@ def narrow(x: Vector, dtype: DType) -> Any:
 def round_float16(x: Vector) -> Vector:
     if processor.converts_float16():
         return widen(x.builder, narrow(x, float16), float16)
-    return SPELLINGS["round_float16"](x)
+    magnet = clamp(binade(x), 2.0**-14, 2.0**16) * (1.5 * 2.0**13)  # See `formats/rounding.py`.
+    return (((x + magnet) - magnet) * 2.0**112 * 2.0**-112).intrinsic("copysign", x)
 
 
 def _round_bfloat16_in_integers(x: Vector) -> Vector:
@@ -85,6 +86,9 @@ def round_bfloat16(x: Vector) -> Vector:
     joined.add_incoming(fast, start)
     joined.add_incoming(exact, detour)
     return widen(builder, joined, bfloat16)
+
+
+ROUNDINGS = {"round_float16": round_float16, "round_bfloat16": round_bfloat16}
 
 
 def interleave(first: Vector, second: Vector) -> Vector:

@@ -218,10 +218,9 @@ def _without_builder(function: Callable[..., Vector]) -> Callable[..., Vector]:
 
 @functools.cache
 def _for_any_width() -> dict[str, Any]:
-    roundings = {"round_float16": halves.round_float16, "round_bfloat16": halves.round_bfloat16}
     functions = {
         f"{name}_": define(_like_last(FUNCTIONS[name].returns), _without_builder(spelling))
-        for name, spelling in (SPELLINGS | roundings).items()
+        for name, spelling in (SPELLINGS | halves.ROUNDINGS).items()
     }
     for name in ("add", "maximum", "minimum"):
         functions[f"fold_{name}"] = define(_like_last(), functools.partial(_fold, name))

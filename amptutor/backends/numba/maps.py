@@ -96,8 +96,9 @@ def map_job(kernel: Map) -> Job:
         kernel = Map(shape, formula, stores)
     signature = ArgumentTable("first_row", "end_row", "first", "end")
     (down, turned), width = _turned(kernel), lanes_for(shape[-1])
+    if shape[-1] % 32 == 0 and not turned:
+        width = 32  # a cache line of half values, and two chains of steps that wait for nothing
     if turned or _goes_in_blocks(kernel):
-        width = 32 if not turned and shape[-1] % 32 == 0 else width  # a cache line of half values
         body, rows = _by_blocks(Loop(signature, shape, len(shape) - 1, width), kernel, down, turned)
     else:
         body, rows = _by_rows(Loop(signature, shape, len(shape) - 1, width), kernel)

@@ -80,7 +80,8 @@ def _compile(source: KernelSource, symbol: str) -> bytes:
     names = vocabulary(source.width) | thread_vocabulary()
     exec(source.text, names)  # Written by this package; it holds no text of the user's.
     count = names["kernel"].__code__.co_argcount
-    compiled = numba.cfunc(numba.void(*[numba.int64] * count), error_model="numpy")(names["kernel"])
+    signature = numba.void(*[numba.int64] * count)
+    compiled = numba.cfunc(signature, error_model="numpy", no_rewrites=True)(names["kernel"])
     parameters = ", ".join(f"i64 %argument{i}" for i in range(count))
     inner = compiled.native_name.removeprefix("cfunc.")
     module = llvm.parse_assembly(

@@ -29,7 +29,14 @@ from amptutor.backends.numba.maps import map_job
 from amptutor.backends.numba.packing import WordFormat, copier, density, transposer
 from amptutor.backends.numba.reductions import plan_reduce
 from amptutor.backends.numba.storage import itemsize, storage
-from amptutor.backends.numba.tiles import Destination, Tile, choose_tile, finisher, multiplier
+from amptutor.backends.numba.tiles import (
+    Destination,
+    Tile,
+    choose_tile,
+    exact_multiplier,
+    finisher,
+    multiplier,
+)
 from amptutor.formats.dtypes import HostArray, bfloat16, int32
 from amptutor.kernels.formulas import epilogue_map
 from amptutor.kernels.kernel_list import copy_map
@@ -100,7 +107,7 @@ for matrix in range(first_matrix, end_matrix):
                 for column in range(first_column, end_column, tile_columns):
                     initial = tile if start > first_depth else zeros
                     result = tile if end < end_depth else scratch + 128
-                    call_address(multiply, rows, panel, words, initial, result)
+                    call(multiply, rows, panel, words, initial, result)
                     if end == end_depth:
                         last = min(row + tile_rows, bottom)
                         live = min(tile_columns, end_column - column)
@@ -233,9 +240,8 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
         pack_right = copier(
             stored_right, word, right.first, right.second, stride=line_bytes, panel=panel
         )
-    exact = "multiply_add_pairs" if word.is_paired else "multiply_add"
-    has_instruction = word.is_paired and processor.has_bfloat16()
-    sums = destination.dtype.compute
+    exact = (exact_multiplier if word.is_paired else multiplier)(word, tile, left_strides)
+    fast = multiplier(word, tile, left_strides) if processor.has_bfloat16() else exact
 
     axes = ("matrix", "row", "column", "depth")
     table = ArgumentTable(*(f"{end}_{axis}" for axis in axes for end in ("first", "end")), "shift")
@@ -247,10 +253,8 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
         "pack_left": pack_left,
         "pack_right": pack_right,
         "transpose": transposer(word) if transposes else 0,
-        "exact_multiply": multiplier(word, sums, tile, left_strides, exact),
-        "fast_multiply": multiplier(
-            word, sums, tile, left_strides, "dot_pairs" if has_instruction else exact
-        ),
+        "exact_multiply": exact,
+        "fast_multiply": fast,
         "finish": finisher(destination, tile, register),
         "block_depth": block_depth,
         "per_word": per_word,

@@ -12,12 +12,25 @@ from amptutor.backends.numba.jobs import (
     ceil_divide,
     indent,
 )
-from amptutor.backends.numba.native import KernelSource
 from amptutor.backends.numba.packing import WordFormat
 from amptutor.backends.numba.storage import storage
-from amptutor.formats.dtypes import DType, HostArray
+from amptutor.formats.dtypes import DType, HostArray, float32
 from amptutor.kernels.primitives import Buffer
 
+_MULTIPLY_PARAMETERS = "left, right, words, initial, sums"
+_MULTIPLY_EXACTLY = """\
+for row in range(0, rows, 2):
+    for lane in range(0, line, {size}):
+        at = row * line + lane
+        upper, lower = load_float32(initial + at, None), load_float32(initial + at + line, None)
+        for word in range(words):
+            a = left + row * row_stride + word * word_stride
+            b = load_int32(right + word * line + lane, None)
+            upper = multiply_add_pairs(splat_int32(a), b, upper)
+            lower = multiply_add_pairs(splat_int32(a + row_stride), b, lower)
+        store(sums + at, None, upper)
+        store(sums + at + line, None, lower)
+"""
 _FINISH = """\
 zero = splat_{dtype}({zero})
 for lane in range(0, columns, {register}):
@@ -57,13 +70,12 @@ def choose_tile(rows: int, columns: int, register: int) -> Tile:
 
 
 @functools.cache
-def multiplier(
-    word: WordFormat, sums: DType, tile: Tile, left_strides: tuple[int, int], function: str
-) -> KernelSource:
-    """Adds the products of so many words to the tile at `sums`, which starts from `initial`.
+def multiplier(word: WordFormat, tile: Tile, left_strides: tuple[int, int]) -> Subroutine:
+    """`multiply(left, right, words, initial, sums)` adds so many words' products to a tile.
 
     `left_strides` are the bytes from row to row, and from word to word, of the packed left block.
     """
+    function, sums = ("dot_pairs", float32) if word.is_paired else ("multiply_add", word.dtype)
     size = word.register * word.dtype.itemsize
     rows, across = range(tile.rows), range(tile.registers)
     totals = {f"s{r}_{c}": (r * tile.registers + c) * size for r in rows for c in across}
@@ -78,8 +90,18 @@ def multiplier(
         *indent(loop),
         *(f"store(sums + {at}, None, {name})" for name, at in totals.items()),
     ]
-    lines = ["def kernel(left, right, words, initial, sums):", *indent(body)]
-    return KernelSource("\n".join(lines) + "\n", word.register)
+    return ArgumentTable().subroutine(_MULTIPLY_PARAMETERS, body, word.register)
+
+
+def exact_multiplier(word: WordFormat, tile: Tile, left_strides: tuple[int, int]) -> Subroutine:
+    """The same for pairs, without the instruction. It is seldom needed, so one serves all tiles."""
+    table = ArgumentTable()
+    table.add("rows", tile.rows)
+    table.add("line", 4 * tile.registers * word.register)
+    table.add("row_stride", left_strides[0])
+    table.add("word_stride", left_strides[1])
+    body = _MULTIPLY_EXACTLY.format(size=4 * word.register).splitlines()
+    return table.subroutine(_MULTIPLY_PARAMETERS, body, word.register)
 
 
 class Destination(NamedTuple):

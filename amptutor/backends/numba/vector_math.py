@@ -1,6 +1,7 @@
 """The scalar functions in their Numba spelling: on whole SIMD registers, as LLVM instructions.
 
 No fast-math flag is set. So + - * / and sqrt give NumPy's bits, and the rounding tricks survive.
+Rounding to the half formats is in `halves`.
 """
 
 from __future__ import annotations
@@ -134,7 +135,7 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return total
 
 
-def _clamp(x: Vector, low: float, high: float) -> Vector:
+def clamp(x: Vector, low: float, high: float) -> Vector:
     return x.compare("<", low).select(x.like(low), x.compare(">", high).select(x.like(high), x))
 
 
@@ -142,7 +143,7 @@ def _exp(x: Vector) -> Vector:
     """2^n * e^r, with n the integer nearest to x / ln 2."""
     if x.dtype is not float32:
         return x.by_c_library("exp")
-    x = _clamp(x, -104.0, 89.0)
+    x = clamp(x, -104.0, 89.0)
     magnet = 1.5 * 2**23  # Next to it floats are integers, and the low bits are that integer.
     shifted = x * math.log2(math.e) + magnet
     n = shifted - magnet
@@ -173,24 +174,13 @@ def _erfc(x: Vector) -> Vector:
     return x.compare("<", 0.0).select(x.like(2.0) - tail, tail)
 
 
-def _binade(x: Vector) -> Vector:
+def binade(x: Vector) -> Vector:
     return (x.bits_as(int32) & 0x7F80_0000).bits_as(float32)
 
 
-def _round_float16(x: Vector) -> Vector:
-    """See `formats/rounding.py`."""
-    magnet = _clamp(_binade(x), 2.0**-14, 2.0**16) * (1.5 * 2.0**13)
-    return (((x + magnet) - magnet) * 2.0**112 * 2.0**-112).intrinsic("copysign", x)
-
-
-def _round_bfloat16(x: Vector) -> Vector:
-    bits = x.bits_as(int32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x1_0000
-    return x.compare("!=", x).select(x, rounded.bits_as(float32))
-
-
 def _extremum(relation: str) -> Callable[[Vector, Vector], Vector]:
-    return lambda a, b: (a.compare(relation, b) | a.compare("!=", a)).select(a, b)
+    """A NaN wins. Where `b` is a constant, as in relu, this is one comparison in the loop."""
+    return lambda a, b: (b.compare("==", b) & (a.compare(relation, b) ^ 1)).select(a, b)
 
 
 def _floor_divide(a: Vector, b: Vector) -> Vector:
@@ -226,8 +216,8 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "floor_divide": _floor_divide,
     "negative": lambda x: -x,
     "absolute": _absolute,
-    "maximum": _extremum(">"),
-    "minimum": _extremum("<"),
+    "maximum": _extremum("<="),
+    "minimum": _extremum(">="),
     "power": lambda a, b: a.to(float64).by_c_library("pow", b.to(float64)).to(a.dtype),
     "exp": _exp,
     "expm1": lambda x: x.by_c_library("expm1"),
@@ -240,7 +230,7 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "cos": lambda x: x.by_c_library("cos"),
     "floor": lambda x: x.intrinsic("floor") if x.dtype.is_floating_point else x,
     "exponent": lambda x: x.by_c_library("ilogb", returns=int32),
-    "binade": _binade,
+    "binade": binade,
     "equal": lambda a, b: a.compare("==", b),
     "not_equal": lambda a, b: a.compare("!=", b),
     "less": lambda a, b: a.compare("<", b),
@@ -250,7 +240,5 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "or": lambda a, b: a.to(boolean) | b.to(boolean),
     "not": lambda x: x.compare("==", 0),
     "where": lambda condition, a, b: condition.select(a, b),
-    "round_float16": _round_float16,
-    "round_bfloat16": _round_bfloat16,
     "hash": _hash,
 }

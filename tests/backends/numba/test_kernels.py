@@ -9,6 +9,7 @@ import amptutor as flow
 from amptutor import nn
 from amptutor.backends import CPU
 from amptutor.backends.numba.executable import NumbaRunner
+from amptutor.backends.numba.halves import ROUNDINGS
 from amptutor.backends.numba.vector_math import SPELLINGS
 from amptutor.kernels.primitives import Buffer, Instruction, LaunchPlan, Map, Operand, Store
 from amptutor.kernels.scalars import FUNCTIONS
@@ -40,7 +41,7 @@ def apply_all(backend, dtype, functions, a, b):
 
 
 def test_every_scalar_function_has_a_spelling():
-    assert SPELLINGS.keys() == FUNCTIONS.keys()
+    assert (SPELLINGS | ROUNDINGS).keys() == FUNCTIONS.keys()
 
 
 @pytest.mark.parametrize("dtype", [flow.float32, pytest.param(flow.float64, marks=slow)])
@@ -215,3 +216,17 @@ def test_a_bad_label_changes_nothing_although_updates_are_in_place():
     with pytest.raises(ValueError, match="labels must be from 0 to 2"):
         graph(normal(2, 4), [0, 3])
     assert bits(graph.state_dict()) == before != start
+
+
+@pytest.mark.parametrize("dtype", [flow.bfloat16, pytest.param(flow.float32, marks=slow)])
+def test_maps_in_blocks_of_rows(dtype):
+    """With values by column, with a transposed operand, and with one whose rows are short."""
+
+    def maps(x, column, turned, filters, gradient):
+        short = (filters * 0.5 + (-gradient).contiguous().transpose(1, 2)) * filters - 3
+        return x / (column + 1) * column, x + turned.T, short
+
+    shapes = ((3, 37, 45), (45,), (45, 37), (31, 67, 9), (31, 9, 67))
+    inputs = [flow.tensor(normal(*shape), dtype=dtype) for shape in shapes]
+    for ours, expected in on_both(maps, *inputs):
+        np.testing.assert_array_equal(ours, expected)
