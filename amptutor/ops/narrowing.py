@@ -33,7 +33,12 @@ def round_to(x: Lazy, target: FloatFormat, noise: Lazy | None = None) -> Lazy:
 
 def saturate_to(x: Lazy, target: FloatFormat, noise: Lazy | None = None) -> Lazy:
     """As `round_to`, but what is too large becomes the largest number."""
-    return round_to(x.maximum(-target.largest).minimum(target.largest), target, noise)
+    x = x.maximum(-target.largest).minimum(target.largest)
+    if noise is not None or target.largest >= _MAGNET:
+        return round_to(x, target, noise)
+    # With so little range, the magnet can be brought to x's spacing, which saves the division.
+    magnet = x.then("binade").maximum(target.smallest_normal) * (_MAGNET * target.epsilon)
+    return (x + magnet) - magnet
 
 
 def _cast_stochastically(x: Lazy, dtype: DType, seed: Lazy, step: Lazy, stream: int) -> Lazy:

@@ -8,7 +8,8 @@ import numpy as np
 
 from amptutor.backends.numba.jobs import HostAddress, Wave, side_by_side
 from amptutor.backends.numba.maps import map_job
-from amptutor.backends.numba.products import IndexedMatrices, TiledMatmul, line, plan_product
+from amptutor.backends.numba.matrices import IndexedMatrices, TiledMatmul, line
+from amptutor.backends.numba.products import plan_product
 from amptutor.formats.dtypes import HostArray
 from amptutor.kernels.kernel_list import copy_map, simplified_map
 from amptutor.kernels.primitives import (

@@ -182,6 +182,21 @@ def _fold(function: str, builder: Any, vector: Vector) -> Vector:
     return vector
 
 
+def _fold_each(function: str, builder: Any, address: Any, like: Vector) -> Vector:
+    """Lane i gets `_fold` of register i at `address`. Pairs of them share each step."""
+    width = run = like.value.type.count
+    starts = (builder.add(address, _INT64(i * width * like.dtype.itemsize)) for i in range(width))
+    vectors = [_load(like.dtype, width, builder, start, None) for start in starts]
+    while run := run // 2:
+        lower = [lane for lane in range(2 * width) if not lane & run]
+        orders = (lower, [lane + run for lane in lower])
+        vectors = [
+            SPELLINGS[function](*(a.holding(shuffle(builder, a.value, b.value, o)) for o in orders))
+            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
+
+
 def _transpose(dtype: DType, width: int, builder: Any, *arguments: Any) -> None:
     """Swaps the axes of a square block, of which `count` lines of `live` elements are there."""
     source, step, count, live, target, stride = arguments
@@ -224,6 +239,7 @@ def _for_any_width() -> dict[str, Any]:
     }
     for name in ("add", "maximum", "minimum"):
         functions[f"fold_{name}"] = define(_like_last(), functools.partial(_fold, name))
+        functions[f"fold_each_{name}"] = define(_like_last(), functools.partial(_fold_each, name))
     for dtype in ELEMENTS:
         convert = _without_builder(functools.partial(Vector.to, dtype=dtype))
         functions[f"to_{dtype}"] = define(_like_last(dtype), convert)
@@ -239,6 +255,7 @@ def _for_any_width() -> dict[str, Any]:
         "least_exponent": define(_returning(types.int64), halves.least_exponent),
         "multiply_add": define(_like_last(), lambda _, a, b, c: a.intrinsic("fmuladd", b, c)),
         "integer": define(_returning(types.int64), lambda b, at: b.load(pointer(b, at))),
+        "set_integer": define(_returning(types.none), lambda b, at, n: b.store(n, pointer(b, at))),
         "quotient": define(_returning(types.int64), lambda builder, a, b: builder.udiv(a, b)),
         "keep_live": define(
             _like_last(),

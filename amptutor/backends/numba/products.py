@@ -8,36 +8,36 @@ A task packs a block of the right operand into the second-level cache. Then it p
 the left operand after another, and multiplies the two tile by tile.
 """
 
-import itertools
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
 from amptutor.backends.numba import processor
+from amptutor.backends.numba.blocking import (
+    LINE_BYTES,
+    RIGHT_BYTES,
+    SUMS_BYTES,
+    choose_blocking,
+    cutter,
+    depth_parts,
+)
 from amptutor.backends.numba.jobs import (
     ArgumentTable,
     HostAddress,
     Job,
     Tasks,
     Wave,
-    ceil_divide,
-    cut,
-    tasks_for,
 )
 from amptutor.backends.numba.maps import map_job
-from amptutor.backends.numba.packing import WordFormat, copier, density, transposer
+from amptutor.backends.numba.matrices import IndexedMatrices, TiledMatmul, line
+from amptutor.backends.numba.packing import copier, density, transposer
+from amptutor.backends.numba.prefetching import aimer
 from amptutor.backends.numba.reductions import plan_reduce
 from amptutor.backends.numba.storage import itemsize, storage
 from amptutor.backends.numba.tiles import (
     Destination,
-    Tile,
-    choose_tile,
     exact_multiplier,
     finisher,
     multiplier,
 )
-from amptutor.formats.dtypes import HostArray, bfloat16, int32
 from amptutor.kernels.formulas import epilogue_map
 from amptutor.kernels.kernel_list import copy_map
 from amptutor.kernels.primitives import (
@@ -50,28 +50,27 @@ from amptutor.kernels.primitives import (
     Reduce,
 )
 
-_LINE_BYTES = 1280  # the most depth in one block
-_LINE_STRIDE = _LINE_BYTES + 64  # with room for a whole register after the last word
-_STRIP = 48  # rows; every tile's rows divide it
-_TALL_STRIP = 192  # if rows are neighbors in memory, so that long runs are read
-_RIGHT_BYTES = 384 * 1024
-_SUMS_BYTES = 1024 * 1024  # which wait for the next block in depth
+_LINE_STRIDE = LINE_BYTES + 64  # with room for a whole register after the last word
+# Where the left operand's rows are neighbors in memory, a tall strip of them is packed, so that
+# long runs are read. It lies in panels, each a whole number of tiles.
+_TALL_STRIP, _PANEL_ROWS = 192, 48
 _LEFT_BYTES = _TALL_STRIP * _LINE_STRIDE
-SCRATCH_BYTES = 4096 + _RIGHT_BYTES + _LEFT_BYTES + _SUMS_BYTES
-_SHORTEST_PART = 2048  # of a depth that is summed in parts
+SCRATCH_BYTES = 4096 + RIGHT_BYTES + _LEFT_BYTES + SUMS_BYTES
 _PRODUCTS_PER_ELEMENT = 24  # as many as take the time of one element of a map
 # The dot-product instruction flushes subnormals to zero. None can arise from two normal bfloat16
 # values whose biased exponents add up to this: their product is a multiple of 2^-126.
 _SAFE_EXPONENTS = 2 * (127 + 7) - 126
 
 _KERNEL = f"""\
+right_least, left_least, last_tile, streams = scratch, scratch + 64, scratch + 128, scratch + 2048
 packed_right = scratch + 4096
-packed_left = packed_right + {_RIGHT_BYTES}
+packed_left = packed_right + {RIGHT_BYTES}
 sums = packed_left + {_LEFT_BYTES}
+panels = quotient(end_column - first_column + tile_columns - 1, tile_columns)
 for matrix in range(first_matrix, end_matrix):
     left, right = left_start + matrix * left_step, right_start + matrix * right_step
-    store(scratch, None, splat_int32(ones))
-    store(scratch + 64, None, splat_int32(ones))
+    store(right_least, None, splat_int32(ones))
+    store(left_least, None, splat_int32(ones))
     for start in range(first_depth, max(end_depth, first_depth + 1), block_depth):
         end = min(start + block_depth, end_depth)
         words = quotient(end - start + per_word - 1, per_word)
@@ -79,35 +78,42 @@ for matrix in range(first_matrix, end_matrix):
             panel, lane = packed_right, 0
             for column in range(first_column, end_column, register):
                 last = min(column + register, end_column)
-                call(pack_right, right, column, last, start, end, packed_left, scratch)
+                call(pack_right, right, column, last, start, end, packed_left, right_least)
                 call_address(transpose, packed_left, {_LINE_STRIDE}, panel + lane, line, words)
                 lane += register * size
                 if lane == line:
                     panel, lane = panel + panel_bytes, 0
         else:
-            call(pack_right, right, start, end, first_column, end_column, packed_right, scratch)
-        right_exponent = least_exponent(load_int32(scratch, None))
+            call(pack_right, right, start, end, first_column, end_column, packed_right, right_least)
+        right_exponent = least_exponent(load_int32(right_least, None))
 
         tile = sums
         for top in range(first_row, end_row, strip):
             bottom = min(top + strip, end_row)
-            if strip_bytes:
-                call(pack_left, left, start, end, top, bottom, packed_left, scratch + 64)
+            if top == first_row or not is_tall:
+                position, count, height = bottom, strip, strip
+                if is_tall:
+                    position, count, height = end, end - start, end_row - first_row
+                turns = quotient(height + tile_rows - 1, tile_rows) * panels * max(words, 1)
+                call(aim_first, matrix, position, count, turns, streams)
+                call(aim_second, matrix, position, count, turns, streams + 16)
+            if is_tall:
+                call(pack_left, left, start, end, top, bottom, packed_left, left_least)
             else:
-                call(pack_left, left, top, bottom, start, end, packed_left, scratch + 64)
-            exponent = least_exponent(load_int32(scratch + 64, None))
+                call(pack_left, left, top, bottom, start, end, packed_left, left_least)
+            exponent = least_exponent(load_int32(left_least, None))
             is_normal = exponent > 0 and right_exponent > 0
             is_safe = is_normal and exponent + right_exponent >= {_SAFE_EXPONENTS}
             multiply = fast_multiply if is_safe else exact_multiply
             for row in range(top, bottom, tile_rows):
-                strips = quotient(row - top, {_STRIP})
-                within = row - top - strips * {_STRIP}
-                rows = packed_left + strips * strip_bytes + within * row_bytes
+                number = quotient(row - top, {_PANEL_ROWS})
+                within = row - top - number * {_PANEL_ROWS}
+                rows = packed_left + number * left_panel_bytes + within * row_bytes
                 panel = packed_right
                 for column in range(first_column, end_column, tile_columns):
                     initial = tile if start > first_depth else zeros
-                    result = tile if end < end_depth else scratch + 128
-                    call(multiply, rows, panel, words, initial, result)
+                    result = tile if end < end_depth else last_tile
+                    call(multiply, rows, panel, words, initial, result, streams)
                     if end == end_depth:
                         last = min(row + tile_rows, bottom)
                         live = min(tile_columns, end_column - column)
@@ -117,106 +123,9 @@ for matrix in range(first_matrix, end_matrix):
 """
 
 
-class IndexedMatrices(NamedTuple):
-    """Element (i, j) of matrix m is at `m * step + first[i] + second[j]`, counted from `start`."""
-
-    start: HostAddress
-    step: int
-    first: HostArray
-    second: HostArray
-
-
-class TiledMatmul(NamedTuple):
-    batch: int
-    left: IndexedMatrices  # rows by depth
-    right: IndexedMatrices  # depth by columns
-    target_rows: HostArray  # Its columns are neighbors.
-    target_step: int
-    bias: HostAddress | None = None
-    bias_step: int = 0
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """Rows, depth and columns."""
-        return len(self.left.first), len(self.right.first), len(self.right.second)
-
-
-def line(length: int, stride: int) -> HostArray:
-    return np.arange(length, dtype=np.int64) * stride
-
-
-def multiplies_in_pairs() -> bool:
-    """Tests say yes on every processor; without the instruction, its exact spelling runs."""
-    return processor.has_bfloat16()
-
-
-class _Blocking(NamedTuple):
-    word: WordFormat
-    tile: Tile
-    depth: int  # of a block, in elements
-    panel_bytes: int  # of a block's words for the columns of one tile
-
-    @property
-    def columns(self) -> int:
-        return self.tile.registers * self.word.register
-
-
-def _blocking(product: TiledMatmul, longest_part: int) -> _Blocking:
-    rows, _, columns = product.sizes
-    dtypes = {operand.start.buffer.dtype for operand in (product.left, product.right)}
-    dtype = int32 if dtypes == {bfloat16} and multiplies_in_pairs() else dtypes.pop().compute
-    word = WordFormat(dtype, (64 if processor.has_wide_registers() else 32) // dtype.itemsize)
-    tile, per_word = choose_tile(rows, columns, word.register), 1 + word.is_paired
-    words = max(ceil_divide(longest_part, per_word), 1)
-    blocks = ceil_divide(words * dtype.itemsize, _LINE_BYTES)
-    words = ceil_divide(words, blocks * word.register) * word.register
-    return _Blocking(
-        word, tile, words * per_word, words * tile.registers * word.register * dtype.itemsize
-    )
-
-
-def _parts(product: TiledMatmul, target: Buffer) -> list[tuple[int, int]]:
-    """A small result of a long depth is summed in parts, so that threads can share it."""
-    rows, depth, columns = product.sizes
-    if product.batch * rows * columns != target.size or product.bias is not None:
-        return [(0, depth)]
-    return cut(depth, min(depth // _SHORTEST_PART, 2**20 // target.size, 32), unit=32)
-
-
-def _cutter(
-    product: TiledMatmul, blocking: _Blocking, parts: Tasks, work: int
-) -> Callable[[int], Tasks]:
-    """Each task packs its own blocks, so the fewer the better. These cuts change no sum."""
-    batch, (rows, _, columns) = product.batch, product.sizes
-    panels = ceil_divide(columns, blocking.columns)
-    fewest_across = ceil_divide(panels, _RIGHT_BYTES // blocking.panel_bytes)
-    waits = parts[0][1] > blocking.depth
-
-    def tasks(threads: int) -> Tasks:
-        wanted = 1 if threads == 1 else min(2 * threads, tasks_for(work))
-        matrices = cut(batch, ceil_divide(wanted, len(parts)))
-        wanted = ceil_divide(wanted, len(matrices) * len(parts))
-        across, down = fewest_across, 1
-        while True:
-            width, height = ceil_divide(panels, across) * blocking.columns, ceil_divide(rows, down)
-            sums_bytes = (height + blocking.tile.rows) * width * blocking.word.dtype.itemsize
-            is_too_tall = waits and sums_bytes > _SUMS_BYTES
-            is_uneven = wanted > 1 and across * down < 4 * threads and across * down % wanted
-            if not is_too_tall and across * down >= wanted and not is_uneven:
-                break
-            if is_too_tall or height > width or across >= panels:
-                down += 1
-            else:
-                across += 1
-        spans = (cut(rows, down, blocking.tile.rows), cut(columns, across, blocking.columns))
-        return [(*m, *r, *c, *d) for d, m, r, c in itertools.product(parts, matrices, *spans)]
-
-    return tasks
-
-
 def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
     left, right, (rows, depth, columns) = product.left, product.right, product.sizes
-    word, tile, block_depth, panel_bytes = blocking = _blocking(product, parts[0][1])
+    word, tile, block_depth, panel_bytes = blocking = choose_blocking(product, parts[0][1])
     size, per_word, register = word.dtype.itemsize, 1 + word.is_paired, word.register
     stored_left, stored_right = storage(left.start.buffer), storage(right.start.buffer)
     line_bytes = blocking.columns * size
@@ -224,13 +133,16 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
     # Each operand is read along the axis on which its elements are neighbors.
     is_tall = density(left.first, register) > density(left.second, register)
     if is_tall:
-        left_strides, strip_bytes = (size, _STRIP * size), _STRIP * size * block_depth // per_word
-        panel = (_STRIP, strip_bytes)
+        left_strides, left_panel_bytes = (
+            (size, _PANEL_ROWS * size),
+            _PANEL_ROWS * size * block_depth // per_word,
+        )
+        panel = (_PANEL_ROWS, left_panel_bytes)
         pack_left = copier(
-            stored_left, word, left.second, left.first, stride=_STRIP * size, panel=panel
+            stored_left, word, left.second, left.first, stride=_PANEL_ROWS * size, panel=panel
         )
     else:
-        left_strides, strip_bytes = (_LINE_STRIDE, size), 0
+        left_strides, left_panel_bytes = (_LINE_STRIDE, size), 0
         pack_left = copier(stored_left, word, left.first, left.second, stride=_LINE_STRIDE)
     transposes = density(right.first, register) > density(right.second, register)
     if transposes:
@@ -242,6 +154,16 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
         )
     exact = (exact_multiplier if word.is_paired else multiplier)(word, tile, left_strides)
     fast = multiplier(word, tile, left_strides) if processor.has_bfloat16() else exact
+
+    # What comes next from memory: a later strip's operand and result, or a later block's operands.
+    if is_tall:
+        streams = [left._replace(first=left.second, second=left.first), right]
+    else:
+        result = HostAddress(destination.target)
+        streams = [
+            left,
+            IndexedMatrices(result, destination.step, destination.rows, line(columns, 1)),
+        ]
 
     axes = ("matrix", "row", "column", "depth")
     table = ArgumentTable(*(f"{end}_{axis}" for axis in axes for end in ("first", "end")), "shift")
@@ -255,6 +177,8 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
         "transpose": transposer(word) if transposes else 0,
         "exact_multiply": exact,
         "fast_multiply": fast,
+        "aim_first": aimer(streams[0]),
+        "aim_second": aimer(streams[1]),
         "finish": finisher(destination, tile, register),
         "block_depth": block_depth,
         "per_word": per_word,
@@ -263,7 +187,8 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
         "line": line_bytes,
         "panel_bytes": panel_bytes,
         "strip": _TALL_STRIP if is_tall else 2 * tile.rows,
-        "strip_bytes": strip_bytes,
+        "is_tall": int(is_tall),
+        "left_panel_bytes": left_panel_bytes,
         "row_bytes": left_strides[0],
         "tile_rows": tile.rows,
         "tile_columns": blocking.columns,
@@ -273,12 +198,12 @@ def _job(product: TiledMatmul, destination: Destination, parts: Tasks) -> Job:
         table.add(name, argument)  # type: ignore[arg-type]
     work = product.batch * (rows + 8) * depth * max(columns, register) // _PRODUCTS_PER_ELEMENT
     source = table.source(_KERNEL.splitlines(), width=16)
-    return Job(source, tuple(table.arguments), _cutter(product, blocking, parts, work), work)
+    return Job(source, tuple(table.arguments), cutter(product, blocking, parts, work), work)
 
 
 def plan_product(product: TiledMatmul, kernel: FusedEpilogue) -> list[Wave]:
     target = kernel.contraction.target
-    parts = [(*part, i * target.size) for i, part in enumerate(_parts(product, target))]
+    parts = [(*part, i * target.size) for i, part in enumerate(depth_parts(product, target))]
     rows, step = product.target_rows, product.target_step
     if len(parts) == 1:
         extras = (product.bias, product.bias_step, kernel.addend, kernel.relu)

@@ -18,11 +18,13 @@ from amptutor.backends.numba.jobs import (
 )
 from amptutor.backends.numba.loops import Loop, lanes_for, rounded, spans, work_of
 from amptutor.backends.numba.storage import itemsize, storage
+from amptutor.formats.dtypes import float32
 from amptutor.kernels.formulas import COMBINERS, identity
 from amptutor.kernels.primitives import Buffer, Instruction, Operand, Reduce, ScatterAdd
 from amptutor.kernels.strides import dense_strides
 
 _SHORTEST_PART = 64  # rows of a reduction along columns
+_LANES = 16
 _BLOCK = 32  # rows of those that are read across, before the next ones
 
 
@@ -36,10 +38,49 @@ def _runs_along_outputs(kernel: Reduce) -> bool:
     return strides[kept - 1] == 1 and strides[-1] != 1
 
 
+def _has_short_rows(kernel: Reduce) -> bool:
+    """Whether most of the time would go to combining a register's lanes, once for each output."""
+    _, shape, kept, formula, target = kernel
+    if not kept or len(shape) != kept + 1 or formula[-1].dtype is not float32:
+        return False
+    return 8 < shape[-1] <= 128 and shape[kept - 1] >= _LANES and target.strides[-1] == 1
+
+
+def _short_rows(kernel: Reduce) -> Job:
+    """The lanes of 16 rows are combined together, in the same order as those of one would be."""
+    function, shape, kept, formula, target = kernel
+    signature = ArgumentTable("first_item", "end_item")
+    loop, down, combine = Loop(signature, shape, kept, _LANES), kept - 1, COMBINERS[function]
+    once, outer, lines = loop.evaluate(formula, [kept])
+    signature.add("height", shape[down])
+    value = f"v{len(formula) - 1}"
+    value = value if loop.is_whole else f"keep_live(live, {value}, neutral)"
+    totals = rounded(f"fold_each_{combine}(scratch, neutral)", target.buffer)
+    body = [
+        f"neutral = splat_float32({signature.slot(identity(function, float32).tobytes())})",
+        *once,
+        "for item in range(first_item, end_item):",
+        *indent(loop.coordinates("item", range(kept), _LANES)),
+        f"    top, count = c{down}, min(height - c{down}, {_LANES})",
+        f"    result = {loop.place(target._replace(strides=(*target.strides, 0)))}",
+        f"    for c{down} in range(top, top + count):",
+        *indent([*outer, "total = neutral"], 2),
+        f"        for c{kept} in range(0, {signature.add('end', shape[-1])}, {_LANES}):",
+        *indent([*loop.count_live(), *lines, f"total = {combine}_(total, {value})"], 3),
+        f"        store(scratch + {4 * _LANES} * (c{down} - top), None, total)",
+        f"    store_{storage(target.buffer)}(result, count, {totals})",
+    ]
+    items = math.prod(shape[:down]) * ceil_divide(shape[down], _LANES)
+    tasks = cut(items, tasks_for(work := work_of(shape, formula)))
+    return Job(signature.source(body, _LANES), tuple(signature.arguments), tasks, work)
+
+
 def plan_reduce(kernel: Reduce, *, may_split: bool = True) -> list[Wave]:
     """A long reduction is made in parts, which a second one combines: faster, and more exact."""
     function, shape, kept, formula, target = kernel
     by_column = _runs_along_outputs(kernel)
+    if not by_column and _has_short_rows(kernel):
+        return [[_short_rows(kernel)]]
     axis = kept - 1 if by_column else len(shape) - 1
     width = 32 if by_column and shape[axis] % 32 == 0 else lanes_for(shape[axis])
     outputs, work = math.prod(shape[:kept]), work_of(shape, formula)

@@ -17,7 +17,7 @@ from amptutor.backends.numba.storage import storage
 from amptutor.formats.dtypes import DType, HostArray, float32
 from amptutor.kernels.primitives import Buffer
 
-_MULTIPLY_PARAMETERS = "left, right, words, initial, sums"
+_MULTIPLY_PARAMETERS = "left, right, words, initial, sums, streams"
 _MULTIPLY_EXACTLY = """\
 for row in range(0, rows, 2):
     for lane in range(0, line, {size}):
@@ -71,9 +71,10 @@ def choose_tile(rows: int, columns: int, register: int) -> Tile:
 
 @functools.cache
 def multiplier(word: WordFormat, tile: Tile, left_strides: tuple[int, int]) -> Subroutine:
-    """`multiply(left, right, words, initial, sums)` adds so many words' products to a tile.
+    """`multiply(left, right, words, initial, sums, streams)` adds words' products to a tile.
 
     `left_strides` are the bytes from row to row, and from word to word, of the packed left block.
+    `streams` has two addresses, each followed by the step at which it is prefetched meanwhile.
     """
     function, sums = ("dot_pairs", float32) if word.is_paired else ("multiply_add", word.dtype)
     size = word.register * word.dtype.itemsize
@@ -84,10 +85,17 @@ def multiplier(word: WordFormat, tile: Tile, left_strides: tuple[int, int]) -> S
         loop.append(f"a{r} = splat_{word.dtype}(left + {r * left_strides[0]})")
         loop += [f"s{r}_{c} = {function}(a{r}, b{c}, s{r}_{c})" for c in across]
     loop += [f"left += {left_strides[1]}", f"right += {tile.registers * size}"]
+    streams = (0, 16) if tile.registers > 1 else ()  # The narrowest tile has no load to spare.
+    loop += [line for i in streams for line in (f"prefetch(ahead{i})", f"ahead{i} += step{i}")]
     body = [
+        *(
+            f"ahead{i}, step{i} = integer(streams + {i}), integer(streams + {i + 8})"
+            for i in streams
+        ),
         *(f"{name} = load_{sums}(initial + {at}, None)" for name, at in totals.items()),
         "for _ in range(words):",
         *indent(loop),
+        *(f"set_integer(streams + {i}, ahead{i})" for i in streams),
         *(f"store(sums + {at}, None, {name})" for name, at in totals.items()),
     ]
     return ArgumentTable().subroutine(_MULTIPLY_PARAMETERS, body, word.register)

@@ -1,6 +1,6 @@
 import pytest
 
-from amptutor.backends.numba import native, processor, products
+from amptutor.backends.numba import blocking, native, processor
 
 # What would give a processor these instructions; LLVM also drops all that builds on them.
 _LACKS = {"without AVX-512": "avx512", "without F16C": ("avx512", "f16c")}
@@ -23,5 +23,5 @@ def other_processor(monkeypatch):
 @pytest.fixture(params=["in pairs", "widened"])
 def bfloat16_path(request, monkeypatch):
     """Both run on every processor: one without the instruction multiplies pairs in two steps."""
-    monkeypatch.setattr(products, "multiplies_in_pairs", lambda: request.param == "in pairs")
+    monkeypatch.setattr(blocking, "multiplies_in_pairs", lambda: request.param == "in pairs")
     return request.param

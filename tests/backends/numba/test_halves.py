@@ -7,7 +7,7 @@ import pytest
 
 import amptutor as flow
 from amptutor import nn
-from amptutor.backends.numba import processor, products
+from amptutor.backends.numba import blocking, processor
 from amptutor.backends.numba.executable import NumbaRunner
 from amptutor.kernels.kernel_list import copy_map
 from amptutor.kernels.primitives import Buffer, LaunchPlan, Operand
@@ -104,7 +104,7 @@ def test_a_subnormal_difference_of_normal_products_is_kept(bfloat16_path):
 
 def test_the_instruction_and_its_spelling_give_the_same_bits(monkeypatch):
     """A block with tiny values takes the second, so no result may tell them apart."""
-    monkeypatch.setattr(products, "multiplies_in_pairs", lambda: True)
+    monkeypatch.setattr(blocking, "multiplies_in_pairs", lambda: True)
     flow.config.cpu_kernels = "numba"
     a, b = normal(47, 1301), normal(1301, 123)
     with_tiny_row = np.concatenate([a, np.full((1, 1301), 2.0**-130)])
