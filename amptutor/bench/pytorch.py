@@ -1,5 +1,7 @@
 """PyTorch's side of each comparison: the very same `forward` code, on PyTorch's layers."""
 
+import builtins
+import functools
 import inspect
 import os
 import sys
@@ -24,6 +26,16 @@ def _layer(ours: nn.Module) -> Any:
     return kind(**arguments)
 
 
+@functools.cache
+def _with_pytorchs_nn(name: str) -> types.ModuleType:
+    """A copy of a module. `torch.compile` looks a function's globals up by their module's name."""
+    copy = types.ModuleType(f"{name.replace('.', '_')}_on_pytorch")
+    own = {key: value for key, value in vars(sys.modules[name]).items() if key[:2] != "__"}
+    vars(copy).update(own, nn=torch.nn, __builtins__=vars(builtins))
+    sys.modules[copy.__name__] = copy
+    return copy
+
+
 def _counterpart(ours: nn.Module) -> Any:
     children = {name: _counterpart(child) for name, child in ours.named_children()}
     if isinstance(ours, models.MLP):
@@ -38,7 +50,7 @@ def _counterpart(ours: nn.Module) -> Any:
     if type(ours).__module__.startswith("amptutor.layers"):
         return _layer(ours)
     code = type(ours).forward
-    names = code.__globals__ | {"nn": torch.nn}
+    names = vars(_with_pytorchs_nn(code.__module__))
     forward = types.FunctionType(code.__code__, names, argdefs=code.__defaults__)
     counterpart = type(type(ours).__name__, (torch.nn.Module,), {"forward": forward})()
     for name, value in (vars(ours) | children).items():

@@ -55,12 +55,15 @@ def test_bad_options_fail_before_any_timing(tmp_path, capsys):
 def test_the_command_prints_and_saves_its_figures(tmp_path, capsys):
     path = tmp_path / "bench.json"
     options = ["--device", "cpu", "--kernels", "numpy", "--rounds", "2", "--threads", "1"]
+    options += ["--no-compile"]
     assert (
         main(["bench", *options, "--model", "mlp", "--model", "maxout", "--json", str(path)]) == 0
     )
     workloads, printed = json.loads(path.read_text())["workloads"], capsys.readouterr().out
     assert [len(workloads[name]) for name in ("mlp", "maxout")] == [5, 2]
     assert workloads["mlp"][0]["label"] == "PyTorch float32"
+    assert min(workloads["mlp"][:2], key=lambda row: row["median_seconds"])["ratio"] == 1
+    assert "our fastest half step / PyTorch's fastest step" in printed
     for row in workloads["mlp"] + workloads["maxout"]:
         low, high = row["quartile_seconds"]
         assert 0 < low <= row["median_seconds"] <= high and row["label"] in printed
@@ -70,7 +73,7 @@ def test_the_command_prints_and_saves_its_figures(tmp_path, capsys):
 @needs_mpi
 def test_two_ranks_race_distributed_data_parallel(tmp_path, capfd):
     path = tmp_path / "bench.json"
-    options = ["--model", "parallel-cnn", "--kernels", "numpy", "--rounds", "2"]
+    options = ["--model", "parallel-cnn", "--kernels", "numpy", "--rounds", "2", "--no-compile"]
     assert main(["bench", *options, "--json", str(path)]) == 0
     rows = json.loads(path.read_text())["workloads"]["parallel-cnn"]
     assert len(rows) == 5 and "DDP on gloo" in rows[0]["description"]
