@@ -238,7 +238,7 @@ class NumbaExecutable(Executable):
 
 
 class NumbaRunner(Runner):
-    target = Target(updates_in_place=True, stores_halves=True)
+    target = Target(updates_in_place=True, stores_halves=True, fuses_relu_gradients=True)
 
     def load(self, launch_plan: LaunchPlan, state: Sequence[HostArray]) -> Executable:
         return NumbaExecutable(launch_plan, state)

@@ -106,7 +106,7 @@ class Loop:
 
     def prefetches(self, formula: Formula, axis: int, rows: int) -> list[str]:
         """For a loop that walks down `axis` in blocks, which the processor's own guess misses."""
-        lines = []
+        lines: list[str] = []
         for operand in dict.fromkeys(s.operand for s in formula if s.function == "load"):
             if operand and operand.strides[axis] and operand.strides[self.axis] == 1:
                 size = itemsize(operand.buffer)

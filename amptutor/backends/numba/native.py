@@ -81,7 +81,8 @@ def _compile(source: KernelSource, symbol: str) -> bytes:
     exec(source.text, names)  # Written by this package; it holds no text of the user's.
     count = names["kernel"].__code__.co_argcount
     signature = numba.void(*[numba.int64] * count)
-    compiled = numba.cfunc(signature, error_model="numpy", no_rewrites=True)(names["kernel"])
+    options: dict[str, Any] = {"error_model": "numpy", "no_rewrites": True}  # Those are for arrays.
+    compiled = numba.cfunc(signature, **options)(names["kernel"])
     parameters = ", ".join(f"i64 %argument{i}" for i in range(count))
     inner = compiled.native_name.removeprefix("cfunc.")
     module = llvm.parse_assembly(

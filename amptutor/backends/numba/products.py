@@ -206,7 +206,7 @@ def plan_product(product: TiledMatmul, kernel: FusedEpilogue) -> list[Wave]:
     parts = [(*part, i * target.size) for i, part in enumerate(depth_parts(product, target))]
     rows, step = product.target_rows, product.target_step
     if len(parts) == 1:
-        extras = (product.bias, product.bias_step, kernel.addend, kernel.relu)
+        extras = (product.bias, product.bias_step, kernel.addend, kernel.relu, kernel.gate)
         return [[_job(product, Destination(target, rows, step, kernel.dtype, *extras), parts)]]
     dtype = target.dtype.compute
     partial = Buffer(len(parts) * target.size, dtype)

@@ -42,9 +42,14 @@ for lane in range(0, columns, {register}):
         offset = start + integer(target_rows + 8 * row)
         value = {rounded}(add_(load_{dtype}(sums, None), added))
         if addend:
+            prefetch(addend + (offset + ahead) * {addend.itemsize})
             value = {rounded}(add_(value, load_{addend}(addend + offset * {addend.itemsize}, live)))
         if relu:
             value = maximum_(value, zero)
+        if gate:
+            prefetch(gate + (offset + ahead) * {gate.itemsize})
+            is_closed = less_equal_(load_{gate}(gate + offset * {gate.itemsize}, live), zero)
+            value = where_(is_closed, zero, value)
         store_{target}(target + (shift + offset) * {target.itemsize}, live, value)
         sums += line
 """
@@ -123,11 +128,12 @@ class Destination(NamedTuple):
     bias_step: int = 0
     addend: Buffer | None = None
     relu: bool = False
+    gate: Buffer | None = None
 
 
 def finisher(destination: Destination, tile: Tile, register: int) -> Subroutine:
     """`finish(tile, matrix, first_row, end_row, column, columns, shift)`."""
-    target, rows, step, dtype, bias, bias_step, addend, relu = destination
+    target, rows, step, dtype, bias, bias_step, addend, relu, gate = destination
     table = ArgumentTable()
     table.add("target", HostAddress(target))
     table.add("target_rows", rows)
@@ -136,6 +142,8 @@ def finisher(destination: Destination, tile: Tile, register: int) -> Subroutine:
     table.add("bias_step", bias_step)
     table.add("addend", HostAddress(addend) if addend else 0)
     table.add("relu", int(relu))
+    table.add("gate", HostAddress(gate) if gate else 0)
+    table.add("ahead", int(rows[min(tile.rows, len(rows) - 1)] - rows[0]))  # to the tile below
     table.add("line", tile.registers * register * dtype.compute.itemsize)
     text = _FINISH.format(
         dtype=dtype.compute,
@@ -145,6 +153,7 @@ def finisher(destination: Destination, tile: Tile, register: int) -> Subroutine:
         target=storage(target),
         bias=storage(bias.buffer) if bias else dtype,
         addend=storage(addend) if addend else dtype,
+        gate=storage(gate) if gate else dtype,
     )
     parameters = "tile, matrix, first_row, end_row, column, columns, shift"
     return table.subroutine(parameters, text.splitlines(), register)

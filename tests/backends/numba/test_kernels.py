@@ -13,7 +13,7 @@ from amptutor.backends.numba.halves import ROUNDINGS
 from amptutor.backends.numba.vector_math import SPELLINGS
 from amptutor.kernels.primitives import Buffer, Instruction, LaunchPlan, Map, Operand, Store
 from amptutor.kernels.scalars import FUNCTIONS
-from tests.engine import FunctionGraph, bits, minimizing
+from tests.engine import FunctionGraph, bits, minimizing, weights
 
 slow = pytest.mark.slow
 EDGES = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 65504.0, 65520.0, 2.0**-25, 88.7, -103.0]
@@ -230,3 +230,21 @@ def test_maps_in_blocks_of_rows(dtype):
     inputs = [flow.tensor(normal(*shape), dtype=dtype) for shape in shapes]
     for ours, expected in on_both(maps, *inputs):
         np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("amp", [flow.bfloat16, pytest.param(None, marks=slow)])
+def test_a_matmul_applies_the_gradient_of_the_relu_before_it(amp):
+    states = []
+    for kernels in ("numpy", "numba"):
+        flow.config.cpu_kernels = kernels
+        model = weights(hidden=np.round(normal(47, 123)), weight=np.round(normal(123, 64)))
+        graph = minimizing(
+            lambda g, m=model: (((m.hidden @ m.weight).relu() @ m.weight.T) * g).sum(),
+            model,
+            flow.optim.SGD([model.hidden, model.weight], lr=1.0),
+            amp=amp,
+        )
+        graph(np.sign(normal(47, 123)))
+        states.append(bits(model.state_dict()))
+    fused = graph._parts.executor.latest.launch_plan.kernels
+    assert any(getattr(kernel, "gate", None) for kernel in fused) and states[0] == states[1]
