@@ -2,6 +2,9 @@
 
 import pytest
 
+from amptutor.backends.numba import processor
+from amptutor.lessons.hardware import what_to_expect
+
 pytestmark = pytest.mark.slow
 
 
@@ -90,8 +93,18 @@ def test_all_three_precisions_learn_alike(lesson):
     assert min(accuracies) > 0.96 and max(accuracies) - min(accuracies) < 0.02
 
 
-def test_cpu_times_come_with_their_disclaimer(lesson):
-    assert ("show nothing about AMP" in lesson.printed) == (lesson.device == "cpu")
+def test_the_wide_step_takes_half_the_working_memory_in_either_format(lesson):
+    plain = lesson.wide_bytes["float32"]
+    assert lesson.wide_bytes["float16"] < 0.6 * plain > lesson.wide_bytes["bfloat16"]
+
+
+def test_a_gain_in_time_is_promised_only_where_the_processor_can_give_it(lesson, monkeypatch):
+    assert what_to_expect(lesson.wide) in lesson.printed
+    if lesson.device == "cpu":
+        assert "on NumPy" in what_to_expect(lesson.new_graph)
+        for has_it in (True, False):
+            monkeypatch.setattr(processor, "has_bfloat16", lambda has_it=has_it: has_it)
+            assert ("can save time" in what_to_expect(lesson.wide).replace("\n", " ")) == has_it
 
 
 def test_amp_saves_much_memory_only_at_a_large_batch(lesson):

@@ -36,6 +36,6 @@ from amptutor.backends.cuda import describe_launches
 graph = lesson.graphs["float16"]
 loaded = describe_launches(graph._parts.executor.latest.launch_plan)
 assert lesson.CudaView(graph.explain()).launches == loaded.launches
-assert "show nothing about AMP" not in lesson.printed
+assert "tensor cores take" in " ".join(lesson.what_to_expect(lesson.wide).split())
 """
-    run_on_emulated_gpu("10", checks, FULL_SIZE=False, STEPS=2, TIMED_STEPS=1)
+    run_on_emulated_gpu("10", checks, FULL_SIZE=False, STEPS=2, TIMED_STEPS=1, WIDTH=16, ROWS=8)
