@@ -13,6 +13,7 @@ from amptutor.viz.engine import GraphvizMissing
 from amptutor.viz.page import as_text, document
 from amptutor.viz.theme import css_variables, page_variables
 
+_MOST_LINES_UNFOLDED = 40
 # The upper end of each band of error, and its fill. Darker is worse, in any kind of color vision.
 _BANDS = ((1e-3, "#e8f3fa"), (1e-2, "#fdf0cc"), (1e-1, "#f9d487"), (float("inf"), "#f2ab63"))
 _BROKEN = "#ec8272"
@@ -132,8 +133,15 @@ def _fix(report: Report) -> str:
     parts = [f"<h4>Fix</h4><p>{as_text(report.fix.text)}</p>"]
     if report.fix.code:
         parts.append(f"<pre>{as_text(report.fix.code)}</pre>")
+    for edit in getattr(report.fix, "edits", ()):  # A fix of a PyTorch model has them.
+        parts.append(f"<p>Or by hand (not tested), at {as_text(str(edit.source))}:</p>")
+        parts.append(f"<pre>{as_text(edit.replacement)}</pre>")
     for framework, code in report.fix.other_code.items():
-        parts.append(f"<p>In {as_text(framework)}:</p><pre>{as_text(code)}</pre>")
+        heading, listing = f"In {as_text(framework)}", f"<pre>{as_text(code)}</pre>"
+        if (lines := code.count("\n") + 1) > _MOST_LINES_UNFOLDED:
+            parts.append(f"<details><summary>{heading}: {lines} lines</summary>{listing}</details>")
+        else:
+            parts.append(f"<p>{heading}:</p>{listing}")
     return "".join(parts)
 
 

@@ -28,6 +28,8 @@ def test_the_fix_carries_the_run_past_its_overflow():
     report = run.diagnose()
     assert blamed(report) == ("forward_overflow", "1")
     assert f"step {len(run) - 1} of the run" in report.evidence[0]
+    page = report._repr_html_()
+    assert "Or by hand (not tested)" in page and "<summary>In PyTorch:" in page
     assert "No GradScaler" not in str(report) and "by now" not in str(report)
 
     trained = (model := attention()), sgd(model), scaler()
