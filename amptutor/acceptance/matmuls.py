@@ -20,8 +20,8 @@ _LINEAR_LAYERS = [
     (33, 72, 1),
     (33, 1, 1),
 ]
-# Batch, input channels, filters and image size. The last takes large tiles.
-_CONVOLUTIONS = [(2, 1, 16, 8), (2, 16, 32, 8), (4, 72, 72, 64)]
+# Batch, input channels, filters, image size and stride. The last takes large tiles.
+_CONVOLUTIONS = [(2, 1, 16, 8, 1), (2, 16, 32, 8, 2), (4, 72, 72, 64, 1)]
 
 
 def variants() -> Iterator[Case]:
@@ -29,13 +29,11 @@ def variants() -> Iterator[Case]:
         for rows, inputs, outputs in _LINEAR_LAYERS:
             arrays = integers(dtype, (rows, inputs), (outputs, inputs), (outputs,))
             yield Case(f"linear {inputs}-{outputs}, {dtype}", products, arrays)
-        # Many matrices at once fill a GPU with large tiles, for little work.
-        arrays = integers(dtype, (32, 136, 136), (32, 136, 136), (136,))
-        yield Case(f"large tiles, {dtype}", products, arrays)
-        for batch, channels, filters, size in _CONVOLUTIONS:
-            sizes, ones = (size, size), (1, 1)
-            geometry = ConvolutionGeometry(
-                batch, channels, filters, 1, sizes, sizes, (3, 3), ones, ones, ones
-            )
+        for outputs in (136, 10):  # Many matrices at once take large tiles, for little work.
+            arrays = integers(dtype, (32, 136, 136), (32, outputs, 136), (outputs,))
+            yield Case(f"32 x 136-{outputs}, {dtype}", products, arrays)
+        for batch, channels, filters, size, stride in _CONVOLUTIONS:
+            pairs = [(length, length) for length in (size, size // stride, 3, stride, 1, 1)]
+            geometry = ConvolutionGeometry(batch, channels, filters, 1, *pairs)
             case = convolution_case(dtype, geometry)
             yield case._replace(name=f"conv {channels}-{filters}, {dtype}")
