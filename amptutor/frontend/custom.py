@@ -111,7 +111,7 @@ class _Bodies:
     def current(
         self, forward: Callable[..., Tensor], backward: Callable[..., Any]
     ) -> Callable[..., _Body]:
-        if self._read is None or not self._read.is_unchanged():
+        if self._read is None or not self._read.watchlist.is_unchanged():
             roots = {"forward": forward, "backward": backward, "arguments": self._objects}
             before, self._read = self._read, Dependencies(roots)
             if before is None or before.facts != self._read.facts:

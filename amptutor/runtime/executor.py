@@ -1,4 +1,11 @@
-"""Runs a graph: finds or compiles the step that fits a call, launches it, and delivers events."""
+"""Runs a graph: finds or compiles the step that fits a call, launches it, and delivers events.
+
+A call takes the first of three ways that is open:
+
+1. `_valid`: nothing has been assigned since the last call of this kind. This takes microseconds.
+2. `_cache`: the Python state equals one that was traced before, as after `eval()` and `train()`.
+3. `_trace`: `build` runs again. It is compiled unless its ops turn out the same as before.
+"""
 
 import threading
 import weakref
@@ -11,12 +18,14 @@ from amptutor.compiler.setup import Setup
 from amptutor.frontend import Tensor, tracing
 from amptutor.frontend.dependencies import Dependencies
 from amptutor.frontend.dependencies.journal import Write
+from amptutor.frontend.dependencies.watchlist import Watchlist
 from amptutor.frontend.tensor_base import wrap
 from amptutor.layers.module import Module
 from amptutor.observe.stage import Stage
 from amptutor.runtime import guards
 from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.events import EventQueue, Hook
+from amptutor.runtime.frozen_state import without_warnings_of_draws
 from amptutor.runtime.headroom import with_peaks
 from amptutor.runtime.inputs import Signature, arrays_for, read_arguments
 from amptutor.runtime.labels import Labels
@@ -54,6 +63,11 @@ class _Cached(NamedTuple):
     step: CompiledStep
 
 
+class _Valid(NamedTuple):
+    watchlist: Watchlist
+    cached: _Cached  # It holds as long as the watchlist is unchanged.
+
+
 class Executor:
     def __init__(self) -> None:
         self._shared_at: SharedAt = {}
@@ -62,9 +76,9 @@ class Executor:
         self.lock = threading.RLock()
         self.latest: CompiledStep | None = None
         self._cache: list[_Cached] = []  # the most recently chosen last
-        # The path of an ordinary call: a step is valid while its dependencies are unchanged.
-        self._valid: dict[_Kind, tuple[Dependencies, _Cached]] = {}
+        self._valid: dict[_Kind, _Valid] = {}
         self._labels = Labels()
+        # Modules and state that `build` has used, and that the walk from the graph did not find.
         self._captured = weakref.WeakValueDictionary[int, Module | Tensor]()
         self._traces_in_a_row = 0
         self._warned_of: set[str] = set()
@@ -116,7 +130,7 @@ class Executor:
                 "A graph takes tensors, arrays, lists, numbers and text, also inside tuples, "
                 f"dicts and dataclasses, but got an {error}."
             ) from None
-        if valid is None or not valid[0].is_unchanged():
+        if valid is None or not valid.watchlist.is_unchanged():
             try:
                 return tracing.sheltered(lambda: self._find_or_trace(graph, kind))
             except Exception:
@@ -124,9 +138,9 @@ class Executor:
                     return None
                 raise
         self._traces_in_a_row = 0
-        if valid[1] is not self._cache[-1]:
-            self._make_most_recent(valid[1])
-        return valid[1].step
+        if valid.cached is not self._cache[-1]:
+            self._make_most_recent(valid.cached)
+        return valid.cached.step
 
     def _make_most_recent(self, cached: _Cached) -> None:
         self._cache = [*(c for c in self._cache if c is not cached), cached][-CACHE_SIZE:]
@@ -146,7 +160,7 @@ class Executor:
         cached = next((c for c in alike if c.facts == state.facts), None)
         if cached is not None:
             self._traces_in_a_row = 0
-            for write in cached.writes:
+            for write in cached.writes:  # as if `build` had run
                 write.put(write.new)
         else:
             self._count_trace(kind, settings, state)
@@ -157,11 +171,11 @@ class Executor:
                 raise
         self._make_most_recent(cached)
         kept = {id(each) for each in self._cache}
-        self._valid = {k: v for k, v in self._valid.items() if id(v[1]) in kept and k != given}
-        if not cached.writes:
+        self._valid = {k: v for k, v in self._valid.items() if id(v.cached) in kept and k != given}
+        if not cached.writes:  # Otherwise the next call begins in another state.
             bound = [tensor for tensor in cached.step.tensors.values() if tensor._is_state]
             guards.watch_settings(state, members, bound)
-            self._valid[given] = state, cached
+            self._valid[given] = _Valid(state.watchlist, cached)
         return cached.step
 
     def _trace(
@@ -186,21 +200,33 @@ class Executor:
             after = self._dependencies(members, kind.signature)
         if after.facts == before.facts:  # It wrote only what it never reads.
             writes = []
-        for place in after.tracers if writes else ():
-            give_values(place.value, tuple(members.setup.counters))
-        step = next(
-            (c.step for c in alike if guards.is_same_trace(c.step.compilation.at("trace"), traced)),
-            None,
+        facts = before.facts if writes else after.facts
+        if writes:
+            for place in after.tracers:
+                give_values(place.value, tuple(members.setup.counters))
+            quiet = without_warnings_of_draws(traced)
+            drew_last_time = alike and not alike[0].facts
+            if not drew_last_time and quiet.warnings != traced.warnings:
+                # It may have drawn a table on first use. With no facts, this trace serves no other
+                # call, and the next one will warn if it draws again.
+                traced, facts = quiet, []
+        same = (
+            c.step for c in alike if guards.is_same_trace(c.step.compilation.at("trace"), traced)
         )
-        if step is None:
-            compilation = self._compile(traced.at("trace", with_statistics=kind.observed))
-            for message in compilation.warnings:
-                self._warn_once(message)
-            step = CompiledStep(
-                compilation, members, kind.signature, self.events.next_call, self._shared_at
-            )
-            graph._before_running(step)
-        return _Cached(kind, (before if writes else after).facts, writes, step), after
+        step = next(same, None) or self._new_step(graph, members, kind, traced)
+        return _Cached(kind, facts, writes, step), after
+
+    def _new_step(
+        self, graph: Traceable, members: Members, kind: _Kind, traced: Compilation
+    ) -> CompiledStep:
+        compilation = self._compile(traced.at("trace", with_statistics=kind.observed))
+        for message in compilation.warnings:
+            self._warn_once(message)
+        step = CompiledStep(
+            compilation, members, kind.signature, self.events.next_call, self._shared_at
+        )
+        graph._before_running(step)
+        return step
 
     def _without_carried_state(
         self, error: tracing.LeftoverTracer, state: Dependencies, alike: list[_Cached]

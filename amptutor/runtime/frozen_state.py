@@ -1,6 +1,8 @@
 """Warnings of what a graph cannot follow: the host's random numbers, and forgotten parameters."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from random import SystemRandom
 
 from amptutor.compiler.compilation import Compilation
 from amptutor.frontend.dependencies import Dependencies
@@ -11,30 +13,43 @@ from amptutor.optim.optimizer import Optimizer
 from amptutor.support.source import locate
 
 _MOST_NAMES = 4
+_DRAWS = "build draws random numbers from"
 
 
 def frozen_values(dependencies: Dependencies, draws: Draws) -> Iterator[str]:
     names = dependencies.names
     lines = {id(place.value): dependencies.line_of(place) for place in dependencies.generators}
     drawn = [(f"{library}'s generator", lines.get(key)) for key, library in draws.used().items()]
-    drawn += [("a generator with no seed", names.unseeded)] * (names.unseeded is not None)
+    if unseeded := dependencies.unseeded or names.unseeded:
+        drawn.append(("a generator with no seed", unseeded))
+    for place in dependencies.generators:
+        if isinstance(place.value, SystemRandom) and place.name in names.loads:
+            drawn.append(("the system's generator", dependencies.line_of(place)))
     for generator, line in drawn:
         yield (
-            f"build draws random numbers from {generator}, but it runs only once, so every call "
+            f"{_DRAWS} {generator}, but it runs only once, so every call "
             "uses the same ones. Draw with flow.rand, flow.randn or flow.randint, or draw outside "
             f"and pass the result as an input.{locate(line)}"
         )
-    for place in dependencies.iterators if "next" in names.loads else ():
-        yield (
-            f"build can take values from the iterator {place.path}, but it runs only once, so "
-            f"every call uses the same ones. Pass each as an input.{locate(names.lines['next'])}"
-        )
+    for place in dependencies.iterators:
+        line = dependencies.line_of(place)
+        if line is None and (names.reflects or not place.name):  # such as an argument
+            line = names.lines.get("next")
+        if line is not None:
+            yield (
+                f"build can take values from the iterator {place.path}, but it runs only once, so "
+                f"every call uses the same ones. Pass each as an input.{locate(line)}"
+            )
     for place in dependencies.unwatched:
         yield (
             f"build reads {place.path}, and the graph will not see edits inside it: it watches "
             f"arrays on the CPU of up to {LARGEST_WATCHED_ARRAY >> 20} MiB. Make it a buffer, or "
             f"call graph.recompile() after an edit.{locate(dependencies.line_of(place))}"
         )
+
+
+def without_warnings_of_draws(traced: Compilation) -> Compilation:
+    return replace(traced, warnings=tuple(w for w in traced.warnings if not w.startswith(_DRAWS)))
 
 
 def listed(names: list[str]) -> str:

@@ -1,6 +1,6 @@
 """Guards: all that a trace depends on apart from its inputs, so that a change is never missed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from amptutor.compiler.compilation import Compilation
 from amptutor.frontend import Tensor
@@ -43,29 +43,30 @@ def settings_of(members: Members) -> Facts:
 
 
 def watch_settings(dependencies: Dependencies, members: Members, state: Iterable[Tensor]) -> None:
-    """Makes `dependencies.is_unchanged` notice what `settings_of` would, and state that moves."""
-    parts = members.graph._parts
-    views: list[Collection[object]] = [parts.optimizations, parts.histories.values()]
-    fields: list[tuple[object, str]] = [(config, "_cpu_kernels"), (world, "place")]
-    fields += [(parts, "scaler"), *((parts.config, name) for name in parts.config.__slots__)]
-    fields += [(members.scaler, "_rule")] * (members.scaler is not None)
+    """Makes the watchlist notice what `settings_of` would, and state that moves."""
+    watchlist, parts = dependencies.watchlist, members.graph._parts
+    watchlist.add_collections(parts.optimizations, parts.histories.values())
+    watchlist.add_attributes(config, "_cpu_kernels")
+    watchlist.add_attributes(world, "place")
+    watchlist.add_attributes(parts, "scaler")
+    watchlist.add_attributes(parts.config, *parts.config.__slots__)
+    if members.scaler is not None:
+        watchlist.add_attributes(members.scaler, "_rule")
     for optimizer, _ in members.optimizations:
-        views += [optimizer.param_groups, *(g.settings.values() for g in optimizer.param_groups)]
-        views += [group.params for group in optimizer.param_groups]
-        fields += [(group, "params") for group in optimizer.param_groups]
-        views += [
-            optimizer._state.values(),
-            *(slots.values() for slots in optimizer._state.values()),
-        ]
-        fields += [(optimizer, name) for name in ("param_groups", "_schedule", "_state")]
+        watchlist.add_attributes(optimizer, "param_groups", "_schedule", "_state")
+        watchlist.add_collections(optimizer.param_groups, optimizer._state.values())
+        watchlist.add_collections(*(slots.values() for slots in optimizer._state.values()))
+        for group in optimizer.param_groups:
+            watchlist.add_attributes(group, "params")
+            watchlist.add_collections(group.params, group.settings.values())
         schedule = optimizer._schedule
         while isinstance(schedule, LRScheduler):
-            views.append(vars(schedule).values())
+            watchlist.add_collections(vars(schedule).values())
             schedule = getattr(schedule, "scheduler", None)
     for tensor in {*members.setup.trained, *state}:
         if not dependencies.has_seen(tensor):
-            dependencies.watch_tensor(tensor)
-    dependencies.watch(views, fields)
+            watchlist.add_tensor(tensor)
+    watchlist.start()
 
 
 def first_difference(old: Facts, new: Facts) -> str | None:

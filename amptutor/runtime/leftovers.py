@@ -1,9 +1,25 @@
-"""Tracers that `build` has left in the model's attributes."""
+"""Tracers that `build` has left in the model's attributes, or in a function's cache."""
+
+import gc
 
 from amptutor.frontend import Tensor, tracing
 from amptutor.frontend.dispatch import dispatch
 from amptutor.frontend.grad_mode import no_grad
 from amptutor.ir.program import INPUT, Program, drop_dead_nodes
+
+
+def tracers_in_cache(function: object) -> list[Tensor]:
+    """`functools.lru_cache` shows its results to nobody but the garbage collector."""
+    found, waiting, seen = [], gc.get_referents(function), set()
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor) and value._trace is not None:
+            found.append(value)
+        elif isinstance(value, tuple | list | dict):
+            waiting += value.values() if isinstance(value, dict) else value
+    return found
 
 
 def give_values(tracer: Tensor, key: tuple[Tensor, ...]) -> None:

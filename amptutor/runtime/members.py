@@ -23,6 +23,7 @@ from amptutor.optim.optimizer import Optimizer
 from amptutor.runtime.frozen_state import frozen_values, untrained_parameters
 from amptutor.runtime.histories import Histories
 from amptutor.runtime.inputs import Signature, check_signature
+from amptutor.runtime.leftovers import give_values, tracers_in_cache
 from amptutor.support.errors import DeviceError
 from amptutor.support.pytree import static_values
 
@@ -104,6 +105,11 @@ class Members:
             )
             return replace(traced, warnings=warnings), captured
         finally:
+            for cache in state.caches:
+                for tracer in tracers_in_cache(cache):
+                    give_values(tracer, tuple(self.setup.counters))
+                if tracers_in_cache(cache):  # They depend on the inputs, and can never be used.
+                    cache.cache_clear()
             if before is None:
                 state.journal.undo()
                 draws.undo()

@@ -1,6 +1,9 @@
 """After any change to what `build` reads, a graph call gives what eager code would, or warns."""
 
+import functools
+import io
 import itertools
+import logging
 import random
 import warnings
 import weakref
@@ -129,6 +132,85 @@ def test_a_change_is_followed(notebook, change):
     assert three_calls(graph) == [1, 1, 1]
     exec(change, notebook)
     assert three_calls(graph) == [2, 2, 2] and notebook["model"](X).item() == 2
+
+
+SETTINGS = """
+import amptutor as flow, array, collections, contextvars, functools, os, types, weakref
+
+class Plain:
+    gain = 1.0
+    def _set(self, value): self.gain = value * gain
+    doubled = property(None, _set)
+class Doubling:
+    gain = 2.0
+class Attributes(dict):
+    __getattr__ = dict.get
+@functools.singledispatch
+def dispatched(x): return 0
+dispatched.register(int, lambda x: gain)
+gain, name, config, table = 1.0, "gain", Plain(), {"gain": 1.0}
+reference, view, proxy = weakref.ref(config), table.values(), types.MappingProxyType(table)
+helpers, easy, listed = types.ModuleType("helpers"), Attributes(ndim=1), collections.UserList([1])
+numbers, variable = array.array("f", [1]), contextvars.ContextVar("gain", default=1.0)
+helpers.gain = 1.0
+"""
+
+
+@pytest.mark.parametrize(
+    ("lines", "change"),
+    [
+        ("gain = config.gain\n return x * gain", "config.gain = 2.0"),
+        ("gain = config.gain * 2 - 1\n return x * gain", "config.gain = 1.5"),
+        ("self.leaky.negative_slope = config.negative_slope\n return -self.leaky(-x)", ""),
+        ("config.doubled = 1.0\n return x * config.gain", "gain = 2.0"),
+        ("return x * config.gain", "config.__class__ = Doubling"),
+        ("return x * reference().gain", "config.gain = 2.0"),
+        ("return x * getattr(config, 'extra', 1)", "config.extra = 2.0"),
+        ("return x * getattr(config, 'ga' + name[2:])", "config.gain = 2.0"),
+        ("return x * getattr(helpers, name)", "helpers.gain = 2.0"),
+        ("return x * globals()[name]", "gain = 2.0"),
+        ("return x * eval('gain * 1')", "gain = 2.0"),
+        ("return x * easy.ndim", "easy['ndim'] = 2"),
+        ("return x * sum(view)", "table['gain'] = 2.0"),
+        ("return x * proxy['gain']", "table['gain'] = 2.0"),
+        ("return x * listed[0]", "listed[0] = 2"),
+        ("return x * numbers[0]", "numbers[0] = 2"),
+        ("return x * variable.get()", "variable.set(2.0)"),
+        ("return x * dispatched(0)", "gain = 2.0"),
+        ("return x * float(os.getenv('GAIN'))", "os.environ['GAIN'] = '2'"),
+        ("if gain == 1:\n  print()\n else:\n  x = x * 2\n return x", "gain = 2.0"),
+        ("if gain == 1:\n  print()\n  return x\n return x * 2", "gain = 2.0"),
+    ],
+)
+def test_a_change_is_followed_however_it_is_read(lines, change, monkeypatch):
+    monkeypatch.setenv("GAIN", "1")
+    cell = {"__name__": "__main__"}
+    exec(f"{SETTINGS}config.negative_slope = 1.0\ndef forward(self, x):\n {lines}", cell)
+    graph = Run(module(cell["forward"], leaky=nn.LeakyReLU()))
+    assert three_calls(graph) == [1, 1, 1]
+    exec(change or "config.negative_slope = 2.0", cell)
+    assert three_calls(graph) == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "self.calls = self.calls + 1",
+        "table['gain'] += 1",
+        "self.calls += 1\n print(f'call {self.calls}')",
+        "self.calls += 1\n logger.debug('call %d', self.calls)",
+        "self.calls += 1\n if self.calls % 100 == 0:\n  print(self.calls, len(x))",
+        "self.calls += 1\n x = x * getattr(config, 'gain', 1)",
+        "x = x * next(iter([1]))\n file.write('')",
+    ],
+)
+def test_counting_and_reporting_cost_no_trace(lines):
+    traces = []
+    cell = {"__name__": "__main__", "logger": logging.getLogger(), "file": io.StringIO()}
+    exec(f"{SETTINGS}def forward(self, x):\n traces.append(1)\n {lines}\n return x", cell)
+    cell["traces"] = traces
+    graph = Run(module(cell["forward"], calls=0))
+    assert three_calls(graph) + three_calls(graph) == [1] * 6 and len(traces) == 1
 
 
 def test_what_build_does_not_read_may_change_freely(notebook):
@@ -287,6 +369,40 @@ def test_looking_leaves_the_model_as_it_was(make, look):
     assert repr(vars(model)) == before
 
 
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_table_in_a_functions_cache_serves_later_traces_and_eager_code(size):
+    table = functools.lru_cache(size)(lambda length: flow.arange(length).float().cos())
+    graph = Run(module(lambda self, x: x * table(1)))
+    graph.explain(X)
+    assert graph(X).item() == 1 and graph.model(X).item() == 1
+
+
+@pytest.mark.parametrize("make", [lambda kind: kind, lambda kind: kind()])
+def test_explain_takes_back_a_table_that_it_made_outside_the_model(make):
+    store = make(type("Store", (), {}))
+
+    def forward(self, x):
+        if not hasattr(store, "table"):
+            store.table = flow.arange(1.0).cos()
+        return x * store.table
+
+    Run(module(forward)).explain(X)
+    assert not hasattr(store, "table")
+
+
+def test_a_table_that_is_drawn_on_first_use_is_no_frozen_draw():
+    def forward(self, x):
+        if self.table is None:
+            self.table = np.random.rand(1).astype("f")
+        return x * self.table
+
+    graph = Run(module(forward, table=None))
+    for _ in range(2):
+        assert three_calls(graph) == [graph.model.table.item()] * 3
+        graph.model.table = None
+
+
+NO_SEED, SYSTEM = None, random.SystemRandom()
 GENERATOR, NUMBERS = np.random.default_rng(0), itertools.count()
 
 
@@ -297,7 +413,11 @@ GENERATOR, NUMBERS = np.random.default_rng(0), itertools.count()
         lambda x: x + np.random.randn(1),
         lambda x: x * GENERATOR.uniform(),
         lambda x: x * np.random.default_rng().uniform(),
+        lambda x: x * np.random.default_rng(seed=None).uniform(),
+        lambda x: x * np.random.default_rng(NO_SEED).uniform(),
+        lambda x: x * SYSTEM.random(),
         lambda x: x * next(NUMBERS),
+        lambda x: x * sum(itertools.islice(NUMBERS, 1)),
     ],
 )
 def test_numbers_that_the_host_draws_warn_once_at_their_line(build):

@@ -2,6 +2,7 @@
 
 bytecode    the names that a function loads and stores
 walk        follows those names from the traced code to every value that it can reach
+watchlist   tells on each call that none of those values has been assigned to
 journal     what has been written to those values since, so that it can be taken back
 randomness  the host's random numbers, which no guard can follow
 """

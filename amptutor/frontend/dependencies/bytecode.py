@@ -1,11 +1,13 @@
 """Reads from a function's bytecode which names it uses, and how.
 
-A pattern that is not known here counts as reading all of a value, which is always safe.
+`dis.dis("self.calls += 1")` shows the kind of instructions that are matched here. A pattern that is
+not known counts as reading all of a value, which may cost a trace but never misses a change.
 """
 
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -15,15 +17,21 @@ from amptutor.support.source import Source
 # How much of a container is read: these keys, or with None all of it.
 Keys = frozenset[object] | None
 NOTHING: Keys = frozenset()
+Line = Sequence[dis.Instruction]
 
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
-_LOADS = {*_ATTRIBUTE_LOADS, *_GLOBAL_LOADS, "LOAD_DEREF"}
+_LOCAL_LOADS = {"LOAD_FAST", "LOAD_FAST_BORROW"}
+_LOADS = {*_ATTRIBUTE_LOADS, *_GLOBAL_LOADS, "LOAD_DEREF"}  # of all but local variables
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
-_FILLERS = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL"}
+_FILLERS = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
+
 _READ_NO_ELEMENT = {"append", "extend", "clear", "shape", "ndim", "dtype"}
-_REFLECTION = {"getattr", "vars", "globals", "__dict__", "asdict", "astuple", "attrgetter"}
-_SEEDED_BY_THE_SYSTEM = {"default_rng", "RandomState", "Random", "SystemRandom"}
+_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_REPORTERS = re.compile(r"print|.*log(ger|ging)?\.(debug|info|warning)", re.IGNORECASE)
+_SEEDABLE = {"default_rng", "RandomState", "Random"}
+_NEVER_SEEDED = {"SystemRandom", "urandom", "secrets"}
 
 
 @dataclass
@@ -33,7 +41,9 @@ class Names:
     lines: dict[str, Source] = field(default_factory=dict)  # where each is first loaded
     globals: dict[str, None] = field(default_factory=dict)  # loaded or stored, in order
     imports: dict[str, None] = field(default_factory=dict)
+    texts: set[str] = field(default_factory=set)  # string constants
     unseeded: Source | None = None  # where a generator is made with no seed
+    seeds: dict[str, Source] = field(default_factory=dict)  # what other generators are made from
 
     @property
     def reflects(self) -> bool:
@@ -49,30 +59,26 @@ class Names:
         for name, keys in other.loads.items():
             self.load(name, keys, other.lines[name])
         self.stores |= other.stores
+        self.texts |= other.texts
+        self.seeds |= other.seeds
         self.unseeded = self.unseeded or other.unseeded
 
 
-def _keys_read(following: Sequence[dis.Instruction]) -> Keys:
-    """What the two instructions after a load do with the value."""
-    if following and following[0].opname in _ATTRIBUTE_LOADS:
-        return NOTHING if following[0].argval in _READ_NO_ELEMENT else None
-    if len(following) == 2 and following[0].opname in (*_CONSTANTS, "LOAD_FAST"):
-        key, use = following
-        if use.opname == "STORE_SUBSCR":
-            return NOTHING
-        is_subscript = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
-        if is_subscript and key.opname in _CONSTANTS and isinstance(key.argval, str):
-            return frozenset([key.argval])
-    return None
-
-
-def _only_updates(line: Sequence[dis.Instruction]) -> str | None:
-    """The name in a line such as `self.calls += 1`, whose value goes nowhere but into itself."""
-    stored = [step.argval for step in line if step.opname.startswith("STORE_")]
-    has_effects = any(step.opname.startswith(("CALL", "POP_JUMP", "YIELD")) for step in line)
-    after = itertools.dropwhile(lambda step: not step.opname.startswith("STORE_"), line)
-    goes_on = any(step.opname in _LOADS for step in after)
-    return stored[0] if len(stored) == 1 and not has_effects and not goes_on else None
+@functools.lru_cache(maxsize=4096)
+def names_in(function_code: CodeType, file: str) -> Names:
+    """`file` is a part of the key, since equal code from two cells compares equal."""
+    names = Names()
+    for code in _nested(function_code):
+        steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
+        by_line = itertools.groupby(steps, lambda step: step.positions and step.positions.lineno)
+        for number, group in by_line:
+            line = list(group)
+            if not _only_reports(line, steps):
+                _read_line(names, line, Source(file, number or code.co_firstlineno))
+        if "hasattr" in code.co_names:
+            for text in (constant for constant in code.co_consts if isinstance(constant, str)):
+                names.load(text, None, Source(file, code.co_firstlineno))
+    return names
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -82,32 +88,118 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
         waiting += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
-@functools.lru_cache(maxsize=4096)
-def names_in(function_code: CodeType, file: str) -> Names:
-    """`file` is a part of the key, since equal code from two cells compares equal."""
-    names = Names()
-    for code in _nested(function_code):
-        steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
-        for number, group in itertools.groupby(steps, lambda s: s.positions and s.positions.lineno):
-            line, source = list(group), Source(file, number or code.co_firstlineno)
-            updated = _only_updates(line)
-            for at, step in enumerate(line):
-                name, following = step.argval, line[at + 1 : at + 3]
-                if step.opname in (*_GLOBAL_LOADS, "STORE_GLOBAL"):
-                    names.globals[name] = None
-                if step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-                    names.stores.add(name)
-                elif step.opname == "IMPORT_NAME":
-                    names.imports[name] = None
-                elif step.opname in _LOADS and name != updated:
-                    names.load(name, _keys_read(following), source)
-                    is_bare_call = following and following[0].opname == "CALL"
-                    if is_bare_call and name in _SEEDED_BY_THE_SYSTEM:
-                        names.unseeded = source
-                elif (
-                    isinstance(name, str)
-                    and "hasattr" in code.co_names
-                    and step.opname in _CONSTANTS
-                ):
-                    names.load(name, None, source)
-    return names
+def _read_line(names: Names, line: Line, source: Source) -> None:
+    for at, step in enumerate(line):
+        name, rest = step.argval, line[at + 1 :]
+        if step.opname in (*_GLOBAL_LOADS, "STORE_GLOBAL"):
+            names.globals[name] = None
+        if step.opname in _STORES:
+            names.stores.add(name)
+        elif step.opname == "IMPORT_NAME":
+            names.imports[name] = None
+        elif step.opname in _CONSTANTS and isinstance(name, str):
+            names.texts.add(name)
+        elif step.opname in _LOADS and not _only_updates_itself(line, at):
+            if name == "getattr" and (attribute := _constant_attribute(rest)):
+                names.load(attribute, None, source)
+            else:
+                names.load(name, _keys_read(rest), source)
+            _note_seed(names, name, rest, source)
+
+
+def _is_call(step: dis.Instruction) -> bool:
+    return step.opname.startswith("CALL")
+
+
+def _is_value(step: dis.Instruction) -> bool:
+    return step.opname in _LOADS | _LOCAL_LOADS | _CONSTANTS
+
+
+def _keys_read(rest: Line) -> Keys:
+    """What the instructions after a load do with the value."""
+    if rest and rest[0].opname in _ATTRIBUTE_LOADS:
+        return NOTHING if rest[0].argval in _READ_NO_ELEMENT else None
+    if len(rest) >= 2 and rest[0].opname in _CONSTANTS | _LOCAL_LOADS:
+        key, use = rest[:2]
+        if use.opname == "STORE_SUBSCR" or (use.opname, use.arg) == ("COPY", 2):
+            return NOTHING  # `counts[key] = 0`, or `counts[key] += 1`
+        is_subscript = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
+        if is_subscript and key.opname in _CONSTANTS and isinstance(key.argval, str):
+            return frozenset([key.argval])
+    return None
+
+
+def _dotted_name(line: Line, at: int) -> list[str] | None:
+    """Such as ["self", "stats", "calls"], for the load or the store that ends it."""
+    start = at
+    while start >= 0 and line[start].opname in (*_ATTRIBUTE_LOADS, "STORE_ATTR"):
+        start -= 1
+    if start < 0 or line[start].opname not in _LOADS | _LOCAL_LOADS | _STORES:
+        return None
+    return [step.argval for step in line[start : at + 1]]
+
+
+def _only_updates_itself(line: Line, at: int) -> bool:
+    """Whether this load is the `calls` of `self.calls += 1` or of `self.calls = self.calls + 1`."""
+    stores = [index for index, step in enumerate(line) if step.opname.startswith("STORE_")]
+    has_effects = any(step.opname.startswith(("CALL", "POP_JUMP", "YIELD")) for step in line)
+    if len(stores) != 1 or has_effects or stores[0] < at:
+        return False
+    store = line[stores[0]]
+    if store.opname not in _STORES or store.argval != line[at].argval:
+        return False
+    if line[stores[0] - 1].opname == "SWAP":  # `+=` copies the owner before it loads from it.
+        return line[at - 1].opname == "COPY"
+    name = _dotted_name(line, at)
+    return name is not None and name == _dotted_name(line, stores[0])
+
+
+def _is_report(statement: Line) -> bool:
+    """`print(...)` or `logger.info(...)`, with no other call among its arguments but `len`."""
+    if len(statement) < 3 or not _is_call(statement[-2]) or statement[-1].opname != "POP_TOP":
+        return False
+    attributes = itertools.takewhile(lambda step: step.opname in _ATTRIBUTE_LOADS, statement[1:])
+    callee = ".".join(str(step.argval) for step in (statement[0], *attributes))
+    lengths = sum(step.opname in _GLOBAL_LOADS and step.argval == "len" for step in statement)
+    return (
+        _REPORTERS.fullmatch(callee) is not None
+        and sum(map(_is_call, statement)) == 1 + lengths
+        and not any(step.opname.startswith("STORE_") for step in statement)
+    )
+
+
+def _only_reports(line: Line, steps: Line) -> bool:
+    """Whether this is a report, or an `if` around one. What they read never reaches the step."""
+    jumps = [at for at, step in enumerate(line) if step.opname.startswith("POP_JUMP")]
+    if not jumps:
+        return _is_report(line)
+    test, jump = line[: jumps[-1]], line[jumps[-1]]
+    body = [step for step in steps if jump.offset < step.offset < jump.argval]
+    after_test = line[jumps[-1] + 1 :]
+    is_plain = not any(step.opname.startswith(("CALL", "STORE_", "FOR_")) for step in test)
+    ends_together = all(line[at].argval == jump.argval for at in jumps)
+    return is_plain and ends_together and len(after_test) <= len(body) and _is_report(body)
+
+
+def _constant_attribute(rest: Line) -> str | None:
+    """The "gain" of `getattr(self.config, "gain", 1)`, which reads no other attribute."""
+    arguments = list(itertools.takewhile(_is_value, rest))
+    starts = [step for step in arguments if step.opname not in _ATTRIBUTE_LOADS]
+    call = rest[len(arguments)] if len(arguments) < len(rest) else None
+    if call is None or not _is_call(call) or call.arg != len(starts) or len(starts) < 2:
+        return None
+    is_text = starts[1].opname in _CONSTANTS and isinstance(starts[1].argval, str)
+    return starts[1].argval if is_text else None
+
+
+def _note_seed(names: Names, name: str, rest: Line, source: Source) -> None:
+    if name in _NEVER_SEEDED:
+        names.unseeded = source
+    elif name in _SEEDABLE and (call := next(filter(_is_call, rest), None)):
+        arguments = [s for s in rest if s.offset < call.offset and s.opname != "KW_NAMES"]
+        if len(arguments) < (call.arg or 0):  # It is an argument itself, as of `isinstance`.
+            return
+        if not arguments or (arguments[-1].opname in _CONSTANTS and arguments[-1].argval is None):
+            names.unseeded = source
+        elif arguments[-1].opname in _LOADS:
+            names.seeds[arguments[-1].argval] = source

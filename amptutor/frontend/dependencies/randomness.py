@@ -34,7 +34,7 @@ def _access(generator: Any) -> _Generator | None:
 
 
 def is_generator(value: object) -> bool:
-    return _access(value) is not None
+    return isinstance(value, random.SystemRandom) or _access(value) is not None
 
 
 class Draws:

@@ -1,19 +1,30 @@
 """Follows the names in traced code to every value that it can reach, without running it.
 
-The walk gives two things. `facts` describe the values, so that two moments can be compared.
-`is_unchanged` tells in microseconds that nothing has even been assigned since.
+It gives `facts`, which describe the values so that two moments can be compared, and fills a
+`watchlist` and a `journal`. Start reading at `_visit`, which has one branch for each kind of value.
 """
 
+import array
 import functools
-import operator
+import gc
 import os
+import re
 import sys
 import sysconfig
+import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Mapping, MappingView, Sequence
 from contextlib import suppress
-from itertools import chain
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from contextvars import ContextVar
+from io import IOBase
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +32,7 @@ import numpy as np
 from amptutor.frontend.dependencies.bytecode import NOTHING, Keys, Names, names_in
 from amptutor.frontend.dependencies.journal import MISSING, Journal, attribute_of
 from amptutor.frontend.dependencies.randomness import is_generator
-from amptutor.frontend.tensor import Tensor
+from amptutor.frontend.dependencies.watchlist import Watchlist
 from amptutor.frontend.tensor_base import is_tensor
 from amptutor.support.source import Source
 
@@ -39,7 +50,7 @@ _WRAPPERS = (
     staticmethod,
 )
 _WRAPPED = ("__func__", "__self__", "func", "args", "keywords", "fget", "fset", "__wrapped__")
-_END = object()
+_LONGEST_NAME = 100  # Longer text is taken for data.
 _CONFIG_DEPTH = 5  # How far into another library's config object its values may lie.
 
 
@@ -81,44 +92,32 @@ def _package(thing: object) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
+def _looks_up_globals(names: Names) -> bool:
+    return "globals" in names.loads or "eval" in names.loads
+
+
 class Dependencies:
     """What code that starts at `roots` may read, as it is now."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.names = Names()
-        self._model_packages: set[str] = set()  # Installed or not, these are the user's code.
-        while True:  # A name in a function that is found late may matter in an object seen early.
-            known = dict(self.names.loads), len(self.names.stores), len(self._model_packages)
+        # Installed or not, these are the user's code. A profiler may stand in for `__main__`.
+        self._model_packages = {"__main__"}
+        while True:
+            known = self._learned()
             self._walk(roots)
-            if known == (self.names.loads, len(self.names.stores), len(self._model_packages)):
+            if known == self._learned():
                 break
-        self._looked = list(self._look())
+        self.watchlist.start()
 
-    def _look(self) -> Iterator[object]:
-        """It ends in a mark, which a collection that has grown or shrunk moves."""
-        values = map(operator.call, self._getters, self._arguments)
-        return chain(*self._views, values, (_END,))
+    def _learned(self) -> object:
+        """A name in a function that is found late may matter in an object that was seen early.
 
-    def is_unchanged(self) -> bool:
-        if not all(map(operator.is_, self._look(), self._looked)):
-            return False
-        for tensor, array, requires_grad in self._tensors:
-            if tensor._array is not array or tensor._requires_grad is not requires_grad:
-                return False
-        arrays = self.journal.arrays
-        return not arrays or all(array.tobytes() == contents for array, contents in arrays)
-
-    def watch(
-        self, views: Iterable[Collection[object]], fields: Iterable[tuple[object, str]]
-    ) -> None:
-        """Lets `is_unchanged` look at these live collections and attributes, too."""
-        self._views += views
-        for owner, name in fields:
-            self._watch_call(operator.attrgetter(name), owner)
-        self._looked = list(self._look())
-
-    def watch_tensor(self, tensor: Tensor) -> None:
-        self._tensors.append((tensor, tensor._array, tensor._requires_grad))
+        So the walk is repeated until this stays the same.
+        """
+        names = self.names
+        texts = len(names.texts) if names.reflects or _looks_up_globals(names) else 0
+        return dict(names.loads), len(names.stores), texts, len(self._model_packages)
 
     def has_seen(self, value: object) -> bool:
         return (id(value), None) in self._seen
@@ -129,16 +128,15 @@ class Dependencies:
     def _walk(self, roots: Mapping[str, object]) -> None:
         self.facts: list[tuple[str, object]] = []
         self.journal = Journal()
+        self.watchlist = Watchlist()
+        self.unseeded: Source | None = None  # where a generator gets a seed that is None
+        self.caches: list[Any] = []  # functions under `functools.lru_cache`
         self.tracers: list[Place] = []  # that an earlier trace has left
         self.generators: list[Place] = []
         self.iterators: list[Place] = []
         self.unwatched: list[Place] = []  # arrays that are too large to compare
-        self._views: list[Collection[object]] = []
-        self._getters: list[Callable[[Any], object]] = []
-        self._arguments: list[object] = []
         self._seen: dict[tuple[int, object], str] = {}
-        self._tensors: list[tuple[Tensor, object, bool]] = []
-        self._kept: list[object] = []
+        self._kept: list[object] = []  # alive, so that their ids are not used again
         self._waiting = deque(Place(path, value) for path, value in roots.items())
         while self._waiting:
             place = self._waiting.popleft()
@@ -148,26 +146,38 @@ class Dependencies:
             elif isinstance(place.value, (*_SEQUENCES, dict)) and place.value:
                 self.facts.append((place.path, ("as", self._seen[key])))
 
-    def _watch_call(self, getter: Callable[[Any], object], argument: object) -> None:
-        self._getters.append(getter)
-        self._arguments.append(argument)
-
     def _reach(self, place: Place) -> None:
         """Notes what lies here. Containers count by their contents, the rest by identity."""
         value = place.value
         if isinstance(value, _ATOMS):
             self.facts.append((place.path, repr(value)))
+            self._note_text(value)
+            if value is None and place.name in self.names.seeds:
+                self.unseeded = self.names.seeds[place.name]
             return
-        if is_tensor(value):
-            fact: object = value._trace is None and (
-                Same(value._array),
-                value._type,
-                value.requires_grad,
-            )
-        else:
+        fact: object
+        if not is_tensor(value):
             fact = type(value) if isinstance(value, (*_SEQUENCES, dict)) else Same(value)
+        elif value._trace is None:
+            fact = Same(value._array), value._type, value.requires_grad
+        else:
+            fact = "a tracer"
         self.facts.append((place.path, fact))
         self._waiting.append(place)
+
+    def _note_text(self, value: object) -> None:
+        if isinstance(value, str) and len(value) <= _LONGEST_NAME:
+            self.names.texts.add(value)
+
+    def _spelled_names(self) -> list[str]:
+        """What `globals()[text]`, `eval(text)` or `getattr(module, text)` may be looking for."""
+        return sorted({word for text in self.names.texts for word in re.findall(r"\w+", text)})
+
+    def _reach_item(self, owner: Place, namespace: dict[str, Any], name: str) -> None:
+        """For a global, or for an attribute in a `__dict__`."""
+        self.journal.note_item(namespace, name)
+        self.watchlist.add_lookup(namespace.get, name)
+        self._reach_name(owner, name, namespace.get(name, MISSING))
 
     def _reach_name(self, owner: Place, name: str, value: object, keys: Keys = None) -> None:
         path, keys = f"{owner.path}.{name}".lstrip("."), self.names.loads.get(name, keys)
@@ -182,11 +192,23 @@ class Dependencies:
     def _visit(self, place: Place) -> None:
         value = place.value
         if is_tensor(value):
-            self.tracers += [place] * (value._trace is not None)
-            self.watch_tensor(value)
+            if value._trace is not None:
+                self.tracers.append(place)
+            self.watchlist.add_tensor(value)
             self.journal.note_attribute(value, "_requires_grad")
         elif isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__"):
             self._visit_array(place)
+        elif isinstance(value, array.array | bytearray):
+            self.facts.append((place.path, bytes(value)))
+            self.watchlist.add_contents(functools.partial(bytes, value), bytes(value))
+        elif isinstance(value, MappingProxyType | MappingView):
+            for mapping in gc.get_referents(value):  # They have no attribute for what they show.
+                self._follow(place, mapping if isinstance(mapping, Mapping) else None)
+        elif isinstance(value, weakref.ref):
+            self._waiting.append(place._replace(value=value()))
+        elif isinstance(value, ContextVar):
+            self.watchlist.add_lookup(value.get, MISSING)
+            self._reach(place._replace(value=value.get(MISSING)))
         elif is_generator(value):
             self.generators.append(place)
         elif isinstance(value, FunctionType):
@@ -196,12 +218,15 @@ class Dependencies:
         elif isinstance(value, type):
             self._visit_class(value, is_called=True)
         elif isinstance(value, _WRAPPERS) or type(value).__module__ == "functools":
+            if hasattr(value, "cache_clear"):
+                self.caches.append(value)
             for name in _WRAPPED:
                 self._follow(place, getattr(value, name, None))
         else:
             if isinstance(value, (*_SEQUENCES, dict)):
                 self._visit_container(place)
-            self.iterators += [place] * hasattr(type(value), "__next__")
+            if hasattr(type(value), "__next__") and not isinstance(value, IOBase):
+                self.iterators.append(place)
             if type(value).__module__ != "builtins":
                 self._visit_object(place)
 
@@ -212,20 +237,26 @@ class Dependencies:
             self._waiting.append(place._replace(value=value))
 
     def _visit_array(self, place: Place) -> None:
-        array = place.value
+        values = place.value
         if place.keys == NOTHING:
             return
-        if not isinstance(array, np.ndarray):
+        if not isinstance(values, np.ndarray):
             with suppress(BufferError, RuntimeError, TypeError):  # on a GPU, or in bfloat16
-                array = np.from_dlpack(array.detach() if hasattr(array, "detach") else array)
-        if isinstance(array, np.ndarray) and array.nbytes <= LARGEST_WATCHED_ARRAY:
-            self.journal.arrays.append((array, contents := array.tobytes()))
+                values = np.from_dlpack(values.detach() if hasattr(values, "detach") else values)
+        if isinstance(values, np.ndarray) and values.nbytes <= LARGEST_WATCHED_ARRAY:
+            contents = values.tobytes()
             self.facts.append((place.path, contents))
-        elif not isinstance(array, np.ndarray) or array.flags.writeable:
+            self.journal.arrays.append((values, contents))
+            self.watchlist.add_contents(values.tobytes, contents)
+            for element in values.flat if values.dtype == object else ():
+                self._reach(place._replace(value=element))
+        elif not isinstance(values, np.ndarray) or values.flags.writeable:
             self.unwatched.append(place)
 
     def _visit_container(self, place: Place) -> None:
-        container, keys = place.value, place.keys
+        container = place.value
+        # In a dict that has its items as attributes, `config.dtype` reads an item.
+        keys = None if hasattr(type(container), "__getattr__") else place.keys
         if keys != NOTHING or place.in_model:
             if isinstance(container, dict):
                 self.journal.note_mapping(container)
@@ -235,19 +266,22 @@ class Dependencies:
             return
         if not isinstance(container, dict):
             items: list[tuple[object, object]] = list(enumerate(container))
-            self._views += [container] * (not isinstance(container, tuple))
+            if not isinstance(container, tuple):
+                self.watchlist.add_collections(container)
         elif keys is None:
             items = list(container.items())
-            self._views += [container, container.values()]
+            self.watchlist.add_collections(container, container.values())
         else:
             items = [(key, container.get(key, MISSING)) for key in sorted(keys, key=str)]
             for key, _ in items:
-                self._watch_call(container.get, key)
+                self.watchlist.add_lookup(container.get, key)
         # Plain values are one fact together, so that a long list costs little.
-        plain = [(key, repr(v) if isinstance(v, _ATOMS) else None) for key, v in items]
-        self.facts.append((place.path, [(repr(key), text) for key, text in plain]))
+        plain = [(repr(key), repr(v) if isinstance(v, _ATOMS) else None) for key, v in items]
+        self.facts.append((place.path, plain))
         for key, value in items:
-            if not isinstance(value, _ATOMS):
+            if isinstance(value, _ATOMS):
+                self._note_text(value)
+            else:
                 self._reach(place._replace(path=f"{place.path}[{key!r}]", value=value, keys=None))
 
     def _visit_function(self, place: Place) -> None:
@@ -258,12 +292,14 @@ class Dependencies:
             # A decorator or a custom op holds the user's functions in its closure.
             for value in (attribute_of(cell, "cell_contents") for cell in cells.values()):
                 self._follow(place, value if callable(value) else None)
+            self._follow(place, vars(function).get("registry"))  # of `functools.singledispatch`
+            if function is os.getenv:
+                self._follow(place, os.environ)
             return
         names, scope = names_in(function.__code__, function.__code__.co_filename), Place("", None)
         self.names.include(names)
         self.facts.append((place.path, function.__code__))
-        for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self._watch_call(operator.attrgetter(name), function)
+        self.watchlist.add_attributes(function, "__code__", "__defaults__", "__kwdefaults__")
         defaults = (function.__defaults__ or (), function.__kwdefaults__ or ())
         self._kept.append(defaults)
         self._reach(Place(f"a default of {function.__qualname__}", defaults))
@@ -271,13 +307,14 @@ class Dependencies:
         for name, cell in cells.items():
             if name in names.loads:
                 self.journal.note_attribute(cell, "cell_contents")
-                self._watch_call(functools.partial(attribute_of, cell), "cell_contents")
+                self.watchlist.add_lookup(functools.partial(attribute_of, cell), "cell_contents")
                 self._reach_name(scope, name, attribute_of(cell, "cell_contents"))
         for name in names.globals:
             if name in self.names.loads:
-                self.journal.note_item(function.__globals__, name)
-                self._watch_call(function.__globals__.get, name)
-                self._reach_name(scope, name, function.__globals__.get(name, MISSING))
+                self._reach_item(scope, function.__globals__, name)
+        if _looks_up_globals(names):
+            for name in filter(function.__globals__.__contains__, self._spelled_names()):
+                self._reach_item(scope, function.__globals__, name)
         for name in names.imports:
             self._follow(Place(name, None, name), sys.modules.get(name))
 
@@ -287,26 +324,31 @@ class Dependencies:
             self._follow(place, module.default_generator)
         if self._is_user_code(module.__name__):
             self._visit_attributes(place, members)
+            if self.names.reflects:
+                for name in filter(members.__contains__, self._spelled_names()):
+                    self._reach_item(place, members, name)
             return
-        for name in filter(members.__contains__, self.names.loads):
-            if (
-                callable(value := members[name])
-                or isinstance(value, ModuleType)
-                or value is os.environ
-            ):
-                self._watch_call(members.get, name)
+        # Of a library, only what users patch or set. Its other variables are its own business.
+        for name in filter(members.__contains__, list(self.names.loads)):
+            value = members[name]
+            if callable(value) or isinstance(value, ModuleType) or value is os.environ:
+                self.watchlist.add_lookup(members.get, name)
                 self._reach_name(place, name, value)
 
     def _visit_attributes(self, place: Place, attributes: dict[str, Any]) -> None:
         if place.in_model:
             self.journal.note_mapping(attributes)
         takes_all = place.depth or (self.names.reflects and not isinstance(place.value, ModuleType))
-        self._views.append(attributes)  # A new attribute may hide one of the class.
-        for name, value in list(attributes.items()):
+        self.watchlist.add_collections(attributes)  # A new attribute may hide one of the class.
+        for name in list(attributes):
             if takes_all or name in self.names.loads:
-                self.journal.note_item(attributes, name)
-                self._watch_call(attributes.get, name)
-                self._reach_name(place, name, value)
+                self._reach_item(place, attributes, name)
+        for name in self._made_on_first_use(attributes):
+            self.journal.note_item(attributes, name)
+
+    def _made_on_first_use(self, attributes: Mapping[str, Any]) -> set[str]:
+        """Names that the code both sets and reads, and that may turn up among `attributes`."""
+        return (self.names.stores & self.names.loads.keys()) - attributes.keys()
 
     def _visit_class(self, kind: type, *, is_called: bool = False) -> None:
         for base in kind.__mro__:
@@ -315,20 +357,25 @@ class Dependencies:
                 continue
             self._seen[id(base), is_called] = base.__name__
             if is_users:
-                self._views.append(vars(base).values())
+                self.watchlist.add_collections(vars(base).values())
+                for name in self._made_on_first_use(vars(base)):
+                    self.journal.note_attribute(base, name)
             else:
-                self._watch_call(vars(base).get, "forward")
+                self.watchlist.add_lookup(vars(base).get, "forward")
             for name, value in vars(base).items():
-                is_method = name.startswith("__") and isinstance(value, FunctionType)
-                is_implied = is_method and (is_called or name not in _CONSTRUCTORS)
-                is_named = name in self.names.loads or (
-                    self.names.reflects and not name.startswith("__")
-                )
                 if name in ("forward", "backward", "build") or (
-                    is_users and (is_implied or is_named)
+                    is_users and self._may_use(name, value, is_called)
                 ):
                     self.journal.note_attribute(base, name)
                     self._reach_name(Place(base.__name__, base), name, value)
+
+    def _may_use(self, name: str, member: object, is_class_called: bool) -> bool:
+        if name in self.names.loads or (name in self.names.stores and isinstance(member, property)):
+            return True
+        if not name.startswith("__"):
+            return self.names.reflects
+        # Python calls special methods, such as `__getitem__`, with no name in the code.
+        return isinstance(member, FunctionType) and (is_class_called or name not in _CONSTRUCTORS)
 
     def _visit_object(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
@@ -338,15 +385,20 @@ class Dependencies:
         elif _package(kind) == "amptutor":
             return
         else:
-            is_config = hasattr(kind, "__getattr__") or isinstance(value, Mapping)
+            is_config = hasattr(kind, "__getattr__") or isinstance(value, Mapping | Sequence)
             if is_config and not self._is_user_code(kind.__module__) and not place.depth:
                 place = place._replace(depth=_CONFIG_DEPTH)
             self._visit_attributes(place, getattr(value, "__dict__", {}))
             for name in self.names.loads:
                 if isinstance(getattr(kind, name, None), MemberDescriptorType):  # in __slots__
-                    self._watch_call(functools.partial(attribute_of, value), name)
+                    self.watchlist.add_lookup(functools.partial(attribute_of, value), name)
                     self.journal.note_attribute(value, name)
                     self._reach_name(place, name, attribute_of(value, name))
+        self.facts.append((place.path, Same(kind)))  # `model.__class__ = Fixed` keeps the weights.
+        if place.path == "graph":  # Its own guards must not keep it alive.
+            self.watchlist.add_lookup(lambda graph: type(graph()), weakref.ref(value))
+        else:
+            self.watchlist.add_lookup(type, value)
         self._visit_class(kind)
 
     def _visit_holder(self, place: Place) -> None:
@@ -355,13 +407,15 @@ class Dependencies:
         ours = (base for base in type(holder).__mro__[:-2] if _package(base) == "amptutor")
         reads_all = names.reflects or any("forward" in vars(base) for base in ours)
         place = place._replace(in_model=hasattr(type(holder), "forward"))
-        self._views.append(vars(holder).values())
+        self.watchlist.add_collections(vars(holder).values())
         self.journal.note_mapping(vars(holder))
         for name, value in holder._guarded_attributes().items():
-            is_read = reads_all or name in names.loads or name == "training"
-            is_read = is_read and name != "_buffers"  # Each buffer is an attribute too.
-            if is_read or name not in names.stores or getattr(value, "_is_state", False):
-                is_container = isinstance(value, (*_SEQUENCES, dict, np.ndarray))
-                self._reach_name(
-                    place, name, value, NOTHING if is_container and not is_read else None
-                )
+            # Each buffer is an attribute too, so the table of them says nothing new.
+            is_read = name != "_buffers" and (
+                reads_all or name in names.loads or name == "training"
+            )
+            is_output = name in names.stores and not is_read  # such as `self.last_scores = ...`
+            if is_output and not getattr(value, "_is_state", False):
+                continue
+            is_idle = not is_read and isinstance(value, (*_SEQUENCES, dict, np.ndarray))
+            self._reach_name(place, name, value, NOTHING if is_idle else None)
