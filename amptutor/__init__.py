@@ -24,8 +24,10 @@ from amptutor.frontend.creation import (
     ones,
     ones_like,
     rand,
+    rand_like,
     randint,
     randn,
+    randn_like,
     set_rng_state,
     tensor,
     zeros,
@@ -43,6 +45,7 @@ from amptutor.frontend.functions.assembly import (
     triu,
     unbind,
 )
+from amptutor.frontend.functions.einsum import einsum
 from amptutor.frontend.functions.elementwise import (
     abs,
     add,
@@ -174,6 +177,7 @@ __all__ = [
     "distributed",
     "div",
     "double",
+    "einsum",
     "enable_grad",
     "eq",
     "erf",
@@ -245,8 +249,10 @@ __all__ = [
     "pow",
     "pytorch",
     "rand",
+    "rand_like",
     "randint",
     "randn",
+    "randn_like",
     "reciprocal",
     "record",
     "relu",

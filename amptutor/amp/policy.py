@@ -39,7 +39,7 @@ def sort_into_classes(**lists: Iterable[str]) -> dict[str, Any]:
                 fix = suggestion(name, known) or f" The op types are: {', '.join(known)}."
                 raise ValueError(
                     f"The {op_class} list names {name!r}, which is no op type.{fix} "
-                    "To single out one op or module, use Policy's keep_fp32."
+                    "To single out one op or module, use policy.replace(keep_fp32=[...])."
                 )
             if classes.setdefault(name, op_class) != op_class:
                 raise ValueError(
@@ -51,7 +51,7 @@ def sort_into_classes(**lists: Iterable[str]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Which ops run in half precision.
+    """Which ops run in half precision. The lists start empty: to change a few, use `preset`.
 
     - `white` ops always do, and `black` ops never. A black op also taints gray ops after it.
     - `gray` ops do between white ops, and `clear` ops next to any half op.
@@ -124,6 +124,16 @@ def paths_of(node: Node) -> list[str]:
 
 def matches(entry: str, node: Node) -> bool:
     return any(path == entry or fnmatchcase(path, entry) for path in paths_of(node))
+
+
+def idle_policy_warning(policy: Policy) -> str:
+    """For a policy with no white list, under which nothing has come out half."""
+    kept = f"keep_fp32={list(policy.keep_fp32)}" if policy.keep_fp32 else "..."
+    return (
+        "AMP is on, but no op runs in half precision, because the policy's white list is empty. "
+        "Policy(...) starts from empty lists. To change the default ones, write "
+        f'Policy.preset("default").replace({kept}).'
+    )
 
 
 def as_policy(policy: Policy | str) -> Policy:

@@ -139,7 +139,7 @@ class Scaler:
                 f"({scale:g}), and no update is being applied. Loss scaling cannot fix this: an "
                 "inf or NaN arises in the forward pass or comes with the data. "
                 "flow.diagnose(graph, *batch) names the op and tests a fix, such as keeping it in "
-                "float32 with Policy(keep_fp32=...), or bfloat16."
+                'float32 with Policy.preset("default").replace(keep_fp32=[...]), or bfloat16.'
             )
 
     def _refuse_in_graph(self, method: str) -> None:
@@ -307,6 +307,15 @@ class GradScaler(Scaler):
     backoff_factor = property(_setting("backoff_factor"))
     growth_interval = property(_setting("growth_interval"))
     min_scale = property(_setting("min_scale"))
+
+    def get_growth_factor(self) -> float:
+        return float(self.growth_factor)
+
+    def get_backoff_factor(self) -> float:
+        return float(self.backoff_factor)
+
+    def get_growth_interval(self) -> int:
+        return int(self.growth_interval)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in Rule._fields)

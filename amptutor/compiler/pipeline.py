@@ -17,6 +17,7 @@ from amptutor.amp.autocasting import idle_autocasts
 from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import color
 from amptutor.amp.markers import insert_markers
+from amptutor.amp.policy import idle_policy_warning
 from amptutor.compiler.averaging import average_over_ranks
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.fusing import fuse, kept_apart
@@ -38,9 +39,13 @@ def _prune(traced: Compilation) -> Compilation:
 
 
 def _color(pruned: Compilation) -> Compilation:
-    coloring = color(pruned.program, pruned.setup.policy, pruned.setup.amp_dtype)
-    idle = idle_autocasts(pruned.program) if coloring.dtype is None else ()
-    warnings = (*pruned.warnings, *coloring.warnings, *idle)
+    policy = pruned.setup.policy
+    coloring = color(pruned.program, policy, pruned.setup.amp_dtype)
+    warnings = (*pruned.warnings, *coloring.warnings)
+    if coloring.dtype is None:
+        warnings += tuple(idle_autocasts(pruned.program))
+    elif not policy.white and not any(each.is_half for each in coloring.decisions.values()):
+        warnings += (idle_policy_warning(policy),)
     return replace(pruned, coloring=coloring, warnings=warnings)
 
 

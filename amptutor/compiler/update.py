@@ -121,7 +121,10 @@ def _optimizer_writes(
         for index, group in enumerate(groups):
             base = name_state(group.base_lr, f"schedule{ending}/base_rate_{index}")
             with section(f"schedule{ending}"):
-                lrs.append(schedule._current_lr(base) if schedule else base)
+                if schedule is not None and schedule._runs_python():
+                    lrs.append(name_state(schedule._host_lr(base), f"schedule{ending}/lr_{index}"))
+                else:
+                    lrs.append(schedule._current_lr(base) if schedule else base)
             with section(f"optimizer{ending}"):
                 writes += group.writes(lrs[-1], gradients, partial(slots_of, group))
         if schedule is not None and advances_schedule:

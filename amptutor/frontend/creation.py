@@ -199,6 +199,16 @@ def randn(
     return _draw(random.randn, "standard_normal", _shape(size), dtype, device, requires_grad)
 
 
+def rand_like(input: Tensor, *, dtype: DType | None = None) -> Tensor:
+    """`rand` with the shape, dtype and device of input."""
+    return rand(input.shape, dtype=dtype or input.dtype, device=input.device)
+
+
+def randn_like(input: Tensor, *, dtype: DType | None = None) -> Tensor:
+    """`randn` with the shape, dtype and device of input."""
+    return randn(input.shape, dtype=dtype or input.dtype, device=input.device)
+
+
 def randint(
     low: int = 0,
     high: int | Sequence[int] | None = None,

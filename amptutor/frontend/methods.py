@@ -163,6 +163,19 @@ class Methods:
             else views.permute(self, range(self.ndim)[::-1])
         )
 
+    @property
+    def mT(self: Any) -> Tensor:
+        """The last two dimensions swapped."""
+        if self.ndim < 2:
+            raise ValueError(f".mT needs at least 2 dimensions, but the shape is {self.shape}.")
+        return views.transpose(self, -2, -1)
+
+    def clamp_min(self: Any, min: Tensor | float) -> Tensor:
+        return elementwise.clamp(self, min=min)
+
+    def clamp_max(self: Any, max: Tensor | float) -> Tensor:
+        return elementwise.clamp(self, max=max)
+
     def where(self: Any, condition: Tensor, other: Tensor | float) -> Tensor:
         return elementwise.where(condition, self, other)
 

@@ -189,6 +189,11 @@ class Graph:
             seed = self._parts.seed.value(take=True)
             state.write([(self._parts.counters.seed, creation.tensor(seed))])
 
+    def _before_launch(self) -> None:
+        for optimizer, _ in self._parts.optimizations:
+            if optimizer._schedule is not None:
+                optimizer._schedule._before_graph_call()
+
     def _before_running(self, step: CompiledStep) -> None:
         self._follow_seed()
         self._parts.has_seed = True

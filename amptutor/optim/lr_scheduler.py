@@ -1,7 +1,8 @@
 """The learning-rate schedules. In the formulas, b is the base learning rate and t the position."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from amptutor.frontend import Tensor
 from amptutor.frontend.functions.elementwise import where
@@ -16,9 +17,11 @@ __all__ = [
     "CosineDecayLR",
     "ExponentialLR",
     "LRScheduler",
+    "LambdaLR",
     "LinearLR",
     "MultiStepLR",
     "PolynomialLR",
+    "SequentialLR",
     "StepLR",
     "WarmUpLR",
     "WarmupLR",
@@ -52,6 +55,9 @@ class WarmUpLR(LRScheduler):
         given = scheduler_or_optimizer
         self.scheduler = given if isinstance(given, LRScheduler) else None
         super().__init__(given.optimizer if isinstance(given, LRScheduler) else given)
+
+    def _inner(self) -> tuple[LRScheduler, ...]:
+        return (self.scheduler,) if self.scheduler else ()
 
     def _lr(self, base: Tensor, t: Tensor) -> Tensor:
         length = self.warmup_iters
@@ -228,3 +234,96 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         peak = base * self.decay_rate**cycle
         lr = self.eta_min + (peak - self.eta_min) * _cosine(progress)
         return where(cycle < self.restart_limit, lr, self.eta_min) if self.restart_limit else lr
+
+
+class SequentialLR(LRScheduler):
+    """Follows each scheduler in turn. At each milestone the next one starts from its own t = 0."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Iterable[int]
+    ) -> None:
+        if not isinstance(schedulers, Sequence) or not isinstance(milestones, Iterable):
+            raise TypeError("SequentialLR takes a list of schedulers and a list of milestones.")
+        self.schedulers = tuple(schedulers)
+        self.milestones = tuple(check_integer("Each milestone", m, at_least=0) for m in milestones)
+        if not all(isinstance(s, LRScheduler) and s.optimizer is optimizer for s in schedulers):
+            raise ValueError("Each of the schedulers must be a scheduler of this optimizer.")
+        if len(self.milestones) != len(schedulers) - 1 or sorted(self.milestones) != [
+            *self.milestones
+        ]:
+            raise ValueError(
+                "SequentialLR needs rising milestones, one fewer than its schedulers, but got "
+                f"{list(self.milestones)} for {len(schedulers)}."
+            )
+        super().__init__(optimizer)
+
+    def _inner(self) -> tuple[LRScheduler, ...]:
+        return self.schedulers
+
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
+        lr, starts, ends = base, (0, *self.milestones), (*self.milestones, math.inf)
+        for scheduler, start, end in zip(self.schedulers, starts, ends, strict=True):
+            # All are computed, so each stays within its own turn: a function may fail beyond it.
+            own_t = (t.clamp(max=end - 1) - start).clamp(min=0)
+            lr = where(t >= start, scheduler._lr(base, own_t), lr)
+        return lr
+
+
+class LambdaLR(LRScheduler):
+    """b * lr_lambda(t), with one Python function or one for each parameter group.
+
+    A graph calls it before each step. On a GPU that waits for the step before, to learn t.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
+    ) -> None:
+        functions = list(lr_lambda) if isinstance(lr_lambda, Sequence) else [lr_lambda]
+        if not all(map(callable, functions)):
+            raise TypeError(f"lr_lambda must be a function of the step, but got {lr_lambda!r}.")
+        if isinstance(optimizer, Optimizer):
+            groups = len(optimizer.param_groups)
+            if not isinstance(lr_lambda, Sequence):
+                functions *= groups
+            _check_one_for_each(len(functions), groups)
+        self.lr_lambdas = functions
+        super().__init__(optimizer)
+
+    def _runs_python(self) -> bool:
+        return True
+
+    def _settings(self) -> dict[str, Any]:
+        """No compiled step depends on the functions."""
+        return {}
+
+    def _lr(self, base: Tensor, t: Tensor) -> Tensor:
+        groups, step = self.optimizer.param_groups, int(t.item())
+        _check_one_for_each(len(self.lr_lambdas), len(groups))
+        index = next(index for index, group in enumerate(groups) if group.base_lr is base)
+        factor = float(self.lr_lambdas[index](step))
+        return base * check_number(f"lr_lambda({step})", factor)
+
+
+def _check_one_for_each(functions: int, groups: int) -> None:
+    if functions != groups:
+        raise ValueError(
+            f"LambdaLR has {functions} functions for {groups} parameter groups. "
+            "Keep one for each group in its lr_lambdas."
+        )
+
+
+_INSTEAD = {
+    "ChainedScheduler": "Write the product of the factors as a LambdaLR.",
+    "CyclicLR": "Write its factor as a LambdaLR.",
+    "MultiplicativeLR": "Write the product of the factors as a LambdaLR.",
+    "OneCycleLR": "Use SequentialLR with LinearLR and CosineAnnealingLR, or LambdaLR.",
+    "ReduceLROnPlateau": 'Lower optimizer.param_groups[0]["lr"] between steps; a graph follows.',
+}
+
+if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+    def __getattr__(name):
+        fix = _INSTEAD.get(name, f"The schedulers are: {', '.join(__all__)}.")
+        raise AttributeError(f"amptutor.optim.lr_scheduler has no {name}. {fix}")

@@ -1,13 +1,14 @@
 """A schedule is a closed form: the learning rate as a function of its base and a position t.
 
 With no hidden history, the same tensor code serves eager mode and the graph, and a skipped step
-holds the schedule simply by not advancing t.
+holds the schedule simply by not advancing t. Only the user's own Python function cannot be traced:
+for that, the host computes the learning rate before each call, and the graph reads it as state.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from amptutor.formats.dtypes import float64, int64
@@ -29,6 +30,7 @@ class LRScheduler(ABC):
             raise TypeError(f"Expected an optimizer, but got {type(optimizer).__name__}.")
         self.optimizer = optimizer
         self._position = state.variable(0, int64)
+        self._host_lrs: dict[Tensor, Tensor] = {}  # by each group's base lr
         self._take_charge()
 
     def _take_charge(self) -> None:
@@ -41,17 +43,37 @@ class LRScheduler(ABC):
     def _current_lr(self, base: Tensor) -> Tensor:
         return self._lr(base, self._position.to(base.device, float64))
 
+    def _inner(self) -> tuple[LRScheduler, ...]:
+        """The schedules that this one is made of."""
+        return ()
+
+    def _runs_python(self) -> bool:
+        return any(schedule._runs_python() for schedule in self._inner())
+
+    def _host_lr(self, base: Tensor) -> Tensor:
+        """Where a graph finds a group's lr, if this schedule runs Python."""
+        if base not in self._host_lrs:
+            with tracing.active(None):
+                self._host_lrs[base] = state.variable(0.0, float64)
+        return self._host_lrs[base]
+
+    def _before_graph_call(self) -> None:
+        if self._runs_python():
+            bases = [group.base_lr for group in self.optimizer.param_groups]
+            with tracing.outside_regions():
+                state.write([(self._host_lr(base), self._current_lr(base)) for base in bases])
+
     def _frozen(self) -> Self:
         """A copy with the same position and no optimizer, which later edits do not reach."""
         frozen = object.__new__(type(self))
         for name, value in vars(self).items():
             if name != "optimizer":
-                setattr(frozen, name, value._frozen() if isinstance(value, LRScheduler) else value)
+                setattr(frozen, name, _for_schedules(LRScheduler._frozen, value))
         return frozen
 
     def _settings(self) -> dict[str, Any]:
         return {
-            name: value._describe() if isinstance(value, LRScheduler) else value
+            name: _for_schedules(LRScheduler._describe, value)
             for name, value in vars(self).items()
             if not name.startswith("_") and name != "optimizer"
         }
@@ -103,3 +125,10 @@ class LRScheduler(ABC):
 
     def __repr__(self) -> str:
         return self._describe()
+
+
+def _for_schedules(function: Callable[[LRScheduler], object], setting: object) -> object:
+    """Applies `function` to a setting that is a schedule, or a tuple of them."""
+    if isinstance(setting, tuple):
+        return tuple(_for_schedules(function, each) for each in setting)
+    return function(setting) if isinstance(setting, LRScheduler) else setting

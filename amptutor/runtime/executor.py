@@ -45,6 +45,8 @@ class Traceable(Protocol):
 
     def _members(self) -> Members: ...
 
+    def _before_launch(self) -> None: ...
+
     def _before_running(self, step: CompiledStep) -> None: ...
 
 
@@ -96,6 +98,7 @@ class Executor:
             launched = step
             if events.headroom_hooks and events.wants_peaks():
                 launched = with_peaks(step, graph._members(), events.next_call, self._shared_at)
+            graph._before_launch()
             arrays = launched.launch(arrays_for(backend, data), events)
             self.latest = step
             # Training may learn of a bad label late, as its update is skipped. Inference may not.

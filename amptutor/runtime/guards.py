@@ -8,7 +8,6 @@ from amptutor.frontend.dependencies import Dependencies
 from amptutor.frontend.dependencies.walk import Same
 from amptutor.ir.program import Node
 from amptutor.ir.regions import Region
-from amptutor.optim.schedule import LRScheduler
 from amptutor.ranks.world import world
 from amptutor.runtime.members import Members
 from amptutor.support.config import config
@@ -59,10 +58,11 @@ def watch_settings(dependencies: Dependencies, members: Members, state: Iterable
         for group in optimizer.param_groups:
             watchlist.add_attributes(group, "params")
             watchlist.add_collections(group.params, group.settings.values())
-        schedule = optimizer._schedule
-        while isinstance(schedule, LRScheduler):
+        schedules = [optimizer._schedule] if optimizer._schedule else []
+        while schedules:
+            schedule = schedules.pop()
             watchlist.add_collections(vars(schedule).values())
-            schedule = getattr(schedule, "scheduler", None)
+            schedules += schedule._inner()
     for tensor in {*members.setup.trained, *state}:
         if not dependencies.has_seen(tensor):
             watchlist.add_tensor(tensor)

@@ -71,6 +71,7 @@ def chain(x):
         (DEFAULT.with_class("sin", "white").with_class("exp", "gray"), "matmul tanh exp sin"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:AMP is on, but no op")
 def test_what_each_policy_makes_half(policy, half_ops):
     plan = explain(chain, X, policy=policy)
     assert [op.op for op in plan.ops if op.dtype.is_half] == half_ops.split()
@@ -188,3 +189,15 @@ def test_in_plain_eager_code_markers_return_their_input():
     y = black_identity(white_identity(x))
     y.backward()
     assert (y.item(), y.dtype, x.grad.item()) == (x.item(), flow.float32, 1)
+
+
+def test_a_policy_that_starts_from_empty_lists_warns_and_gives_the_fix():
+    model, x = flow.nn.Sequential(flow.nn.Linear(2, 2), flow.nn.Linear(2, 2)), flow.ones(1, 2)
+    sgd, empty = flow.optim.SGD(model.parameters(), lr=0.1), flow.amp.Policy(keep_fp32=["model.1"])
+    graph = flow.nn.TrainGraph(model, flow.nn.MSELoss(), sgd, amp=flow.bfloat16, policy=empty)
+    with pytest.warns(UserWarning, match="no op runs in half") as heard:
+        graph(x, x)
+    fix = str(heard[0].message).partition("write ")[2].rstrip(".")
+    graph.config.enable_amp(True, dtype=flow.bfloat16, policy=eval(fix, vars(flow.amp).copy()))
+    plan = graph.explain(x, x)
+    assert [op.dtype for op in plan.ops[:2]] == [flow.bfloat16, flow.float32] and not plan.warnings

@@ -111,3 +111,71 @@ def test_bad_arguments_are_named_and_leave_the_rate_alone(name, arguments, messa
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(lr_scheduler, name)(sgd, **arguments)
     assert sgd.param_groups[0]["lr"] == 1
+
+
+def composed(schedulers, sgd, name):
+    warmup = schedulers.LinearLR(sgd, 0.1, total_iters=3) if name != "lambda" else None
+    if name == "sequential":
+        rest = [schedulers.CosineAnnealingLR(sgd, 4), schedulers.ExponentialLR(sgd, 0.5)]
+        return schedulers.SequentialLR(sgd, [warmup, *rest], milestones=[3, 6])
+    custom = schedulers.LambdaLR(sgd, [lambda t: 1 / (t + 1), lambda t: [1, 3][t % 2] if t else 0])
+    return schedulers.SequentialLR(sgd, [warmup, custom], [3]) if warmup else custom
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize("name", ["sequential", "lambda", "both"])
+def test_composed_schedules_are_pytorchs(name, mode, device):
+    torch = pytest.importorskip("torch")
+    zero = flow.zeros(1, dtype=flow.float64)
+    model, theirs = weights(device, v=zero, w=zero), [torch.zeros(1), torch.zeros(1)]
+    sgd, their_sgd = (
+        library.optim.SGD([{"params": [v]}, {"params": [w], "lr": 2.0}], lr=0.5)
+        for library, (v, w) in ((flow, (model.v, model.w)), (torch, theirs))
+    )
+    schedule = composed(lr_scheduler, sgd, name)
+    reference = composed(torch.optim.lr_scheduler, their_sgd, name)
+    if mode == "graph":
+        scaler = flow.amp.GradScaler()
+        graph = minimizing(
+            lambda: (model.v + model.w).sum(), model, sgd, lr_sch=schedule, scaler=scaler
+        )
+        traces = compilations(graph)
+    (model.v + model.w).sum().backward()
+    for _ in range(9):
+        before = model.v.item(), model.w.item()
+        if mode == "graph":
+            graph.inject_overflow()  # A skipped call holds the schedule.
+            graph()
+            graph()
+            assert len(traces) == 1
+        else:
+            sgd.step()
+            schedule.step()
+        moved = [before[0] - model.v.item(), before[1] - model.w.item()]
+        assert moved == pytest.approx(reference.get_last_lr(), rel=1e-9, abs=1e-14)
+        their_sgd.step()
+        reference.step()
+
+
+def test_a_graph_follows_what_a_lambda_reads():
+    (model, sgd), factor = descent(1.0), [1.0]
+    graph = graph_of(
+        model, sgd, lr_sch=WarmUpLR(lr_scheduler.LambdaLR(sgd, lambda t: factor[0]), 1)
+    )
+    for factor[0] in [1.0] * 6 + [4.0]:
+        graph()
+    assert model.w.item() == -10
+
+
+def test_mistakes_with_composed_schedules():
+    _, sgd = descent(1.0)
+    with pytest.raises(ValueError, match="one fewer"):
+        lr_scheduler.SequentialLR(sgd, [StepLR(sgd, 1)], [3])
+    with pytest.raises(ValueError, match="of this optimizer"):
+        lr_scheduler.SequentialLR(sgd, [StepLR(descent(1.0)[1], 1)], [])
+    with pytest.raises(ValueError, match="2 functions for 1"):
+        lr_scheduler.LambdaLR(sgd, [abs, abs])
+    with pytest.raises(ValueError, match=r"lr_lambda\(0\)"):
+        lr_scheduler.LambdaLR(sgd, lambda t: float("nan")).get_last_lr()
+    with pytest.raises(AttributeError, match="no OneCycleLR. Use SequentialLR"):
+        lr_scheduler.OneCycleLR  # noqa: B018

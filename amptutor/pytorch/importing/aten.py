@@ -15,6 +15,7 @@ from amptutor.formats.dtypes import DType, HostArray, Shape
 from amptutor.frontend import Tensor, creation, state
 from amptutor.frontend.dispatch import apply
 from amptutor.frontend.functions import assembly, elementwise, indexing, reductions, sorting
+from amptutor.frontend.functions.einsum import einsum
 from amptutor.frontend.grad_mode import no_grad
 from amptutor.kernels.lazy import Lazy, where
 from amptutor.nn import functional
@@ -22,7 +23,6 @@ from amptutor.ops import arithmetic
 from amptutor.ops.numbers import rounded
 from amptutor.pytorch.importing import scatters
 from amptutor.pytorch.importing.casting import cast, cast_like, finfo
-from amptutor.pytorch.importing.einsum import einsum
 from amptutor.pytorch.importing.exported import CAST_LIKE, FINFO, READ_DTYPE, TAKE, WRITE_THROUGH
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -357,7 +357,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "mv": Tensor.matmul,
     "addmm": _addmm,
     "baddbmm": _baddbmm,
-    "einsum": einsum,
+    "einsum": lambda equation, tensors, *, path=None: einsum(equation, tensors),
     "outer": lambda x, other: x.unsqueeze(1) * other,
     # Views and copies
     "slice": _slice,
