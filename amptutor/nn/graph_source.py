@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from amptutor.formats.dtypes import float16, float32
 from amptutor.frontend import tracing
+from amptutor.inspection.operands import capture_operands
 from amptutor.inspection.replay import GraphReplayer
 from amptutor.inspection.steps import GraphStep
 from amptutor.nn.debugging import needs_arguments
+from amptutor.observe.blocks import LayerOperand
 from amptutor.observe.events import HookHandle, StepEvent
 from amptutor.observe.ranges import Ranges
 from amptutor.observe.sources import Arguments, HeadroomHook, StepSource
@@ -71,6 +73,14 @@ class GraphSource(StepSource):
     def ranges(self, call: Arguments) -> Ranges:
         with self.replayer([call]) as replayer:
             return replayer.ranges()
+
+    def operands(self, call: Arguments) -> list[LayerOperand]:
+        tracing.refuse_inside_build("A widget was made", "Make it of the graph, from outside.")
+        graph, parts = self.graph, self.graph._parts
+        if not any(call) and needs_arguments(graph.build):
+            raise TypeError("The tensors come from a step. Pass a batch after the graph.")
+        with parts.executor.lock:
+            return capture_operands(graph._members(), parts.next_seed(), call)
 
     def trainable(self) -> TrainableGraph:
         return TrainableGraph(self.graph)

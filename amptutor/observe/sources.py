@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from amptutor.observe.blocks import LayerOperand
 from amptutor.observe.events import HookHandle, StepEvent
 from amptutor.observe.headroom import HeadroomLog
 from amptutor.observe.ranges import Ranges
@@ -81,6 +82,13 @@ class StepSource(ABC):
 
     def ranges(self, call: Arguments) -> Ranges:
         raise TypeError(f"A {type(self).__name__} cannot run a step again in float32.")
+
+    def operands(self, call: Arguments) -> list[LayerOperand]:
+        """Those of the linear layers' matmuls, in the order in which the step uses them."""
+        raise TypeError(
+            "Only an nn.Graph gives the tensors of its layers. Pass a graph and a batch, or the "
+            "tensor itself, such as model.fc1.weight."
+        )
 
     def trainable(self) -> Trainable:
         raise TypeError(f"A {type(self).__name__} is trained by your own loop, not by a view.")
