@@ -87,3 +87,5 @@ FORMATS = {
     "e2m1": FloatFormat(exponent_bits=2, fraction_bits=1, specials="none"),
     "e8m0": FloatFormat(exponent_bits=8, fraction_bits=0, specials="nan", is_scale=True),
 }
+# The formats for a tensor's values that have a narrower range than float16's.
+NARROW_FORMATS = ("e5m2", "e4m3", "e2m1")

@@ -1,16 +1,20 @@
 """One number in one format: its bits, what rounding did to it, and its neighbors."""
 
+import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+from amptutor.formats import float_format
 from amptutor.formats.dtypes import DType, bfloat16, float16, float32
 from amptutor.formats.number_text import Number, nearest_float
 from amptutor.formats.rounding import convert
 
 FORMATS = (float32, bfloat16, float16)
+RECIPE_FORMATS = ("tf32", "e5m2", "e4m3", "e2m1", "e8m0")  # No dtype has these.
 
 
 def _rounded_to_odd(value: Number) -> float:
@@ -24,42 +28,66 @@ def _rounded_to_odd(value: Number) -> float:
     return math.nextafter(near, math.inf if value > near else -math.inf)
 
 
+def _saturated_code(value: Number, format: float_format.FloatFormat) -> int:
+    """What a recipe makes of the float32 value. For inf and NaN, the nearest code there is."""
+    single = Float.nearest(value, float32).value
+    is_negative, top = math.copysign(1, single) < 0, format.largest_code
+    sign = (is_negative and not format.is_scale) << (format.bits - 1)
+    is_infinite = isinstance(value, float) and math.isinf(value)
+    if is_infinite and format.specials == "inf and nan":
+        return sign | (top + 1)
+    if is_infinite or math.isnan(single) or (format.is_scale and value <= 0):
+        return sign | ((1 << (format.exponent_bits + format.fraction_bits)) - 1)
+    above = min(bisect.bisect_left(range(top + 1), abs(single), key=format.decode), top)
+    below = max(above - 1, 0)
+    middle = (format.decode(below) + format.decode(above)) / 2
+    # With no fraction, 1.5 is a tie between 1 and 2 times the same power, and 2 is the even one.
+    is_even = above % 2 == 0 or not format.fraction_bits
+    return sign | (above if abs(single) > middle or (abs(single) == middle and is_even) else below)
+
+
 @dataclass(frozen=True)
 class Float:
     """A bit pattern of a format: the sign, then the exponent, then the fraction."""
 
-    dtype: DType
+    dtype: DType | str  # or one of RECIPE_FORMATS
     bits: int
 
     @staticmethod
-    def nearest(value: Number, dtype: DType) -> "Float":
+    def nearest(value: Number, dtype: DType | str) -> "Float":
         """Rounds as the engine does. As under AMP, a half is made from the float32 value."""
+        if isinstance(dtype, str):
+            return Float(dtype, _saturated_code(value, float_format.FORMATS[dtype]))
         rounded = convert(np.array([_rounded_to_odd(value)]), dtype).astype(dtype.numpy)
         return Float(dtype, int(rounded.view(f"u{dtype.itemsize}")[0]))
 
     @property
+    def format(self) -> float_format.FloatFormat:
+        return float_format.FORMATS[str(self.dtype)]
+
+    @property
     def width(self) -> int:
-        return 8 * self.dtype.itemsize
+        return self.format.bits
 
     @property
     def fraction_width(self) -> int:
-        return self.dtype.format.fraction_bits
+        return self.format.fraction_bits
 
     @property
     def fields(self) -> tuple[str, str, str]:
         """The sign, the exponent and the fraction as binary digits."""
         digits = f"{self.bits:0{self.width}b}"
-        return digits[0], digits[1 : -self.fraction_width], digits[-self.fraction_width :]
+        start, stop = int(not self.format.is_scale), self.width - self.fraction_width
+        return digits[:start], digits[start:stop], digits[stop:]
 
     @property
     def value(self) -> float:
-        with np.errstate(invalid="ignore"):  # A signaling NaN signals.
-            return float(np.array([self.bits], f"u{self.dtype.itemsize}").view(self.dtype.numpy)[0])
+        return self.format.decode(self.bits)
 
     @property
     def is_subnormal(self) -> bool:
         """With an exponent of all zeros there is no leading 1, and so there are fewer digits."""
-        return "1" not in self.fields[1] and self.value != 0
+        return 0 < abs(self.value) < self.format.smallest_normal
 
     @property
     def factors(self) -> tuple[float, int]:
@@ -68,8 +96,11 @@ class Float:
         For inf they give the place where the format's next number would be.
         """
         _, exponent, fraction = self.fields
-        significand = ("1" in exponent) + int(fraction, 2) / 2 ** len(fraction)
-        return significand, max(int(exponent, 2), 1) - self.dtype.format.bias
+        format = self.format
+        significand = ("1" in exponent or format.is_scale) + int(
+            fraction or "0", 2
+        ) * format.epsilon
+        return significand, max(int(exponent, 2) - format.bias, format.min_exponent)
 
     @property
     def place(self) -> float:
@@ -85,8 +116,11 @@ class Float:
         if math.isnan(self.value) or self.value == direction * math.inf:
             return None
         # Apart from the sign, the patterns count up as the magnitudes do.
-        sign = 1 << (self.width - 1)
+        sign = 1 << (self.width - (not self.format.is_scale))
         rank = (sign - self.bits if self.bits & sign else self.bits) + direction
+        last = self.format.largest_code + (self.format.specials == "inf and nan")
+        if abs(rank) > last or (rank < 0 and self.format.is_scale):
+            return None
         return Float(self.dtype, sign - rank if rank < 0 else rank)
 
 
@@ -99,14 +133,29 @@ class Rounding:
 
     @property
     def outcome(self) -> str:
-        """One of "nan", "exact", "overflow", "underflow", "tie" and "rounded"."""
-        value = self.stored.value
+        """One of "nan", "exact", "overflow", "underflow", "tie" and "rounded".
+
+        The formats of recipes also have "no code", "saturated" and, with no zero, "raised".
+        """
+        value, format = self.stored.value, self.stored.format
+        is_special = isinstance(self.wanted, float) and not math.isfinite(self.wanted)
+        if is_special and str(value) != str(self.wanted):
+            return "no code"
+        if format.is_scale and self.wanted <= 0:
+            return "no code"
         if math.isnan(value):
             return "nan"
         if value == self.wanted:
             return "exact"
         if math.isinf(value):
             return "overflow"
+        if (
+            isinstance(self.stored.dtype, str)
+            and not -format.largest <= self.wanted <= format.largest
+        ):
+            return "saturated"
+        if format.is_scale and self.wanted < format.smallest:
+            return "raised"
         if value == 0:
             return "underflow"
         other = self.stored.neighbor(1 if self.wanted > value else -1)
@@ -121,7 +170,7 @@ class Rounding:
     @property
     def rounded_once(self) -> Float | None:
         """The neighbor that is nearer than the stored value, if float32 has made a tie of it."""
-        if self.outcome in ("nan", "exact"):
+        if self.outcome in ("nan", "exact", "no code", "saturated"):
             return None
         direction = 1 if self.wanted > self.stored.value else -1
         other = self.stored.neighbor(direction)
@@ -132,11 +181,13 @@ class Rounding:
         return other if is_past_middle else None
 
 
-def roundings(value: Number, pattern: Float | None = None) -> list[Rounding]:
+def roundings(
+    value: Number, pattern: Float | None = None, formats: Sequence[DType | str] = FORMATS
+) -> list[Rounding]:
     """`value` in each format. A `pattern` is kept as it is, which matters for the many NaNs."""
     return [
         Rounding(
-            value, pattern if pattern and pattern.dtype is dtype else Float.nearest(value, dtype)
+            value, pattern if pattern and pattern.dtype == dtype else Float.nearest(value, dtype)
         )
-        for dtype in FORMATS
+        for dtype in formats
     ]

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from amptutor.formats.dtypes import HALVES, DType, HostArray, float32
+from amptutor.formats.float_format import FORMATS, NARROW_FORMATS, FloatFormat
 
 # The octaves of float32. Octave e holds the magnitudes from 2^e up to, but not including, 2^(e+1).
 # A float64 beyond them counts in the outermost.
@@ -15,15 +17,28 @@ LOWEST, HIGHEST = float32.format.flush_exponent + 1, float32.format.max_exponent
 OCTAVES = HIGHEST - LOWEST + 1
 
 
-def _overflow_edge(dtype: DType) -> float:
-    """From this share of the next power of two on, a value rounds up to it."""
-    return 1 - dtype.format.epsilon / 4
+# What magnitudes can be held against: a half dtype, or the name of a recipe's format.
+Format = DType | str
+RANGE_FORMATS: tuple[Format, ...] = (*HALVES, *NARROW_FORMATS)
+
+
+def format_of(dtype: Format) -> FloatFormat:
+    return FORMATS[str(dtype)]
+
+
+@cache
+def _overflow_edge(dtype: Format) -> float:
+    """From this share of the next power of two on, a value rounds up to it, or is clipped."""
+    format = format_of(dtype)
+    if isinstance(dtype, DType):
+        return 1 - format.epsilon / 4
+    return math.frexp(format.largest)[0] + float32.format.epsilon / 2
 
 
 # Rounding does not divide at the octaves' edges: half of the smallest number is a tie that goes to
 # zero, and overflow begins just under a power of two. So `Magnitudes` cuts each octave into slots:
-# its power of two, its bulk, and what each half format rounds up into the next octave.
-EDGES = (1 + 2.0**-40, *sorted(map(_overflow_edge, HALVES)))
+# its power of two, its bulk, and what is too large if this is a format's last octave.
+EDGES = (1 + 2.0**-40, *sorted(set(map(_overflow_edge, RANGE_FORMATS))))
 _SLOTS = len(EDGES) + 1
 _ZEROS = OCTAVES * _SLOTS
 _NONFINITE = _ZEROS + 1
@@ -70,25 +85,30 @@ class Magnitudes:
         by_octave: HostArray = self.counts[:_ZEROS].reshape(-1, _SLOTS).sum(axis=1)
         return by_octave
 
+    @cached_property
+    def _below(self) -> HostArray:
+        """The count before each slot. A view asks at every scale, for every format."""
+        return np.concatenate([[0], np.cumsum(self.counts[:_ZEROS])])
+
     @property
     def nonzero(self) -> int:
         """What shares are shares of: a value that is zero or inf anyway cannot be lost."""
-        return int(self.counts[:_ZEROS].sum())
+        return int(self._below[_ZEROS])
 
     @property
     def nonfinite(self) -> int:
         """The values that are inf or NaN even in float32."""
         return int(self.counts[_NONFINITE])
 
-    def flushed(self, dtype: DType, exponent: int = 0) -> int:
+    def flushed(self, dtype: Format, exponent: int = 0) -> int:
         """How many nonzero values, times 2^exponent, round to zero in `dtype`."""
-        return int(self.counts[: _slot(dtype.format.flush_exponent - exponent, 1)].sum())
+        return int(self._below[_slot(format_of(dtype).flush_exponent - exponent, 1)])
 
-    def overflowed(self, dtype: DType, exponent: int = 0) -> int:
-        """How many finite values, times 2^exponent, become inf in `dtype`."""
-        last_octave = dtype.format.max_exponent - exponent
+    def overflowed(self, dtype: Format, exponent: int = 0) -> int:
+        """How many finite values, times 2^exponent, become inf in `dtype`, or are clipped."""
+        last_octave = format_of(dtype).max_exponent - exponent
         first = _slot(last_octave, 1 + EDGES.index(_overflow_edge(dtype)))
-        return int(self.counts[first:_ZEROS].sum())
+        return self.nonzero - int(self._below[first])
 
 
 def _slot(octave: int, part: int) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from amptutor.formats.dtypes import DType
 from amptutor.ir.program import INPUT, OUTPUT, PARAMETER, Node, Program
-from amptutor.observe.measurements import HIGHEST, LOWEST, Magnitudes
+from amptutor.observe.measurements import HIGHEST, LOWEST, Format, Magnitudes
 
 # What is measured of a layer: its result, that result's gradient, and its parameters' gradients.
 ACTIVATIONS, GRADIENTS, WEIGHT_GRADIENTS = KINDS = ("activations", "gradients", "weight_gradients")
@@ -59,7 +59,7 @@ class Ranges:
         found = [layer for layer in self.layers if kind in layer.values]
         return [layer.name for layer in found if layer.values[kind].magnitudes.nonfinite]
 
-    def highest_safe_exponent(self, dtype: DType) -> int | None:
+    def highest_safe_exponent(self, dtype: Format) -> int | None:
         """The largest k at which a scale of 2^k overflows no gradient, if there is such a k."""
         if not self.gradients.nonzero or self.with_nonfinite(WEIGHT_GRADIENTS):
             return None

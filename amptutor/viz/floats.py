@@ -16,6 +16,7 @@ from amptutor.formats.dtypes import float32
 from amptutor.formats.floats import Float, Rounding
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import decimal, power_of_two
+from amptutor.viz.scene import counted
 from amptutor.viz.theme import LIGHT
 
 FIELD_COLORS = {"sign": "purple", "exponent": "orange", "fraction": "blue"}
@@ -26,6 +27,9 @@ _OUTCOMES = {
     "exact": "Exact.",
     "overflow": "Overflow: too large for this format.",
     "underflow": "Underflow: flushed to zero.",
+    "no code": "This format has no code for that.",
+    "saturated": "Saturated: a recipe clips what is too large to the largest number.",
+    "raised": "Too small: this format has no zero, so it takes its smallest number.",
     "tie": "A tie, which goes to the neighbor whose last bit is 0. Relative error {error}.",
     "rounded": "Rounded. Relative error {error}.",
 }
@@ -60,15 +64,15 @@ def describe(rounding: Rounding) -> Description:
     def at(place: float) -> float:
         return (place - around[0].place) / (around[-1].place - around[0].place)
 
-    on_line = [] if outcome == "nan" else around
+    on_line = [] if outcome in ("nan", "no code") else around
     is_near = bool(on_line) and around[0].place <= rounding.wanted <= around[-1].place
     return Description(
-        name=stored.dtype.name,
+        name=str(stored.dtype),
         fields=dict(zip(FIELD_COLORS, stored.fields, strict=True)),
         stored=decimal(stored.value),
         formula=_formula(stored),
         sentence=sentence,
-        is_lost=outcome in ("overflow", "underflow"),
+        is_lost=outcome in ("overflow", "underflow", "no code", "saturated", "raised"),
         ticks=[(at(number.place), decimal(number.value, 10)) for number in on_line],
         stored_at=at(stored.place) if on_line else None,
         wanted_at=at(float(rounding.wanted)) if is_near else None,
@@ -83,8 +87,17 @@ def _sentence(rounding: Rounding) -> str:
             f"Rounded twice, as under AMP: float32 makes it {decimal(between.value, 8)}, a tie. "
             f"Rounding once would give {decimal(once.value, 8)}."
         )
-    if rounding.outcome not in ("tie", "rounded"):
-        return _OUTCOMES[rounding.outcome]
+    outcome, format = rounding.outcome, rounding.stored.format
+    if outcome == "nan" and format.specials == "nan":
+        return "Not a number. It has only the code of all ones, and there is no inf."
+    if outcome == "no code" and format.is_scale:
+        return f"{_OUTCOMES[outcome]} It holds only scales: powers of two, with no sign."
+    if outcome == "no code":
+        return f"{_OUTCOMES[outcome]} A recipe here hands it on, so that a loss scaler sees it."
+    if outcome not in ("tie", "rounded"):
+        return _OUTCOMES[outcome]
+    if outcome == "tie" and not format.fraction_bits:
+        return "A tie, which goes to the larger power of two. Relative error 0.33."
     # The error of 1 + 1e-400 is below the range of a float.
     error = Context(prec=2).divide(*rounding.relative_error.as_integer_ratio())
     return _OUTCOMES[rounding.outcome].format(error=f"{float(error) or error.normalize():.2g}")
@@ -116,7 +129,7 @@ def _formula(number: Float) -> str:
 def plot_floats(text: str, roundings: Sequence[Rounding]) -> Figure:
     """For each format the bits, the stored value, and a number line with its neighbors."""
     figure = new_figure(9, 0.6 + 1.25 * len(roundings))
-    figure.suptitle(literal(f"{text} in three formats"), x=0.01, ha="left", color=LIGHT.ink)
+    figure.suptitle(literal(f"{text} in each format"), x=0.01, ha="left", color=LIGHT.ink)
     grid = figure.subplots(len(roundings), 2, width_ratios=(7, 4), squeeze=False)
     for (left, right), rounding in zip(grid, roundings, strict=True):
         description = describe(rounding)
@@ -131,12 +144,14 @@ def _draw_bits(axes: Axes, shown: Description) -> None:
     axes.text(0, 1.5, shown.name, fontsize=10, fontweight="bold", color=LIGHT.ink)
     axes.text(4.8, 1.5, f"{shown.stored}  {shown.formula}", fontsize=10, color=LIGHT.ink)
     for start, (field, digits) in zip(_FIRST_COLUMNS, shown.fields.items(), strict=True):
+        if not digits:
+            continue
         color = getattr(LIGHT, FIELD_COLORS[field])
         for column, digit in enumerate(digits):
             alpha = 0.55 if digit == "1" else 0.15
             axes.add_patch(Rectangle((start + column, 0), 0.92, 1, facecolor=color, alpha=alpha))
             axes.text(start + column + 0.46, 0.45, digit, ha="center", va="center", fontsize=9)
-        label = "±" if field == "sign" else f"{field}: {len(digits)} bits"
+        label = "±" if field == "sign" else f"{field}: {counted(len(digits), 'bit')}"
         axes.text(start + 0.1, -0.2, label, va="top", fontsize=7, color=LIGHT.muted)
     color = LIGHT.alert if shown.is_lost else LIGHT.ink
     sentence = textwrap.fill(shown.sentence, width=90)

@@ -1,4 +1,4 @@
-"""Histograms of magnitudes against a half format's range: the words, the axis and the picture.
+"""Histograms of magnitudes against a format's range: the words, the axis and the picture.
 
 The live explorer takes its words and its axis from here, so the two always agree.
 """
@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 
 from amptutor.diagnosis.report import Report
 from amptutor.formats.dtypes import DType
-from amptutor.observe.measurements import HIGHEST, LOWEST, Magnitudes
+from amptutor.observe.measurements import HIGHEST, LOWEST, Format, Magnitudes, format_of
 from amptutor.observe.ranges import ACTIVATIONS, KINDS, WEIGHT_GRADIENTS, Layer, Ranges, Values
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import power_of_two, share
@@ -23,6 +23,7 @@ _TITLES = ("Activations", "Their gradients × scale", "Weight gradients × scale
 TITLES = dict(zip(KINDS, _TITLES, strict=True))
 _MOST_ROWS = 16
 _LONGEST_NAME = 30
+_LEAST_SPAN = 30  # Beside a narrower range, the axis still has room for what lies outside.
 
 
 @dataclass(frozen=True)
@@ -36,29 +37,32 @@ class Zone:
     is_lost: bool
 
 
-def zones(dtype: DType) -> tuple[Zone, ...]:
+def zones(dtype: Format) -> tuple[Zone, ...]:
     """The axis, from left to right. What lies beyond its ends is drawn at the ends."""
-    flush, overflow = dtype.format.flush_exponent, dtype.format.max_exponent + 1
-    span = overflow - flush
+    flush, overflow = format_of(dtype).flush_exponent, format_of(dtype).max_exponent + 1
+    span = max(overflow - flush, _LEAST_SPAN)
     left, right = flush - round(0.5 * span), overflow + round(0.35 * span)
     return (
         Zone("flushed to zero", "purple", left, flush, True),
-        Zone("subnormal: fewer digits", "sky", flush, dtype.format.min_exponent, False),
-        Zone("full precision", "blue", dtype.format.min_exponent, overflow, False),
-        Zone("overflowed", "alert", overflow, right, True),
+        Zone("subnormal: fewer digits", "sky", flush, format_of(dtype).min_exponent, False),
+        Zone("full precision", "blue", format_of(dtype).min_exponent, overflow, False),
+        Zone(
+            "overflowed" if isinstance(dtype, DType) else "clipped", "alert", overflow, right, True
+        ),
     )
 
 
-def ticks(dtype: DType) -> list[tuple[int, str]]:
-    exponents = dtype.format.flush_exponent, 0, dtype.format.max_exponent + 1
-    return [(exponent, power_of_two(exponent)) for exponent in exponents]
+def ticks(dtype: Format) -> list[tuple[int, str]]:
+    exponents = format_of(dtype).flush_exponent, 0, format_of(dtype).max_exponent + 1
+    is_crowded = exponents[2] - exponents[0] < 10
+    return [(exponent, power_of_two(exponent)) for exponent in exponents[:: 1 + is_crowded]]
 
 
 def kinds_in(ranges: Ranges) -> list[str]:
     return [kind for kind in KINDS if any(kind in layer.values for layer in ranges.layers)]
 
 
-def lost_shares(values: Values, dtype: DType, exponent: int) -> tuple[str, str]:
+def lost_shares(values: Values, dtype: Format, exponent: int) -> tuple[str, str]:
     """The shares that are flushed and that overflow, each as "" if there are none."""
     counted = values.magnitudes
     lost = (counted.flushed(dtype, exponent), counted.overflowed(dtype, exponent))
@@ -66,7 +70,7 @@ def lost_shares(values: Values, dtype: DType, exponent: int) -> tuple[str, str]:
     return flushed, overflowed
 
 
-def first_overflow(ranges: Ranges, dtype: DType) -> str | None:
+def first_overflow(ranges: Ranges, dtype: Format) -> str | None:
     """The first layer whose half activations do not fit."""
     for layer in ranges.layers:
         values = layer.values.get(ACTIVATIONS)
@@ -75,13 +79,15 @@ def first_overflow(ranges: Ranges, dtype: DType) -> str | None:
     return None
 
 
-def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
+def verdict(ranges: Ranges, dtype: Format, exponent: int) -> str:
     """What the format does to this step at a loss scale of 2^exponent."""
     if broken := ranges.with_nonfinite(WEIGHT_GRADIENTS):
         return (
             f"The weight gradient of {broken[-1]} has an inf or NaN in float32 too, so no scale "
             "and no format can save this step. amptutor.diagnose finds the cause."
         )
+    if not isinstance(dtype, DType) and ranges.total.values:
+        return _narrow_verdict(ranges, dtype, exponent)
     sentences = []
     if name := first_overflow(ranges, dtype):
         sentences.append(
@@ -106,6 +112,21 @@ def verdict(ranges: Ranges, dtype: DType, exponent: int) -> str:
     if unbounded := ranges.with_nonfinite(ACTIVATIONS):  # A mask's -inf, for one, is harmless.
         sentences.append(f"{unbounded[0]} has an inf or NaN in float32 too, which is not counted.")
     return " ".join(sentences)
+
+
+def _narrow_verdict(ranges: Ranges, name: str, exponent: int) -> str:
+    """Such a format clips, and it is too narrow for the activations too."""
+    parts = {"gradients at this loss scale": (ranges.gradients, exponent)}
+    if ACTIVATIONS in ranges.total.values:
+        parts = {"activations": (ranges.total.values[ACTIVATIONS].magnitudes, 0)} | parts
+    sentences = [
+        f"Of the {kind}, {name} flushes {_amount(counted.flushed(name, shift), counted)} to zero "
+        f"and clips {_amount(counted.overflowed(name, shift), counted)}."
+        for kind, (counted, shift) in parts.items()
+        if counted.nonzero
+    ]
+    note = "That is a bare cast. A recipe scales each tensor or block: see the BlockExplorer."
+    return " ".join([*sentences, note])
 
 
 def finding(report: Report, ranges: Ranges) -> str:
@@ -143,7 +164,7 @@ def _shift(kind: str, exponent: int) -> int:
     return 0 if kind == ACTIVATIONS else exponent
 
 
-def _worst_layers(ranges: Ranges, dtype: DType, exponent: int) -> list[Layer]:
+def _worst_layers(ranges: Ranges, dtype: Format, exponent: int) -> list[Layer]:
     """As many layers as a picture can hold, in the model's order."""
 
     def harm(layer: Layer) -> tuple[float, float]:
@@ -159,7 +180,7 @@ def _worst_layers(ranges: Ranges, dtype: DType, exponent: int) -> list[Layer]:
     return [layer for layer in ranges.layers if layer.name in chosen]
 
 
-def plot_ranges(ranges: Ranges, dtype: DType, exponent: int, finding: str = "") -> Figure:
+def plot_ranges(ranges: Ranges, dtype: Format, exponent: int, finding: str = "") -> Figure:
     """A row of histograms for each layer, under one for all of them."""
     layers, kinds = _worst_layers(ranges, dtype, exponent), kinds_in(ranges)
     rows = [ranges.total, *layers]
@@ -197,7 +218,7 @@ def plot_ranges(ranges: Ranges, dtype: DType, exponent: int, finding: str = "") 
     return figure
 
 
-def _draw_row(axes: Axes, row: int, values: Values, dtype: DType, shift: int) -> None:
+def _draw_row(axes: Axes, row: int, values: Values, dtype: Format, shift: int) -> None:
     axis, floor = zones(dtype), row + 0.95
     left, right = axis[0].start, axis[-1].stop
     octaves = np.clip(np.arange(LOWEST, HIGHEST + 1) + shift, left, right - 1)

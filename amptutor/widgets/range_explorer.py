@@ -1,4 +1,4 @@
-"""Histograms against a half format's range, with a slider for the loss scale.
+"""Histograms against a format's range, with a slider for the loss scale.
 
 The shares for every position of the slider are sent once, so it answers without the kernel.
 """
@@ -12,16 +12,17 @@ import numpy as np
 import traitlets
 
 from amptutor.diagnosis.report import Report
-from amptutor.formats.dtypes import HALVES, DType, check_half
-from amptutor.observe.measurements import LOWEST
+from amptutor.formats.dtypes import check_half
+from amptutor.observe.measurements import LOWEST, RANGE_FORMATS, Format
 from amptutor.observe.ranges import ACTIVATIONS, Layer, Values
 from amptutor.observe.sources import source_of
-from amptutor.support.checks import check_number
+from amptutor.support.checks import check_choice, check_number
 from amptutor.viz import ranges as view
 from amptutor.viz.figures import display_width, to_png
 from amptutor.widgets.base import StaticPicture, script, stylesheet
 
 _HIGHEST_EXPONENT = 40
+_FORMATS = {str(dtype): dtype for dtype in RANGE_FORMATS}
 
 
 class RangeExplorer(StaticPicture, anywidget.AnyWidget):
@@ -40,7 +41,7 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
 
     _table = traitlets.Dict().tag(sync=True)
     _exponent = traitlets.Int().tag(sync=True)
-    _format = traitlets.Enum([dtype.name for dtype in HALVES]).tag(sync=True)
+    _format = traitlets.Enum(list(_FORMATS)).tag(sync=True)
     _only_losses = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, graph: object, *inputs: Any, **keyword_inputs: Any) -> None:
@@ -77,13 +78,14 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
         self._refresh_picture()
 
     @property
-    def dtype(self) -> DType:
-        """The half format that the values are held against."""
-        return DType[str(self._format)]
+    def dtype(self) -> Format:
+        """What the values are held against: a half dtype, or "e5m2", "e4m3" or "e2m1"."""
+        return _FORMATS[str(self._format)]
 
     @dtype.setter
-    def dtype(self, value: DType) -> None:
-        self._format = check_half(value).name
+    def dtype(self, value: Format) -> None:
+        name = value.lower() if isinstance(value, str) else check_half(value).name
+        self._format = check_choice("dtype", name, tuple(_FORMATS))
         self._refresh_picture()
 
     @property
@@ -94,7 +96,7 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
 
     @property
     def overflowed(self) -> float:
-        """The share of the nonzero half gradients that become inf at `loss_scale`."""
+        """The share of the nonzero half gradients that overflow or are clipped at `loss_scale`."""
         gradients = self._ranges.gradients
         return gradients.overflowed(self.dtype, self._exponent) / max(gradients.nonzero, 1)
 
@@ -111,12 +113,12 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
             "firstOverflow": view.first_overflow(ranges, ranges.dtype),
             "caption": view.caption(ranges),
             "formats": {
-                dtype.name: {
+                name: {
                     "zones": [asdict(zone) for zone in view.zones(dtype)],
                     "ticks": view.ticks(dtype),
                     "verdicts": [view.verdict(ranges, dtype, k) for k in self._exponents],
                 }
-                for dtype in HALVES
+                for name, dtype in _FORMATS.items()
             },
         }
 
@@ -132,8 +134,8 @@ class RangeExplorer(StaticPicture, anywidget.AnyWidget):
             "isHalf": values.is_half,
             "isScaled": is_scaled,
             "lost": {
-                dtype.name: [view.lost_shares(values, dtype, k) for k in exponents]
-                for dtype in HALVES
+                name: [view.lost_shares(values, dtype, k) for k in exponents]
+                for name, dtype in _FORMATS.items()
             },
         }
 

@@ -127,3 +127,50 @@ def test_the_sentence_is_true_of_the_number_as_written(text, dtype, stored, word
 
 def test_minus_zero_keeps_its_sign():
     assert Float.nearest(parse_number("-0.0"), flow.float16).bits == 0x8000
+
+
+@pytest.mark.parametrize("name", ["tf32", "e5m2", "e4m3", "e2m1"])
+def test_a_recipe_s_format_rounds_as_the_engine_does(name):
+    quantizer = flow.amp.Quantizer(name, scale=None)
+    format = quantizer.elements
+    codes = range(0, format.largest_code, format.largest_code // 200 + 1)
+    ties = [(format.decode(code) + format.decode(code + 1)) / 2 for code in codes]
+    values = np.array([*ties, format.largest, 3.4028e38, 0], np.float32)
+    values = np.concatenate([values, np.nextafter(values, np.inf), -np.nextafter(values, 0)])
+    stored = [Float.nearest(value, name).value for value in values.tolist()]
+    assert stored == flow.amp.quantize(values, quantizer).tolist()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "name", "outcome", "stored"),
+    [
+        (449.0, "e4m3", "saturated", 448),
+        (-1e300, "e5m2", "saturated", -57344),
+        (-math.inf, "e5m2", "exact", -math.inf),
+        (math.inf, "e4m3", "no code", math.nan),
+        (math.nan, "e4m3", "nan", math.nan),
+        (math.nan, "e2m1", "no code", 6),
+        (2.5, "e2m1", "tie", 2),
+        (0.25, "e2m1", "underflow", 0),
+        (3.0, "e8m0", "tie", 4),
+        (1e-300, "e8m0", "raised", 2.0**-127),
+        (0.0, "e8m0", "no code", math.nan),
+        (-2.0, "e8m0", "no code", math.nan),
+    ],
+)
+def test_the_edges_of_a_recipe_s_formats(wanted, name, outcome, stored):
+    rounding = Rounding(wanted, Float.nearest(wanted, name))
+    assert (rounding.outcome, rounding.stored.value) == (outcome, pytest.approx(stored, 0, 0, True))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("e5m2", 249), ("e4m3", 253), ("e2m1", 15), ("e8m0", 255)]
+)
+def test_neighbors_lead_through_all_numbers(name, count):
+    number, values = Float.nearest(1.0, name), []
+    while below := number.neighbor(-1):
+        number = below
+    while number:
+        values.append(number.value)
+        number = number.neighbor(1)
+    assert len(values) == count and values == sorted(set(values))

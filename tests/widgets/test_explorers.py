@@ -113,3 +113,35 @@ def test_a_float_takes_scalars_and_refuses_the_rest():
     with pytest.raises(TypeError, match="one number"):
         explorer.value = [1, 2]
     assert explorer.value == 3
+
+
+@pytest.mark.parametrize(("name", "largest"), [("e5m2", 57344), ("e4m3", 448), ("e2m1", 6)])
+def test_ranges_in_a_narrow_format(name, largest):
+    class Layer(flow.nn.Graph):
+        def build(self, x):
+            return x @ flow.ones(1, 1)
+
+    quantizer = flow.amp.Quantizer(name, scale=None)
+    tie = quantizer.elements.smallest / 2
+    edges = np.array([[tie], [largest]], np.float32)
+    x = np.concatenate([edges, np.nextafter(edges, np.inf), edges * 2])
+    explorer = RangeExplorer(Layer(), x)
+    explorer.dtype = name.upper()
+    assert explorer.dtype == name
+    assert f"{name} flushes 17% to zero and clips 33%" in explorer._picture_text()
+    assert np.count_nonzero(flow.amp.quantize(x, quantizer).numpy() == 0) == 1
+
+
+def test_floats_in_other_formats():
+    explorer = FloatExplorer(500, formats=[flow.bfloat16, "E4M3"])
+    assert explorer._picture_text() == "500 is 500 in bfloat16, 448 in e4m3"
+    explorer._on_message(explorer, {"toggle": "e8m0"}, [])
+    explorer._on_message(explorer, {"format": 2, "step": -1}, [])
+    assert (explorer.formats, explorer.value) == (("bfloat16", "e4m3", "e8m0"), 256)
+    explorer.formats = explorer._frame["choices"]
+    for text in ("0", "-0", "inf", "-inf", "nan", "1e400", "1e-400", "3", "448"):
+        explorer.value = text
+        assert all(row["sentence"] for row in explorer._frame["formats"])
+    for formats, message in [([], "at least one"), ("fp8", "e4m3"), ([flow.int32], "Each format")]:
+        with pytest.raises(ValueError, match=message):
+            explorer.formats = formats

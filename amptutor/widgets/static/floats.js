@@ -19,8 +19,9 @@ class FormatRow {
         });
       });
       this.bits.push(...bits);
-      const caption = html("small", { class: "amp-muted" }, field === "sign" ? "±" : `${field}: ${digits.length} bits`);
-      return html("div", { class: `amp-${field}`, style: `--field: var(--amp-${colors[field]})` }, html("div", {}, ...bits), caption);
+      const caption = field === "sign" ? "±" : `${field}: ${digits.length} ${digits.length === 1 ? "bit" : "bits"}`;
+      const label = html("small", { class: "amp-muted" }, caption);
+      return html("div", { class: `amp-${field}`, style: `--field: var(--amp-${colors[field]})` }, html("div", {}, ...bits), digits && label);
     });
     // One stop for the Tab key, not 32: the arrow keys move within it.
     const pattern = html("div", { class: "amp-bits", role: "toolbar", "aria-label": `${name} bits` }, ...groups);
@@ -81,22 +82,34 @@ class FormatRow {
 }
 
 function render({ model, el }) {
-  const { formats, colors } = model.get("_frame");
   const input = html("input", { class: "amp-input amp-mono", type: "text", spellcheck: false });
   input.addEventListener("input", () => model.send({ text: input.value }));
-  const examples = model.get("_examples").map(([text, title]) =>
+  const example = ([text, title]) =>
     button({ class: "amp-button", title }, text, () => {
       input.value = text;
       model.send({ text });
-    }),
-  );
+    });
+  const boxes = new Map(model.get("_frame").choices.map((name) => [name, checkbox(name, () => model.send({ toggle: name }))]));
+  const choices = html("div", { class: "amp-row amp-formats", role: "group", "aria-label": "Formats" }, ...[...boxes.values()].map((box) => box.element));
   const hint = html("p", { class: "amp-hint", role: "status" });
-  const rows = formats.map((format, index) => new FormatRow(format, colors, (wish) => model.send({ format: index, ...wish })));
   const field = html("label", { class: "amp-labeled" }, html("b", {}, "Number"), input);
-  el.append(card("amp-floats", html("div", { class: "amp-row" }, field, ...examples), hint, ...rows.map((row) => row.element)));
+  const [top, sections] = [html("div", { class: "amp-row" }, field), html("div")];
+  el.append(card("amp-floats", choices, top, hint, sections));
 
+  let [rows, shown] = [[], ""];
   return follow(model, ["_frame"], () => {
-    const { text, error, formats } = model.get("_frame");
+    const { text, error, formats, colors, examples } = model.get("_frame");
+    const names = formats.map((format) => format.name);
+    if (shown !== String(names)) {
+      shown = String(names);
+      rows = formats.map((format, index) => new FormatRow(format, colors, (wish) => model.send({ format: index, ...wish })));
+      sections.replaceChildren(...rows.map((row) => row.element));
+      top.replaceChildren(field, ...examples.map(example));
+    }
+    for (const [name, box] of boxes) {
+      box.show(names.includes(name));
+      box.element.firstChild.disabled = shown === name; // One format must stay.
+    }
     // A frame may answer an earlier keystroke, and must not undo the later ones.
     if (!input.matches(":focus")) input.value = text;
     input.setAttribute("aria-invalid", Boolean(error));

@@ -44,7 +44,7 @@ class Histogram {
     const extent = bars.length
       ? `${size} nonzero, from ${powerOfTwo(bars[0][0] + shift)} to under ${powerOfTwo(bars.at(-1)[0] + shift + 1)}`
       : "No finite value but zero";
-    const fate = isHalf ? `${flushed || "none"} flushed, ${overflowed || "none"} overflowed` : "stays in float32";
+    const fate = isHalf ? `${flushed || "none"} flushed, ${overflowed || "none"} ${zones.at(-1).label}` : "stays in float32";
     this.element.title = `${extent}: ${fate}`;
   }
 }
