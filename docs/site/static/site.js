@@ -17,7 +17,7 @@ function markTable(table) {
   const titles = [...table.querySelectorAll("th")].map((cell) => cell.textContent);
   const cells = [...table.querySelectorAll("td")];
   for (const cell of cells) cell.dataset.title = titles[cell.cellIndex] ?? "";
-  const isWordy = cells.filter((cell) => cell.textContent.length > 35).length > cells.length / 8;
+  const isWordy = cells.filter((cell) => cell.textContent.length > 28).length > cells.length / 8;
   table.classList.toggle("wordy", isWordy);
   table.classList.toggle("labeled", titles.length > 2);
 }
