@@ -6,7 +6,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.jupyterlab import _CHROMIUM_FLAGS, TIMEOUT_SECONDS, find_chromium
 from tests.site.runs import ROOT
@@ -53,6 +53,7 @@ def site(built):
 def browser():
     if find_chromium() is None:
         pytest.skip("browser tests need `chromium` on PATH")
+    expect.set_options(timeout=1000 * TIMEOUT_SECONDS)
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=find_chromium(), args=_CHROMIUM_FLAGS) as opened,

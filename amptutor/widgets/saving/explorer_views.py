@@ -54,7 +54,7 @@ def _tried(*actions: Callable[[], Exploration]) -> Iterator[Exploration]:
 
 
 def _views(start: Exploration) -> Iterator[Exploration]:
-    """Each setting as it opens, the first also folded and unfolded, then the nearest foldings."""
+    """Each setting as it opens, and each preset unfolded. Then the nearest other foldings."""
     panels = start.panels()
     presets = ["", *panels["presets"]] if panels["presets"] else []
     firsts = [start, *_tried(*(partial(start.set_preset, name) for name in presets))]
@@ -69,7 +69,8 @@ def _views(start: Exploration) -> Iterator[Exploration]:
 
     firsts = list(filter(is_new, firsts))
     extremes = list(filter(is_new, _tried(start.fold_all, start.unfold_all)))
-    yield from firsts + extremes
+    alike = (each.unfold_all for each in firsts if each.whole_step == start.whole_step)
+    yield from [*firsts, *extremes, *filter(is_new, _tried(*alike))]
 
     views = cards = 0
     # A reader who has changed the preset is less likely to fold, so those have their turn later.
