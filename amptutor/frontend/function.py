@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from amptutor.formats.dtypes import Shape, TensorType
+from amptutor.formats.dtypes import DType, Shape
 from amptutor.frontend import autodiff, creation, function_tracing, tape, tracing
 from amptutor.frontend.grad_mode import is_grad_enabled, no_grad
 from amptutor.frontend.tensor import Tensor
@@ -135,6 +135,18 @@ def _as_output(entry: tape.FunctionEntry, index: int, value: Tensor) -> Tensor:
     return tape.with_history(value, tape.OutputEntry([entry], None, index))
 
 
+class _Kind(NamedTuple):
+    """What a gradient for some tensor must be like."""
+
+    shape: Shape
+    dtype: DType
+    device: str
+
+
+def _kind_of(value: object) -> _Kind | None:
+    return _Kind(value.shape, value.dtype, value.device) if isinstance(value, Tensor) else None
+
+
 class _Application:
     """What is known of one call, after its `forward`. It holds no input and no output."""
 
@@ -146,8 +158,7 @@ class _Application:
         outputs: Sequence[Any],
     ) -> None:
         self._function, self._ctx = function, ctx
-        self._inputs = [None if t is None else (t._type, t.device) for t in inputs]
-        self._outputs = [(v._type, v.device) if isinstance(v, Tensor) else None for v in outputs]
+        self._inputs, self._outputs = [*map(_kind_of, inputs)], [*map(_kind_of, outputs)]
         marked, ctx._non_differentiable = set(ctx._non_differentiable), []
         self.differentiable = [
             index
@@ -157,6 +168,7 @@ class _Application:
         given = {id(tensor) for tensor in inputs}
         index_of = {id(outputs[i]): i for i in self.differentiable if id(outputs[i]) not in given}
         saved = ctx._saved or []
+        # From a place in `saved_tensors` to the number of the output that is saved there.
         self._saved_outputs = {
             at: index_of[id(t)] for at, t in enumerate(saved) if id(t) in index_of
         }
@@ -177,7 +189,7 @@ class _Application:
         if self._ctx._saved and not keep:
             self._ctx._saved = None
         return [
-            None if gradient is None or kind is None else gradient.to(kind[1], kind[0].dtype)
+            None if gradient is None or kind is None else gradient.to(kind.device, kind.dtype)
             for gradient, kind in zip(gradients, self._inputs, strict=True)
         ]
 
@@ -189,8 +201,8 @@ class _Application:
         grads = [arrived.get(index) for index in range(len(self._outputs))]
         for index, kind in enumerate(self._outputs):
             if grads[index] is None and kind is not None and ctx._materializes:
-                grads[index] = creation.zeros(kind[0].shape, dtype=kind[0].dtype, device=kind[1])
-        if saved is not None:
+                grads[index] = creation.zeros(kind.shape, dtype=kind.dtype, device=kind.device)
+        if saved is not None:  # A second-order gradient must find its way through saved outputs.
             ctx._saved = list(saved)
             for at, index in self._saved_outputs.items():
                 ctx._saved[at] = as_output(index, cast(Tensor, saved[at]))
@@ -221,9 +233,7 @@ class _Application:
                     f"tensor.{locate()}"
                 )
             is_needed = gradient is not None and self._ctx.needs_input_grad[position]
-            matched.append(
-                _summed(name, position, gradient, kind[0]) if kind and is_needed else None
-            )
+            matched.append(_summed(name, position, gradient, kind) if kind and is_needed else None)
         return matched
 
 
@@ -235,7 +245,7 @@ def sums_to(shape: Shape, target: Shape) -> bool:
         return False
 
 
-def _summed(name: str, position: int, gradient: Any, kind: TensorType) -> Tensor:
+def _summed(name: str, position: int, gradient: Any, kind: _Kind) -> Tensor:
     if not isinstance(gradient, Tensor) or not sums_to(gradient.shape, kind.shape):
         got = f"shape {gradient.shape}" if isinstance(gradient, Tensor) else type(gradient).__name__
         raise RuntimeError(

@@ -22,6 +22,7 @@ from amptutor.support.source import locate
 
 # Gives a saved output, by its number, the history that it has outside the function.
 AsOutput = Callable[[int, Tensor], Tensor]
+# From the outputs' gradients to the arguments', and a warning for a second-order gradient, if any.
 Backward = Callable[[Mapping[int, Tensor], AsOutput], tuple[list[Tensor | None], str]]
 
 
@@ -94,7 +95,7 @@ def _set_aside(
     trainable: Sequence[int],
 ) -> None:
     """Traces `backward` in place, where it can read any tracer, and then cuts its nodes out."""
-    start, effects = len(trace.nodes), (dict(trace.updates), len(trace.losses))
+    start, updates, losses = len(trace.nodes), dict(trace.updates), len(trace.losses)
 
     def stand_for(value: Tensor) -> Tensor:
         node = Node(trace._numbered("gradient"), INPUT, value._type, requires_grad=True)
@@ -124,7 +125,6 @@ def _set_aside(
     for node in _nodes_from(trace, start):
         if node.definition is not None or node.op == INPUT:  # What it has bound stays.
             traced.nodes.append(trace.nodes.pop(node.name))
-    updates, losses = effects
     has_written = any(updates.get(name) is not new for name, new in trace.updates.items())
     differentiates = any(node.definition is GRAD_PLACEHOLDER for node in traced.nodes)
     if has_written or differentiates or len(trace.losses) > losses:

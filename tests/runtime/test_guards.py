@@ -213,6 +213,57 @@ def test_counting_and_reporting_cost_no_trace(lines):
     assert three_calls(graph) + three_calls(graph) == [1] * 6 and len(traces) == 1
 
 
+LOOP = """
+import dataclasses, amptutor as flow, numpy as np
+
+@dataclasses.dataclass
+class Run:
+    gain: float = 1.0
+    step: int = 0
+    activation: str = "relu"
+    def __len__(self): return self.step
+    def __next__(self): return self.step
+    def __getitem__(self, index): return self.gain
+    def scaled(self, x): return x * self.gain
+class Indexed:
+    gain1, step = 1.0, 0
+    def __repr__(self): return str(vars(self))
+    def __getitem__(self, index): return self.gain1
+    def first(self): return self[0]
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+run, indexed, config, easy = Run(), Indexed(), {"gain": 1.0}, Attributes(gain=1.0)
+scaled, data, F = run.scaled, np.zeros(2**22 + 1, "f"), flow.nn.functional
+"""
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "x * run.gain",
+        "scaled(x)",
+        "x * indexed.first()",
+        "x * indexed[0]",
+        "getattr(F, run.activation)(x) * run.gain",
+        "x * getattr(indexed, f'gain{len(x)}')",
+        "x * getattr(indexed, 'gain%d' % len(x))",
+        "x * config.get('gain', 0)",
+        "x * (config['gain'] if 'gain' in config else 0)",
+        "x * easy.gain * (len(data) > 0)",
+    ],
+)
+def test_a_loop_may_count_in_the_object_whose_settings_build_reads(result):
+    traces, cell = [], {"__name__": "__main__"}
+    exec(f"{LOOP}def forward(self, x):\n traces.append(1)\n return {result}", cell)
+    cell["traces"], graph = traces, Run(module(cell["forward"]))
+    for step in range(7):
+        exec(f"run.step = indexed.step = config['step'] = easy['step'] = {step}", cell)
+        assert graph(X).item() == 1
+    assert len(traces) == 1
+    exec("run.gain = indexed.gain1 = config['gain'] = easy['gain'] = 2.0", cell)
+    assert graph(X).item() == 2
+
+
 def test_what_build_does_not_read_may_change_freely(notebook):
     graph = Run(notebook["model"])
     traces = compilations(graph)

@@ -14,8 +14,14 @@ from types import CodeType
 
 from amptutor.support.source import Source
 
-# How much of a container is read: these keys, or with None all of it.
-Keys = frozenset[object] | None
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+
+
+# How much of a value is read: these keys and `Attribute`s, or with None all of it.
+Keys = frozenset[str | Attribute] | None
 NOTHING: Keys = frozenset()
 Line = Sequence[dis.Instruction]
 
@@ -27,8 +33,7 @@ _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _FILLERS = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
 
-_READ_NO_ELEMENT = {"append", "extend", "clear", "shape", "ndim", "dtype"}
-_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_REFLECTION = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _REPORTERS = re.compile(r"print|.*log(ger|ging)?\.(debug|info|warning)", re.IGNORECASE)
 _SEEDABLE = {"default_rng", "RandomState", "Random"}
 _NEVER_SEEDED = {"SystemRandom", "urandom", "secrets"}
@@ -44,11 +49,16 @@ class Names:
     texts: set[str] = field(default_factory=set)  # string constants
     unseeded: Source | None = None  # where a generator is made with no seed
     seeds: dict[str, Source] = field(default_factory=dict)  # what other generators are made from
+    # Attributes may be reached without being named:
+    reflects: bool = False  # any, as with `vars(self)`
+    prefixes: set[str] = field(default_factory=set)  # the "layer" of `getattr(self, f"layer{i}")`
+    searched: set[tuple[str, ...]] = field(default_factory=set)  # the F of `getattr(F, name)`
+    uses_all_of_self: bool = False  # as in `self[0]`, but not in `self.size`
 
-    @property
-    def reflects(self) -> bool:
-        """Whether it may reach an attribute without naming it."""
-        return not _REFLECTION.isdisjoint(self.loads)
+    def reads(self, attribute: str) -> bool:
+        return (
+            self.reflects or attribute in self.loads or attribute.startswith(tuple(self.prefixes))
+        )
 
     def load(self, name: str, keys: Keys, line: Source) -> None:
         known = self.loads.get(name, NOTHING)
@@ -60,6 +70,8 @@ class Names:
             self.load(name, keys, other.lines[name])
         self.stores |= other.stores
         self.texts |= other.texts
+        self.prefixes |= other.prefixes
+        self.reflects |= other.reflects
         self.seeds |= other.seeds
         self.unseeded = self.unseeded or other.unseeded
 
@@ -75,6 +87,8 @@ def names_in(function_code: CodeType, file: str) -> Names:
             line = list(group)
             if not _only_reports(line, steps):
                 _read_line(names, line, Source(file, number or code.co_firstlineno))
+        if function_code.co_argcount:
+            names.uses_all_of_self |= _uses_all_of(function_code.co_varnames[0], steps)
         if "hasattr" in code.co_names:
             for text in (constant for constant in code.co_consts if isinstance(constant, str)):
                 names.load(text, None, Source(file, code.co_firstlineno))
@@ -100,11 +114,24 @@ def _read_line(names: Names, line: Line, source: Source) -> None:
         elif step.opname in _CONSTANTS and isinstance(name, str):
             names.texts.add(name)
         elif step.opname in _LOADS and not _only_updates_itself(line, at):
-            if name == "getattr" and (attribute := _constant_attribute(rest)):
-                names.load(attribute, None, source)
-            else:
-                names.load(name, _keys_read(rest), source)
+            names.load(name, _keys_read(line, at), source)
+            names.reflects |= name in _REFLECTION
+            if name == "getattr":
+                _note_getattr(names, rest, source)
             _note_seed(names, name, rest, source)
+
+
+def _uses_all_of(variable: str, steps: Line) -> bool:
+    for step, following in itertools.pairwise(steps):
+        # Newer Pythons load two variables with one instruction.
+        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
+        if is_variable and variable in loaded:
+            if loaded[0] == variable and len(loaded) > 1:
+                return True
+            if following.opname not in (*_ATTRIBUTE_LOADS, "STORE_ATTR", "COPY"):
+                return True
+    return False
 
 
 def _is_call(step: dis.Instruction) -> bool:
@@ -115,17 +142,38 @@ def _is_value(step: dis.Instruction) -> bool:
     return step.opname in _LOADS | _LOCAL_LOADS | _CONSTANTS
 
 
-def _keys_read(rest: Line) -> Keys:
-    """What the instructions after a load do with the value."""
-    if rest and rest[0].opname in _ATTRIBUTE_LOADS:
-        return NOTHING if rest[0].argval in _READ_NO_ELEMENT else None
+def _text(step: dis.Instruction) -> str | None:
+    return step.argval if step.opname in _CONSTANTS and isinstance(step.argval, str) else None
+
+
+def _plain_arguments(rest: Line) -> list[dis.Instruction]:
+    """Where each argument of a call begins, if all are constants or dotted names."""
+    values = list(itertools.takewhile(_is_value, rest))
+    starts = [step for step in values if step.opname not in _ATTRIBUTE_LOADS]
+    after = rest[len(values) : len(values) + 1]
+    return starts if after and _is_call(after[0]) and after[0].arg == len(starts) else []
+
+
+def _keys_read(line: Line, at: int) -> Keys:
+    """What the instructions around a load do with the value."""
+    rest, start = line[at + 1 :], at + 1 - len(_dotted_name(line, at) or line)
+    before = line[start - 1] if start > 0 and not line[start].is_jump_target else None
+    if not rest:
+        return None
+    if rest[0].opname in _ATTRIBUTE_LOADS:
+        arguments = _plain_arguments(rest[1:]) if rest[0].argval == "get" else []
+        key = _text(arguments[0]) if arguments else None
+        return frozenset([key or Attribute(rest[0].argval)])  # `config.get("gain")`, `config.gain`
+    if before and rest[0].opname == "CONTAINS_OP" and (key := _text(before)):
+        return frozenset([key])  # `"gain" in config`
+    if before and _is_call(rest[0]) and (before.opname, before.argval) == ("LOAD_GLOBAL", "len"):
+        return frozenset([Attribute("__len__")])
     if len(rest) >= 2 and rest[0].opname in _CONSTANTS | _LOCAL_LOADS:
-        key, use = rest[:2]
+        use = rest[1]
         if use.opname == "STORE_SUBSCR" or (use.opname, use.arg) == ("COPY", 2):
             return NOTHING  # `counts[key] = 0`, or `counts[key] += 1`
-        is_subscript = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
-        if is_subscript and key.opname in _CONSTANTS and isinstance(key.argval, str):
-            return frozenset([key.argval])
+        if (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]") and (key := _text(rest[0])):
+            return frozenset([key])
     return None
 
 
@@ -181,15 +229,32 @@ def _only_reports(line: Line, steps: Line) -> bool:
     return is_plain and ends_together and len(after_test) <= len(body) and _is_report(body)
 
 
-def _constant_attribute(rest: Line) -> str | None:
-    """The "gain" of `getattr(self.config, "gain", 1)`, which reads no other attribute."""
-    arguments = list(itertools.takewhile(_is_value, rest))
-    starts = [step for step in arguments if step.opname not in _ATTRIBUTE_LOADS]
-    call = rest[len(arguments)] if len(arguments) < len(rest) else None
-    if call is None or not _is_call(call) or call.arg != len(starts) or len(starts) < 2:
-        return None
-    is_text = starts[1].opname in _CONSTANTS and isinstance(starts[1].argval, str)
-    return starts[1].argval if is_text else None
+def _opens_a_call(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_METHOD" or "NULL" in step.argrepr
+
+
+def _starts_a_name(after: Line) -> bool:
+    """Whether the text before this is the "layer" of f"layer{i}", "layer" + i or "layer%d" % i."""
+    if not after or not _is_value(after[0]):
+        return False
+    return after[0].opname not in _ATTRIBUTE_LOADS or after[0].argval == "format"
+
+
+def _note_getattr(names: Names, rest: Line, source: Source) -> None:
+    """Narrows down which attributes `getattr(owner, name)` can read."""
+    attributes = itertools.takewhile(lambda step: step.opname in _ATTRIBUTE_LOADS, rest[1:])
+    owner = [*rest[:1], *attributes]
+    name = rest[len(owner) :]
+    if not (name and _is_value(owner[0]) and _is_value(name[0])) or any(map(_opens_a_call, owner)):
+        names.reflects = True
+    elif (text := _text(name[0])) and len(_plain_arguments(rest)) >= 2:
+        names.load(text, None, source)
+    elif text and _starts_a_name(name[1:]):
+        names.prefixes.add(re.split("[{%]", text)[0])
+    elif owner[0].opname in _GLOBAL_LOADS:
+        names.searched.add(tuple(step.argval for step in owner))
+    else:
+        names.reflects = True
 
 
 def _note_seed(names: Names, name: str, rest: Line, source: Source) -> None:

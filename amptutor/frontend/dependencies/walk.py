@@ -21,7 +21,6 @@ from types import (
     BuiltinFunctionType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
 )
@@ -29,8 +28,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amptutor.frontend.dependencies.bytecode import NOTHING, Keys, Names, names_in
+from amptutor.frontend.dependencies.bytecode import NOTHING, Attribute, Keys, Names, names_in
 from amptutor.frontend.dependencies.journal import MISSING, Journal, attribute_of
+from amptutor.frontend.dependencies.members import Use, may_use, slots, use_of
 from amptutor.frontend.dependencies.randomness import is_generator
 from amptutor.frontend.dependencies.watchlist import Watchlist
 from amptutor.frontend.tensor_base import is_tensor
@@ -40,7 +40,9 @@ LARGEST_WATCHED_ARRAY = 2**24  # In bytes. Comparing this much takes a few milli
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ATOMS = (int, float, complex, str, bytes, np.generic, type(None))
 _SEQUENCES = (tuple, list, set, frozenset, deque)
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_READ_NO_ELEMENT = frozenset(
+    map(Attribute, ("append", "extend", "clear", "shape", "ndim", "dtype"))
+)
 _WRAPPERS = (
     MethodType,
     BuiltinFunctionType,
@@ -96,6 +98,14 @@ def _looks_up_globals(names: Names) -> bool:
     return "globals" in names.loads or "eval" in names.loads
 
 
+def _is_module(dotted: tuple[str, ...], namespace: Mapping[str, Any]) -> bool:
+    for name in dotted:
+        if not isinstance(module := namespace.get(name), ModuleType):
+            return False
+        namespace = vars(module)
+    return True
+
+
 class Dependencies:
     """What code that starts at `roots` may read, as it is now."""
 
@@ -116,11 +126,16 @@ class Dependencies:
         So the walk is repeated until this stays the same.
         """
         names = self.names
-        texts = len(names.texts) if names.reflects or _looks_up_globals(names) else 0
-        return dict(names.loads), len(names.stores), texts, len(self._model_packages)
+        texts = (
+            names.texts
+            if "getattr" in names.loads or names.reflects or _looks_up_globals(names)
+            else ()
+        )
+        sizes = map(len, (names.stores, names.prefixes, texts, self._model_packages))
+        return dict(names.loads), names.reflects, *sizes
 
     def has_seen(self, value: object) -> bool:
-        return (id(value), None) in self._seen
+        return id(value) in self._visited
 
     def line_of(self, place: Place) -> Source | None:
         return self.names.lines.get(place.name)
@@ -136,12 +151,14 @@ class Dependencies:
         self.iterators: list[Place] = []
         self.unwatched: list[Place] = []  # arrays that are too large to compare
         self._seen: dict[tuple[int, object], str] = {}
+        self._visited: set[int] = set()
         self._kept: list[object] = []  # alive, so that their ids are not used again
         self._waiting = deque(Place(path, value) for path, value in roots.items())
         while self._waiting:
             place = self._waiting.popleft()
             if (key := (id(place.value), place.keys)) not in self._seen:
                 self._seen[key] = place.path
+                self._visited.add(id(place.value))
                 self._visit(place)
             elif isinstance(place.value, (*_SEQUENCES, dict)) and place.value:
                 self.facts.append((place.path, ("as", self._seen[key])))
@@ -216,16 +233,22 @@ class Dependencies:
         elif isinstance(value, ModuleType):
             self._visit_module(place)
         elif isinstance(value, type):
-            self._visit_class(value, is_called=True)
+            self._visit_class(value, "creation")
         elif isinstance(value, _WRAPPERS) or type(value).__module__ == "functools":
             if hasattr(value, "cache_clear"):
                 self.caches.append(value)
+            if isinstance(value, MethodType):
+                method = frozenset([Attribute(getattr(value, "__name__", "__call__"))])
+                self._follow(place._replace(keys=None), value.__func__)
+                self._follow(place._replace(keys=method), value.__self__)
+                return
             for name in _WRAPPED:
-                self._follow(place, getattr(value, name, None))
+                self._follow(place._replace(keys=None), getattr(value, name, None))
         else:
             if isinstance(value, (*_SEQUENCES, dict)):
                 self._visit_container(place)
-            if hasattr(type(value), "__next__") and not isinstance(value, IOBase):
+            is_iterator = hasattr(type(value), "__next__") and not isinstance(value, IOBase)
+            if is_iterator and self._use_of(place) == "whole":
                 self.iterators.append(place)
             if type(value).__module__ != "builtins":
                 self._visit_object(place)
@@ -238,7 +261,7 @@ class Dependencies:
 
     def _visit_array(self, place: Place) -> None:
         values = place.value
-        if place.keys == NOTHING:
+        if place.keys is not None and place.keys <= {*_READ_NO_ELEMENT, Attribute("__len__")}:
             return
         if not isinstance(values, np.ndarray):
             with suppress(BufferError, RuntimeError, TypeError):  # on a GPU, or in bfloat16
@@ -253,10 +276,22 @@ class Dependencies:
         elif not isinstance(values, np.ndarray) or values.flags.writeable:
             self.unwatched.append(place)
 
+    def _items_read(self, place: Place) -> Keys:
+        if place.keys is None:
+            return None
+        kind, container = type(place.value), place.value
+        keys = {key for key in place.keys if isinstance(key, str)}
+        attributes = {key.name for key in place.keys if isinstance(key, Attribute)}
+        if isinstance(container, dict) and hasattr(
+            kind, "__getattr__"
+        ):  # `config.gain` is an item.
+            if any(hasattr(kind, name) for name in attributes):
+                return None
+            return frozenset(keys | attributes | (self.names.texts & container.keys()))
+        return frozenset(keys) if place.keys - keys <= _READ_NO_ELEMENT else None
+
     def _visit_container(self, place: Place) -> None:
-        container = place.value
-        # In a dict that has its items as attributes, `config.dtype` reads an item.
-        keys = None if hasattr(type(container), "__getattr__") else place.keys
+        container, keys = place.value, self._items_read(place)
         if keys != NOTHING or place.in_model:
             if isinstance(container, dict):
                 self.journal.note_mapping(container)
@@ -298,6 +333,8 @@ class Dependencies:
             return
         names, scope = names_in(function.__code__, function.__code__.co_filename), Place("", None)
         self.names.include(names)
+        if not all(_is_module(owner, function.__globals__) for owner in names.searched):
+            self.names.reflects = True
         self.facts.append((place.path, function.__code__))
         self.watchlist.add_attributes(function, "__code__", "__defaults__", "__kwdefaults__")
         defaults = (function.__defaults__ or (), function.__kwdefaults__ or ())
@@ -324,7 +361,7 @@ class Dependencies:
             self._follow(place, module.default_generator)
         if self._is_user_code(module.__name__):
             self._visit_attributes(place, members)
-            if self.names.reflects:
+            if "getattr" in self.names.loads or self.names.reflects:
                 for name in filter(members.__contains__, self._spelled_names()):
                     self._reach_item(place, members, name)
             return
@@ -338,10 +375,11 @@ class Dependencies:
     def _visit_attributes(self, place: Place, attributes: dict[str, Any]) -> None:
         if place.in_model:
             self.journal.note_mapping(attributes)
-        takes_all = place.depth or (self.names.reflects and not isinstance(place.value, ModuleType))
+        # A module has a notebook's worth of variables, so reflection does not count for all.
+        is_module = isinstance(place.value, ModuleType)
         self.watchlist.add_collections(attributes)  # A new attribute may hide one of the class.
         for name in list(attributes):
-            if takes_all or name in self.names.loads:
+            if place.depth or (name in self.names.loads if is_module else self.names.reads(name)):
                 self._reach_item(place, attributes, name)
         for name in self._made_on_first_use(attributes):
             self.journal.note_item(attributes, name)
@@ -350,12 +388,18 @@ class Dependencies:
         """Names that the code both sets and reads, and that may turn up among `attributes`."""
         return (self.names.stores & self.names.loads.keys()) - attributes.keys()
 
-    def _visit_class(self, kind: type, *, is_called: bool = False) -> None:
+    def _use_of(self, place: Place) -> Use:
+        kind = type(place.value)
+        if all(self._is_user_code(base.__module__) for base in kind.__mro__[:-1]):
+            return use_of(self.names, kind, place.keys)
+        return "whole"  # A library's methods may do anything with it.
+
+    def _visit_class(self, kind: type, use: Use) -> None:
         for base in kind.__mro__:
             is_users = self._is_user_code(base.__module__)
-            if (id(base), is_called) in self._seen or not (is_users or "forward" in vars(base)):
+            if (id(base), use) in self._seen or not (is_users or "forward" in vars(base)):
                 continue
-            self._seen[id(base), is_called] = base.__name__
+            self._seen[id(base), use] = base.__name__
             if is_users:
                 self.watchlist.add_collections(vars(base).values())
                 for name in self._made_on_first_use(vars(base)):
@@ -364,18 +408,10 @@ class Dependencies:
                 self.watchlist.add_lookup(vars(base).get, "forward")
             for name, value in vars(base).items():
                 if name in ("forward", "backward", "build") or (
-                    is_users and self._may_use(name, value, is_called)
+                    is_users and may_use(self.names, name, value, use)
                 ):
                     self.journal.note_attribute(base, name)
                     self._reach_name(Place(base.__name__, base), name, value)
-
-    def _may_use(self, name: str, member: object, is_class_called: bool) -> bool:
-        if name in self.names.loads or (name in self.names.stores and isinstance(member, property)):
-            return True
-        if not name.startswith("__"):
-            return self.names.reflects
-        # Python calls special methods, such as `__getitem__`, with no name in the code.
-        return isinstance(member, FunctionType) and (is_class_called or name not in _CONSTRUCTORS)
 
     def _visit_object(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
@@ -389,31 +425,28 @@ class Dependencies:
             if is_config and not self._is_user_code(kind.__module__) and not place.depth:
                 place = place._replace(depth=_CONFIG_DEPTH)
             self._visit_attributes(place, getattr(value, "__dict__", {}))
-            for name in self.names.loads:
-                if isinstance(getattr(kind, name, None), MemberDescriptorType):  # in __slots__
-                    self.watchlist.add_lookup(functools.partial(attribute_of, value), name)
-                    self.journal.note_attribute(value, name)
-                    self._reach_name(place, name, attribute_of(value, name))
+            for name in filter(self.names.reads, slots(kind)):
+                self.watchlist.add_lookup(functools.partial(attribute_of, value), name)
+                self.journal.note_attribute(value, name)
+                self._reach_name(place, name, attribute_of(value, name))
         self.facts.append((place.path, Same(kind)))  # `model.__class__ = Fixed` keeps the weights.
         if place.path == "graph":  # Its own guards must not keep it alive.
             self.watchlist.add_lookup(lambda graph: type(graph()), weakref.ref(value))
         else:
             self.watchlist.add_lookup(type, value)
-        self._visit_class(kind)
+        self._visit_class(kind, self._use_of(place))
 
     def _visit_holder(self, place: Place) -> None:
         """A module or a graph. Our own layers read attributes too, so each of them is guarded."""
         holder, names = place.value, self.names
         ours = (base for base in type(holder).__mro__[:-2] if _package(base) == "amptutor")
-        reads_all = names.reflects or any("forward" in vars(base) for base in ours)
+        reads_all = any("forward" in vars(base) for base in ours)
         place = place._replace(in_model=hasattr(type(holder), "forward"))
         self.watchlist.add_collections(vars(holder).values())
         self.journal.note_mapping(vars(holder))
         for name, value in holder._guarded_attributes().items():
             # Each buffer is an attribute too, so the table of them says nothing new.
-            is_read = name != "_buffers" and (
-                reads_all or name in names.loads or name == "training"
-            )
+            is_read = name != "_buffers" and (reads_all or names.reads(name) or name == "training")
             is_output = name in names.stores and not is_read  # such as `self.last_scores = ...`
             if is_output and not getattr(value, "_is_state", False):
                 continue
