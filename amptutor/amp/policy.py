@@ -116,10 +116,15 @@ def class_of(policy: Policy, op: Op) -> OpClass:
     return "unlisted" if op.name in ops.BUILT_IN else op.op_class
 
 
+def enclosing_paths(module: str) -> list[str]:
+    """For "a.b", that is "a.b" and "a"."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
 def paths_of(node: Node) -> list[str]:
     """What a `keep_fp32` entry can match: the op's name, its module, and those around that."""
-    parts = node.module.split(".") if node.module else []
-    return [node.name, *(".".join(parts[:end]) for end in range(len(parts), 0, -1))]
+    return [node.name, *enclosing_paths(node.module)]
 
 
 def matches(entry: str, node: Node) -> bool:

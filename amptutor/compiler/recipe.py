@@ -10,11 +10,15 @@ from functools import partial
 
 from amptutor.amp.policy import paths_of
 from amptutor.amp.recipes.operands import WIDE_LINEAR, LayerCall, second_order_message
-from amptutor.amp.recipes.recipe import Recipe, excluding_entries, quantizers_of, unmatched_message
+from amptutor.amp.recipes.recipe import (
+    Recipe,
+    excluding_entries,
+    no_effect_message,
+    unmatched_message,
+)
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.replaying import replay, run_node
 from amptutor.formats.dtypes import TensorType, float32
-from amptutor.formats.quantizer import Quantizer
 from amptutor.frontend import Tensor, tracing
 from amptutor.frontend.dispatch import apply, dispatch
 from amptutor.frontend.tracing import NodeMetadata, Trace
@@ -38,11 +42,11 @@ _SECOND_ORDER = {op.gradient_ops["grad"].op for op in _GRADIENTS.values()}
 class HistorySlot(Tensor):
     """Stands for the amax history of delayed scaling, which is made when a step is loaded."""
 
-    __slots__ = ("key", "margin", "quantizer")
+    __slots__ = ("key",)
 
-    def __init__(self, key: str, quantizer: Quantizer, recipe: Recipe, trace: Trace) -> None:
-        self._set_up(TensorType((recipe.history_length,), float32), trace.bindings.backend, None)
-        self._is_state, self.key, self.quantizer, self.margin = True, key, quantizer, recipe.margin
+    def __init__(self, key: str, length: int, trace: Trace) -> None:
+        self._set_up(TensorType((length,), float32), trace.bindings.backend, None)
+        self._is_state, self.key = True, key
 
 
 def linear_layers(program: Program) -> list[Node]:
@@ -86,41 +90,23 @@ def recipe_warnings(program: Program, recipe: Recipe | None) -> list[str]:
         if not any(entry in excluding_entries(asked, paths_of(n)) for n in layers if asked)
     )
     warnings = [unmatched_message(entry, (n.module for n in layers)) for entry in unmatched]
-    if recipe is not None and not recipes:
-        warnings.append(
-            "The recipe has no effect: it quantizes nn.Linear and functional.linear, and this "
-            "graph has none that is not left out. Convolutions and matmul are not quantized."
-        )
-    elif recipes and all(_is_wider(each, program.by_name[name]) for name, each in recipes.items()):
-        warnings.append(
-            "The recipe has no effect: its format holds every number that the layers' own dtype "
-            "does. TF32 is for float32 layers, so turn AMP off to see it."
-        )
+    quantized = [(each, program.by_name[name].dtype) for name, each in recipes.items()]
+    if (recipe or recipes) and (message := no_effect_message(quantized)):
+        warnings.append(message)
     return warnings
-
-
-def _is_wider(recipe: Recipe, layer: Node) -> bool:
-    own = layer.dtype.format
-    formats = (quantizer.elements for quantizer in quantizers_of(recipe).values())
-    return all(
-        f.exponent_bits >= own.exponent_bits and f.fraction_bits >= own.fraction_bits
-        for f in formats
-    )
 
 
 def apply_recipe(compilation: Compilation) -> Compilation:
     program, bindings = compilation.program, compilation.bindings
     trace = Trace(replace(bindings, first_stream=bindings.first_stream + _FIRST_STREAM))
 
-    def history_of(
-        layer: str, recipe: Recipe, tensor: str, x: Tensor, quantizer: Quantizer
-    ) -> Tensor:
-        slot = HistorySlot(f"{layer}/{tensor}", quantizer, recipe, trace)
+    def history_of(layer: str, length: int, tensor: str, x: Tensor) -> Tensor:
+        slot = HistorySlot(f"{layer}/{tensor}", length, trace)
         trace.known[slot] = (f"{slot.key}_history", STATE)
         return slot
 
     layers = {
-        name: LayerCall(recipe, partial(history_of, name, recipe))
+        name: LayerCall(recipe, partial(history_of, name, recipe.history_length))
         for name, recipe in layer_recipes(program, compilation.setup.recipe).items()
     }
 

@@ -1,11 +1,11 @@
 """Counts the bytes of a compiled step, with and without AMP."""
 
-from amptutor.amp.recipes.recipe import OPERANDS, Recipe
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
 from amptutor.compiler.recipe import layer_recipes
 from amptutor.formats.dtypes import float16, float32
-from amptutor.inspection.recipe_bytes import history_bytes, quantized_copies
+from amptutor.inspection.recipe_bytes import amax_histories, quantized_copies
 from amptutor.ir.op import Trait
 from amptutor.ir.program import PARAMETER, Node, Program
 from amptutor.observe.cost import Bytes, Cost
@@ -67,8 +67,9 @@ def _count(program: Program, compilation: Compilation, recipes: dict[str, Recipe
     computed = {n.name for n in owners.values() if n.op == "input" or n.definition} - copies
     trained = resume(compilation, "differentiate").program.gradients
     kept = _kept_for_backward(program, owners, recipes) if setup.optimizers else set()
-    quantized = quantized_copies(program, recipes, trains=bool(setup.optimizers))
-    weights = [copy for copy in quantized if OPERANDS[copy.operand].tensor == "weight"]
+    step = resume(compilation, "quantize").stages["quantized"] if recipes else program
+    quantized = quantized_copies(step)
+    weights = [copy for copy in quantized if copy.is_weight]
     inputs = [copy for copy in quantized if copy.operand == "input_for_grad_weight"]
     # A half weight that only a quantizer reads is never stored.
     passing = {
@@ -84,6 +85,19 @@ def _count(program: Program, compilation: Compilation, recipes: dict[str, Recipe
         activations += sum(copy.elements for copy in inputs)
     else:
         activations = _most_alive(program, owners, computed)
+    # Weights are cast once in a step, and all else once for each micro-batch.
+    micro_batches = setup.accumulation_steps if trained else 1
+    cast_traffic = sum(
+        (_size(node) + _size(program.by_name[node.inputs[0]]))
+        * (2 if trained and node.requires_grad else 1)  # Its gradient is cast back.
+        * (1 if node.name in copies else micro_batches)
+        for node in casts
+    )
+    quantizer_traffic = sum(
+        (_size(copy.source) + copy.elements + copy.scales)
+        * (1 if copy.is_weight else micro_batches)
+        for copy in quantized
+    )
     tensors = {compilation.bindings.tensors[name] for name in trained}
     return Bytes(
         masters=sum(_size(node) for node in program.nodes if node.op == PARAMETER),
@@ -99,23 +113,9 @@ def _count(program: Program, compilation: Compilation, recipes: dict[str, Recipe
             for parameter in group.params
             if slot != "step" and parameter in tensors
         ),
-        cast=sum(
-            (_size(node) + _size(program.by_name[node.inputs[0]]))
-            * (2 if trained and node.requires_grad else 1)
-            * (setup.accumulation_steps if trained and node.name not in copies else 1)
-            for node in casts
-        )
-        + sum(
-            (_size(copy.source) + copy.elements + copy.scales)
-            * (
-                setup.accumulation_steps
-                if trained and OPERANDS[copy.operand].tensor != "weight"
-                else 1
-            )
-            for copy in quantized
-        ),
+        cast=cast_traffic + quantizer_traffic,
         scales=sum(copy.scales for copy in weights + inputs)
-        + history_bytes(recipes, trains=bool(setup.optimizers)),
+        + sum(map(_size, amax_histories(step))),
     )
 
 

@@ -1,60 +1,46 @@
 """What a recipe's operands would take on hardware that stores them in their own formats."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from amptutor.amp.recipes.recipe import OPERANDS, Recipe
+from amptutor.amp.recipes.recipe import OPERANDS
 from amptutor.formats.quantizer import depends_on_axis, stored_bytes
+from amptutor.ir.op import Trait
 from amptutor.ir.program import Node, Program
+from amptutor.ops import quantizing
 
 
 class Copy(NamedTuple):
-    """One quantized copy of a tensor."""
+    """One quantized copy of a tensor, and its bytes."""
 
     operand: str
-    source: Node  # for a gradient, the layer's output, which has its shape
+    source: Node
     elements: int
     scales: int
 
+    @property
+    def is_weight(self) -> bool:
+        return OPERANDS[self.operand].tensor == "weight"
 
-def quantized_copies(
-    program: Program, recipes: Mapping[str, Recipe], *, trains: bool
-) -> list[Copy]:
-    """Of a forward graph. Matmuls that quantize a tensor alike share one copy."""
+
+def quantized_copies(program: Program) -> list[Copy]:
+    """Of the stage "quantized". Matmuls that quantize a tensor alike share one copy."""
     copies: dict[object, Copy] = {}
-    for name, recipe in recipes.items():
-        layer = program.by_name[name]
-        x, weight = (program.by_name[each] for each in layer.inputs[:2])
-        runs = {"output": True, "grad_input": x.requires_grad, "grad_weight": weight.requires_grad}
-        for operand, (matmul, tensor, axis) in OPERANDS.items():
-            quantizer = getattr(recipe, operand)
-            is_reached = matmul == "output" or (trains and layer.requires_grad)
-            if quantizer is None or not (runs[matmul] and is_reached):
-                continue
-            source = {"input": x, "weight": weight, "grad_output": layer}[tensor]
-            matrix = (math.prod(source.shape[:-1]), source.shape[-1])
-            is_rotated = recipe.hadamard and matmul == "grad_weight"
-            layout = axis if depends_on_axis(quantizer) else None
-            key = (source.name, tensor, quantizer, layout, is_rotated)
-            # The later operand names a shared copy, since the backward pass keeps it.
-            copies[key] = Copy(
-                operand, source, *stored_bytes(quantizer, *matrix[:: 1 if axis else -1])
-            )
+    for node in program.nodes:
+        settings = dict(node.attributes)
+        if not node.has(Trait.QUANTIZES) or "operand" not in settings:
+            continue
+        quantizer, axis = settings["quantizer"], settings["axis"]
+        source = program.by_name[node.inputs[0]]
+        if is_rotated := source.definition is quantizing.rotate:
+            source = program.by_name[source.inputs[0]]
+        rows, columns = math.prod(node.shape[:-1]), node.shape[-1]
+        across, summed = (rows, columns) if axis == 1 else (columns, rows)
+        key = (source.name, quantizer, axis if depends_on_axis(quantizer) else None, is_rotated)
+        # The later operand names a shared copy, since the backward pass keeps it.
+        copies[key] = Copy(settings["operand"], source, *stored_bytes(quantizer, across, summed))
     return list(copies.values())
 
 
-def history_bytes(recipes: Mapping[str, Recipe], *, trains: bool) -> int:
-    return sum(
-        4
-        * recipe.history_length
-        * len(
-            {
-                tensor
-                for operand, (matmul, tensor, _) in OPERANDS.items()
-                if getattr(getattr(recipe, operand), "scale", None) == "delayed"
-                if trains or matmul == "output"
-            }
-        )
-        for recipe in recipes.values()
-    )
+def amax_histories(program: Program) -> list[Node]:
+    return [node for node in program.nodes if node.definition is quantizing.record_amax]

@@ -16,7 +16,7 @@ from amptutor.ops import random
 from amptutor.ops.assembly import join
 from amptutor.ops.linear_algebra import as_rows
 from amptutor.ops.narrowing import saturate_to
-from amptutor.ops.scaling import delayed_multiplier, scales_of
+from amptutor.ops.scaling import scales_of
 
 HADAMARD_SIZE = 16
 # Bit i says whether row i of the Hadamard matrix is negated. Any fixed, irregular choice will do.
@@ -148,7 +148,3 @@ def _record_amax(x: Lazy, history: Lazy) -> Lazy:
 
 
 record_amax = Op("record_amax", _record_amax, dtype=lambda call: float32, never_cast=("x",))
-history_multiplier = Op(
-    "delayed_multiplier",
-    lambda history, quantizer, margin: delayed_multiplier(history, quantizer.elements, margin),
-)

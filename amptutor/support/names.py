@@ -69,12 +69,6 @@ def free_name(wanted: str, namespaces: Namespaces, may_replace: type | tuple[()]
     return wanted
 
 
-def variable_name(target: object, usual: str) -> str:
-    """For an object with no name, one that is not taken: pasted code must not change another."""
-    namespaces = user_namespaces()
-    return find_name(lambda value: value is target, namespaces) or free_name(usual, namespaces)
-
-
 def package_name(namespaces: Namespaces) -> tuple[str, str]:
     """The user's name for amptutor, and the line that imports it if they have not."""
     package = sys.modules["amptutor"]

@@ -37,11 +37,6 @@ def cell_name(file: str) -> str | None:
     return " ".join(words) if words else None
 
 
-def is_example_model(source: Source) -> bool:
-    """Whether the line is in `amptutor.models`, which users read but do not edit."""
-    return source.file.startswith(_MODELS)
-
-
 def _outside(models_count: bool) -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
     while frame.f_back is not None:

@@ -5,11 +5,21 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
+from amptutor.amp.policy import enclosing_paths
 from amptutor.amp.recipes.operands import WIDE_LINEAR, LayerCall, second_order_message
-from amptutor.amp.recipes.recipe import Recipe, as_recipe, excluding_entries, unmatched_message
+from amptutor.amp.recipes.recipe import (
+    Recipe,
+    as_recipe,
+    excluding_entries,
+    no_effect_message,
+    unmatched_message,
+)
+from amptutor.formats.dtypes import DType
 from amptutor.frontend import Tensor, conversion, creation, tracing
 from amptutor.frontend.dispatch import apply, auto_cast_inputs
 from amptutor.frontend.function import Function
@@ -44,7 +54,7 @@ class _Layer:
             weakref.finalize(self._owner, _histories.pop, id(self._owner))
         return _histories.setdefault(id(self._owner), {})
 
-    def _history(self, tensor: str, x: Tensor, quantizer: object = None) -> Tensor:
+    def _history(self, tensor: str, x: Tensor) -> Tensor:
         kept = self._kept().get((tensor, self._key))
         if kept is None:
             return creation.zeros(self.call.recipe.history_length, device=x.device)
@@ -59,6 +69,8 @@ class _Layer:
 
 
 class QuantizedLinear(Function):
+    """The three matmuls, each on its own quantized operands."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: _Layer) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
@@ -81,11 +93,8 @@ class QuantizedLinear(Function):
         operand = layer.call.operand
         found: list[Tensor | None] = [None] * 4
         if ctx.needs_input_grad[0]:
-            left, right = (
-                operand("grad_output", grad),
-                operand("weight_for_grad_input", weight),
-            )
-            found[0] = gradient("x", x, grad=left, weight=right)
+            left = operand("grad_output", grad)
+            found[0] = gradient("x", x, grad=left, weight=operand("weight_for_grad_input", weight))
         if ctx.needs_input_grad[1]:
             left = operand("grad_output_for_grad_weight", grad)
             found[1] = gradient("weight", weight, grad=left, x=operand("input_for_grad_weight", x))
@@ -95,60 +104,89 @@ class QuantizedLinear(Function):
         return tuple(found)
 
 
+class _ModelCall:
+    """Follows a call of an outermost module, to give its layers the names that a graph would."""
+
+    def __init__(self, model: Any) -> None:
+        self.paths = {id(module): path for path, module in model.named_modules("model")}
+        self.module = model  # the innermost one that is running
+        self.linear_calls: Counter[str] = Counter()  # by path
+
+
 @dataclass
 class _Scope:
-    """One entry into a block. It follows the modules that are called, to know their paths."""
+    """One entry into a block."""
 
     recipe: Recipe | None
-    paths: dict[int, str] = field(default_factory=dict)
-    # The modules that are running, each with its path and the linear layers that it has called.
-    running: list[tuple[Any, str, Counter[str]]] = field(default_factory=list)
-    layers: dict[str, None] = field(default_factory=dict)
-    matched: set[str] = field(default_factory=set)
+    model_call: _ModelCall | None
+    # For the warnings at its end:
+    layers: dict[str, None] = field(default_factory=dict)  # the paths of those that ran
+    matched: set[str] = field(default_factory=set)  # the entries of `exclude`
+    quantized: set[tuple[Recipe, DType]] = field(default_factory=set)
 
     def run_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.running:
-            self.paths = {id(each): path for path, each in module.named_modules("model")}
-        path = self.paths.get(id(module)) or self.running[-1][1]
-        self.running.append((module, path, Counter()))
+        outer = self.model_call
+        self.model_call = model_call = outer or _ModelCall(module)
+        caller = model_call.module
+        if id(module) in model_call.paths:  # Any other counts as a part of its caller.
+            model_call.module = module
         try:
             return module.forward(*args, **kwargs)
         finally:
-            self.running.pop()
+            model_call.module, self.model_call = caller, outer
+
+    def _next_layer(self) -> tuple[Any, str, int]:
+        """The running module, its path, and how many linear layers it has called so far."""
+        if (model_call := self.model_call) is None:
+            return None, "", 0
+        path = model_call.paths[id(model_call.module)]
+        model_call.linear_calls[path] += 1
+        self.layers[path] = None
+        return model_call.module, path, model_call.linear_calls[path] - 1
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        op, recipe = linear_algebra.linear, self.recipe
-        if tracing.current.trace is not None:
-            return apply(op, x=x, weight=weight, bias=bias, recipe=recipe)
-        module, path, calls = self.running[-1] if self.running else (None, "", Counter())
-        number = calls["linear"]
-        calls["linear"] += 1
-        self.layers[path] = None
-        parts = path.split(".")
-        paths = [f"{path}/linear_{number}", *(".".join(parts[: i + 1]) for i in range(len(parts)))]
-        entries = excluding_entries(recipe, paths) if recipe else set()
-        self.matched |= entries
-        if recipe is None or entries:
-            return apply(op, x=x, weight=weight, bias=bias)
+        plain = partial(apply, linear_algebra.linear, x=x, weight=weight, bias=bias)
+        if tracing.current.trace is not None:  # The compiler will quantize it.
+            return plain(recipe=self.recipe)
+        module, path, number = self._next_layer()
+        if self.recipe is None:
+            return plain()
+        paths = [f"{path}/linear_{number}", *enclosing_paths(path)]
+        if entries := excluding_entries(self.recipe, paths):
+            self.matched |= entries
+            return plain()
 
         device = next((t.device for t in (x, weight, bias) if isinstance(t, Tensor)), None)
         given = [conversion.as_tensor(t, device) for t in (x, weight, bias) if t is not None]
-        roles, attributes = (
-            ("x", "weight", "bias")[: len(given)],
-            (("bias", None),) * (bias is None),
-        )
-        call = Call(op, roles, tuple(tensor._type for tensor in given), attributes)
-        call, inputs = auto_cast_inputs(call, given)
-        try:
-            is_valid = lower_alone(call) and not dtype_mismatch(call)
-        except (TypeError, ValueError):
-            is_valid = False
-        if not is_valid:  # This raises the op's own error.
-            return apply(op, x=x, weight=weight, bias=bias)
-        owner = module if module is not None or not given[1].is_leaf else given[1]
-        layer = _Layer(recipe, path, owner, number)
-        result: Tensor = QuantizedLinear.apply(*inputs, *[None] * (bias is None), layer)
+        if (inputs := _after_auto_cast(given)) is None:
+            return plain()  # It raises the op's own error.
+        self.quantized.add((self.recipe, inputs[0].dtype))
+        owner = given[1] if module is None and given[1].is_leaf else module
+        layer = _Layer(self.recipe, path, owner, number)
+        bias = None if bias is None else inputs[2]
+        result: Tensor = QuantizedLinear.apply(inputs[0], inputs[1], bias, layer)
         return result
+
+    def warn_of_idle_settings(self, recipe: Recipe) -> None:
+        for entry in recipe.exclude:
+            if entry not in self.matched and (self.layers or self.quantized):
+                warn(unmatched_message(entry, self.layers))
+        # Within a model, a block may well go around each of its parts, linear or not.
+        if self.model_call is None and (message := no_effect_message(self.quantized)):
+            warn(message)
+
+
+def _after_auto_cast(given: list[Tensor]) -> Sequence[Tensor] | None:
+    """The input, the weight and any bias as `linear` would get them. None if it refuses them."""
+    roles = ("x", "weight", "bias")[: len(given)]
+    attributes = () if "bias" in roles else (("bias", None),)
+    call = Call(linear_algebra.linear, roles, tuple(each._type for each in given), attributes)
+    call, inputs = auto_cast_inputs(call, given)
+    try:
+        lower_alone(call)
+    except (TypeError, ValueError):
+        return None
+    return None if dtype_mismatch(call) else inputs
 
 
 class use_recipe:
@@ -165,19 +203,16 @@ class use_recipe:
         self._open: dict[int, list[tuple[_Scope, regions.RecipeScope | None]]] = {}  # by thread
 
     def __enter__(self) -> Self:
-        scope, outer = _Scope(self._recipe), regions.current.recipe
-        if isinstance(outer, _Scope):
-            scope.paths, scope.running = outer.paths, outer.running
+        outer = regions.current.recipe
+        scope = _Scope(self._recipe, outer.model_call if isinstance(outer, _Scope) else None)
         self._open.setdefault(threading.get_ident(), []).append((scope, outer))
         regions.current.recipe = scope
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
         scope, regions.current.recipe = self._open[threading.get_ident()].pop()
-        if kind is None and self._recipe is not None and scope.layers:
-            for entry in self._recipe.exclude:
-                if entry not in scope.matched:
-                    warn(unmatched_message(entry, scope.layers))
+        if kind is None and self._recipe is not None and tracing.current.trace is None:
+            scope.warn_of_idle_settings(self._recipe)
 
     def __call__(self, function: Decorated) -> Decorated:
         return decorate(function, self)

@@ -59,7 +59,7 @@ class LayerCall:
     """One call of a linear layer, from its forward pass to its backward pass."""
 
     recipe: Recipe
-    history_of: Callable[[str, Tensor, Quantizer], Tensor]  # a tensor's amaxes, before this call
+    history_of: Callable[[str, Tensor], Tensor]  # a tensor's amaxes, before this call
     # For delayed scaling: each history, and the tensor whose amax it is to get.
     measured: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -74,7 +74,7 @@ class LayerCall:
         delay: dict[str, object] = {}
         if quantizer.scale == "delayed":
             if tensor not in self.measured:
-                self.measured[tensor] = self.history_of(tensor, x, quantizer), x
+                self.measured[tensor] = self.history_of(tensor, x), x
             delay = {"history": self.measured[tensor][0], "margin": self.recipe.margin}
         dtype = _holder(x.dtype, quantizer)
         return _quantized(x, quantizer, axis=axis, dtype=dtype, operand=name, **delay)

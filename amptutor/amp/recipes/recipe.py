@@ -15,23 +15,24 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from amptutor.amp.recipes.presets import PRESETS, by_tensor
+from amptutor.formats.dtypes import DType
 from amptutor.formats.quantizer import Quantizer
 from amptutor.support.checks import check_choice, check_flag, check_integer
 
 
-class Operand(NamedTuple):
+class OperandRole(NamedTuple):
     matmul: str
     tensor: str
     axis: int  # of the tensor as a matrix: the one that this matmul sums over
 
 
 OPERANDS = {
-    "input": Operand("output", "input", 1),
-    "weight": Operand("output", "weight", 1),
-    "grad_output": Operand("grad_input", "grad_output", 1),
-    "weight_for_grad_input": Operand("grad_input", "weight", 0),
-    "grad_output_for_grad_weight": Operand("grad_weight", "grad_output", 0),
-    "input_for_grad_weight": Operand("grad_weight", "input", 0),
+    "input": OperandRole("output", "input", 1),
+    "weight": OperandRole("output", "weight", 1),
+    "grad_output": OperandRole("grad_input", "grad_output", 1),
+    "weight_for_grad_input": OperandRole("grad_input", "weight", 0),
+    "grad_output_for_grad_weight": OperandRole("grad_weight", "grad_output", 0),
+    "input_for_grad_weight": OperandRole("grad_weight", "input", 0),
 }
 
 
@@ -146,3 +147,24 @@ def unmatched_message(entry: str, layers: Iterable[str]) -> str:
         f"The recipe's exclude names {entry!r}, which holds no linear layer that ran. "
         f"The layers are: {', '.join(known[:8]) or 'in no module'}{', ...' * (len(known) > 8)}."
     )
+
+
+def no_effect_message(quantized: Collection[tuple[Recipe, DType]]) -> str | None:
+    """If no number would change, given the recipe and the dtype of each quantized layer."""
+    if not quantized:
+        return (
+            "The recipe has no effect: it found no amptutor nn.Linear or functional.linear that is "
+            "not left out. Convolutions and matmul are not quantized, and a PyTorch model needs "
+            "amptutor.from_torch first."
+        )
+    if all(
+        quantizer.elements.exponent_bits >= dtype.format.exponent_bits
+        and quantizer.elements.fraction_bits >= dtype.format.fraction_bits
+        for recipe, dtype in quantized
+        for quantizer in quantizers_of(recipe).values()
+    ):
+        return (
+            "The recipe has no effect: its format holds every number that the layers' own dtype "
+            "does. TF32 is for float32 layers, so turn AMP off to see it."
+        )
+    return None

@@ -219,11 +219,41 @@ def test_what_has_no_effect_warns():
     with pytest.warns(UserWarning, match="turn AMP off"):
         trainer(model, "tf32", amp=flow.bfloat16)(X, LABELS)
     graph = FunctionGraph(lambda x: x @ flow.tensor(W.T))
-    with pytest.warns(UserWarning, match="does not reach into a graph"), use_recipe("mxfp8"):
+    with pytest.warns(UserWarning) as caught, use_recipe("mxfp8"):
         graph(X)
+    assert "does not reach into a graph" in str(caught[0].message)
     graph.config.set_recipe("mxfp8")
     with pytest.warns(UserWarning, match="matmul are not quantized"):
         graph(X)
+
+
+def test_a_block_that_changes_no_number_warns():
+    with pytest.warns(UserWarning, match="matmul are not quantized"), use_recipe("mxfp8"):
+        nn.Conv2d(1, 1, 1)(flow.ones(1, 1, 2, 2))
+    half = flow.amp.auto_cast(dtype=flow.bfloat16)
+    with pytest.warns(UserWarning, match="turn AMP off"), use_recipe("tf32"), half:
+        network()(X)
+
+
+@pytest.mark.parametrize(
+    "recipe", [DELAYED, Recipe.preset("mxfp4").replace(exclude=["model.0/linear_1"])]
+)
+def test_each_call_of_a_shared_layer_counts_by_itself(recipe):
+    def twice():
+        flow.manual_seed(0)
+        shared = nn.Linear(20, 20)
+        return nn.Sequential(shared, nn.ReLU(), shared, nn.Flatten(0, 1))
+
+    graph, eager = trainer(twice(), recipe), twice()
+    optimizer = flow.optim.SGD(eager.parameters(), 0.1, 0.9)
+    with use_recipe(recipe):
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.cross_entropy(eager(X), flow.tensor(LABELS)).backward()
+            optimizer.step()
+    for _ in range(3):
+        graph(X, LABELS)
+    assert bits(graph.model) == bits(eager)
 
 
 def test_gradients_of_gradients_are_refused():
@@ -241,7 +271,7 @@ def test_gradients_of_gradients_are_refused():
 
 
 def test_a_bad_call_gets_the_layers_own_error():
-    with use_recipe("mxfp8"), pytest.raises(ValueError, match="expected 20 features"):
+    with pytest.raises(ValueError, match="expected 20 features"), use_recipe("mxfp8"):
         network()(GRAD)
 
 
@@ -266,3 +296,16 @@ def test_the_cost_counts_true_bytes(preset, weight, activation, scales, amp):
     assert (held.half_copies, held.activations, held.scales) == (weight, activation, scales)
     assert (cost.without_amp.activations, cost.without_amp.scales) == (4 * 32 * 64, 0)
     assert preset in repr(cost)
+
+
+@pytest.mark.parametrize(("hadamard", "count"), [(False, 2 + 3), (True, 2 + 4)])
+def test_the_cost_counts_the_histories_that_the_graph_has(hadamard, count):
+    model = network()
+    model[0].requires_grad_(False)
+    costs = []
+    for length in (1, 11):
+        graph = trainer(model, DELAYED.replace(hadamard=hadamard, history_length=length))
+        graph(X, LABELS)
+        costs.append(graph.explain().cost().with_amp.scales)
+    assert len(histories(graph)) == count
+    assert costs[1] - costs[0] == count * 10 * 4
