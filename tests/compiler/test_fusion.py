@@ -182,13 +182,13 @@ def test_the_passes_for_a_gpu_keep_every_bit():
 
     def loss(x):
         hidden = layers[0](x).relu()
-        hidden = (layers[2](layers[1](hidden).relu()) + hidden).reshape(2, 20, 8)
+        hidden = (layers[2](layers[1](hidden).relu()) + hidden).reshape(2, 64, 8)
         return nn.functional.scaled_dot_product_attention(
             hidden, hidden, hidden, is_causal=True
         ).sum()
 
     graph = minimizing(loss, layers, flow.optim.SGD(layers.parameters(), lr=0.01), amp=flow.float16)
-    x = np.random.default_rng(seed=0).normal(size=(40, 8)).astype(np.float32)
+    x = np.random.default_rng(seed=0).normal(size=(128, 8)).astype(np.float32)
     compilation = graph.explain(x)._step.compilation
     fused = resume(compilation.at(compilation.stage, target=TARGET)).launch_plan
     gated = [k for k in fused.kernels if isinstance(k, FusedEpilogue) and k.gate]

@@ -28,6 +28,8 @@ from amptutor.kernels.strides import dense_strides
 
 # For wider heads, computing the scores again would cost more than a trip through memory.
 WIDEST_HEAD = 128
+# Fewer scores than fill one tile would not repay the compilation of seven large kernels.
+FEWEST_SCORES = 64 * 64
 
 
 class _Unwritten(NamedTuple):
@@ -52,7 +54,8 @@ def _is_scores(kernel: Matmul) -> bool:
     _, rows, columns, depth, left, _, bias, target = kernel
     is_unrounded = target.dtype is not left.buffer.dtype and bias is None
     outweighs_operands = 2 * rows * columns > (rows + columns) * depth
-    return is_unrounded and outweighs_operands and depth <= WIDEST_HEAD and min(rows, columns) > 1
+    is_large = rows * columns >= FEWEST_SCORES and min(rows, columns) > 1
+    return is_unrounded and outweighs_operands and is_large and depth <= WIDEST_HEAD
 
 
 def _rewrite(launch_plan: LaunchPlan, scores: set[Buffer]) -> list[Kernel]:
