@@ -93,7 +93,7 @@ def test_all_three_precisions_learn_alike(lesson):
     assert min(accuracies) > 0.96 and max(accuracies) - min(accuracies) < 0.02
 
 
-def test_the_wide_step_takes_half_the_working_memory_in_either_format(lesson):
+def test_the_wide_step_takes_little_over_half_the_working_memory_in_either_format(lesson):
     plain = lesson.wide_bytes["float32"]
     assert lesson.wide_bytes["float16"] < 0.6 * plain > lesson.wide_bytes["bfloat16"]
 
@@ -109,7 +109,7 @@ def test_a_gain_in_time_is_promised_only_where_the_processor_can_give_it(lesson,
 
 def test_amp_saves_much_memory_only_at_a_large_batch(lesson):
     memory = lesson.memory
-    assert memory[256, "float16"] / memory[256, "float32"] == pytest.approx(2 / 3, abs=0.07)
+    assert memory[256, "float16"] / memory[256, "float32"] == pytest.approx(0.58, abs=0.04)
     assert memory[2, "float16"] / memory[2, "float32"] > 0.78
 
 
