@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from amptutor.bench.race import Result
 
+_LARGE_PEAK = 256 * 2**20  # A smaller one says more of the libraries that were loaded than of AMP.
+
 
 def _fastest(results: Sequence[Result], *dtypes: str) -> Result | None:
     wanted = (result for result in results if not dtypes or result.dtype in dtypes)
@@ -26,7 +28,7 @@ def _ratios(ours: Sequence[Result], theirs: Sequence[Result]) -> dict[str, float
         for name, (first, second) in pairs.items()
         if first and second
     }
-    if half and plain and half.peak_bytes and plain.peak_bytes:
+    if half and plain and half.peak_bytes and plain.peak_bytes and plain.peak_bytes > _LARGE_PEAK:
         ratios["peak memory, our half / our float32"] = half.peak_bytes / plain.peak_bytes
     return ratios
 

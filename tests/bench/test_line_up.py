@@ -58,7 +58,7 @@ def test_on_a_gpu_each_dtype_runs_eager_captured_and_compiled(capability, halves
 
 
 def row(library, dtype, seconds, note="", kernels="Numba"):
-    times = (seconds, (seconds, seconds), 1.0, int(seconds))
+    times = (seconds, (seconds, seconds), 1.0, seconds * 2**30)
     return race.Result("", kernels, 2.3, 0.0, *times, library, dtype, note, (seconds, seconds))
 
 

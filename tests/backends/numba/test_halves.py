@@ -159,3 +159,22 @@ def test_half_weights_are_shared_with_eager_code(dtype):
         x = flow.tensor(np.round(normal(6, 3)), dtype=dtype)
         states.append(bits([graph(x), graph(x), layer(x), layer.state_dict()]))
     assert states[0] == states[1]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(1003, 701, 703), (13, 90, 9001), (5003, 1301, 17), (35, 70_001, 47), (403, 51, 9)],
+)
+def test_no_cut_into_blocks_or_tasks_changes_a_sum(rows, depth, columns, bfloat16_path, monkeypatch):
+    a, b = normal(rows, depth), normal(depth, columns)
+    flow.config.cpu_kernels = "numba"
+    graph, inputs = FunctionGraph(in_every_layout), as_bfloat16(a, b, a.T, b.T)
+    results = []
+    for threads in (1, 2, 7):
+        monkeypatch.setattr(flow.config, "cpu_threads", threads)
+        results.append(graph(*inputs))
+    assert bits(results[0]) == bits(results[1]) == bits(results[2])
+    expected = inputs[0].float().numpy() @ inputs[1].float().numpy()
+    for product in results[0][:2]:
+        np.testing.assert_allclose(product.float().numpy(), expected, rtol=2**-8, atol=1e-2)
