@@ -24,6 +24,7 @@ for group in range(first_line, end_line, 16):
         at, to = source + integer(places + 8 * place), panel_start + {place_bytes} * within
         for line in range(group, min(group + 16, end_line), {lines}):
             {copy}
+            {prefetches}
             least = keep_least(least, words)  # pairs
             to += stride
         place += count
@@ -44,6 +45,7 @@ second, is_there = min(line + 1, end_line - 1), line + 1 < end_line
             partner = load_{stored}(at + integer(lines + 8 * second), count if is_there else 0)
             words = interleave(load_{stored}(at + integer(lines + 8 * line), count), partner)
             store(to, count, words)"""
+_PREFETCH = "prefetch(at + integer(lines + 8 * min(line + {}, end_line - 1)))"
 _EVEN_UP = """\
 if (end - first) % 2:
     for line in range(end_line - first_line):
@@ -105,6 +107,8 @@ def copier(
     copy = _PAIRS_OF_PLACES if pairs_places else _PAIRS_OF_LINES if pairs_lines else _SINGLES
     text = (_COPY.replace("{copy}", copy) + _EVEN_UP * pairs_places).format(
         stored=stored,
+        # A panel's lines are far apart, and only a short run of each is read.
+        prefetches="; ".join(_PREFETCH.format(16 + i) for i in range(1 + pairs_lines) if panel),
         lines=1 + pairs_lines,
         places=word.register * (1 + pairs_places),
         place_bytes=word.dtype.itemsize // (1 + pairs_places),
