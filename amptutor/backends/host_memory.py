@@ -72,8 +72,10 @@ class Storage:
             for buffer, offset in plan.offsets.items()
         }
         self.arrays.update(zip(launch_plan.state, state, strict=True))
-        apart = [b for b in launch_plan.outputs if target.storage(b.dtype).is_half]
-        self.arrays.update((buffer, allocate(buffer)) for buffer in (*launch_plan.inputs, *apart))
+        self.arrays.update((buffer, allocate(buffer)) for buffer in launch_plan.inputs)
+        for buffer in launch_plan.outputs:
+            if target.storage(buffer.dtype).is_half:
+                self.arrays[buffer] = aligned_bytes(4 * buffer.size).view(np.float32)
         self.outputs = [self.arrays[buffer] for buffer in launch_plan.outputs]
         self.report = self.arrays[launch_plan.report] if launch_plan.report else None
         self._inputs = [(self.arrays[buffer], buffer.dtype) for buffer in launch_plan.inputs]

@@ -166,7 +166,9 @@ def test_half_weights_are_shared_with_eager_code(dtype):
     ("rows", "depth", "columns"),
     [(1003, 701, 703), (13, 90, 9001), (5003, 1301, 17), (35, 70_001, 47), (403, 51, 9)],
 )
-def test_no_cut_into_blocks_or_tasks_changes_a_sum(rows, depth, columns, bfloat16_path, monkeypatch):
+def test_no_cut_into_blocks_or_tasks_changes_a_sum(
+    rows, depth, columns, bfloat16_path, monkeypatch
+):
     a, b = normal(rows, depth), normal(depth, columns)
     flow.config.cpu_kernels = "numba"
     graph, inputs = FunctionGraph(in_every_layout), as_bfloat16(a, b, a.T, b.T)
