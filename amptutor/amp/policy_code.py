@@ -1,15 +1,17 @@
-"""A policy as the lines that build it and give it to a graph.
+"""A policy or a recipe as the lines that build it and give it to a graph.
 
 The lines start from a preset, never from the graph's present policy. So they give the same result
 however often they are run, and whatever was pasted before.
 """
 
+import re
 import textwrap
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from amptutor.amp.policy import Policy
 from amptutor.amp.presets import PRESETS
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.formats.dtypes import DType
 from amptutor.ir.op import OP_CLASSES
 from amptutor.support.names import Namespaces, find_name, free_name, package_name
@@ -88,3 +90,15 @@ def amp_code(
         lines.append("})")
     arguments = f"True, dtype={names.flow}.{dtype}, policy={names.policy}"
     return [*lines, f"{names.graph}.config.enable_amp({arguments})"]
+
+
+def recipe_code(recipe: Recipe | None, names: Names) -> str:
+    """A recipe prints as the code that makes it. The user's names are kept from the rewriting."""
+    text = "None"
+    if recipe is not None and recipe.name != "custom" and recipe == Recipe.preset(recipe.name):
+        text = repr(recipe.name)
+    elif recipe is not None:
+        text = repr(recipe.replace(exclude=()))
+        text = re.sub(r"\b(?=Recipe|Quantizer)", f"{names.flow}.amp.", text)
+        text += f".replace(exclude={list(recipe.exclude)})" * bool(recipe.exclude)
+    return f"{names.graph}.config.set_recipe({text})"

@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
+from amptutor.compiler.recipe import layer_recipes
 from amptutor.formats.dtypes import DType
 from amptutor.inspection.cost import estimate_cost
 from amptutor.inspection.static_warnings import static_warnings
@@ -20,7 +22,12 @@ class GraphStep(ObservedStep):
     def __init__(self, compilation: Compilation) -> None:
         setup = compilation.setup
         super().__init__(
-            compilation.stages, compilation.coloring, setup.policy, bool(setup.optimizers)
+            compilation.stages,
+            compilation.coloring,
+            setup.policy,
+            bool(setup.optimizers),
+            setup.recipe,
+            layer_recipes(compilation.stages["cast"], setup.recipe),
         )
         self.compilation = compilation
 
@@ -32,9 +39,12 @@ class GraphStep(ObservedStep):
         compilation = resume(self.compilation, "update")
         return self if compilation is self.compilation else GraphStep(compilation)
 
-    def recolored(self, policy: Policy, dtype: DType, uncast: Program) -> GraphStep:
+    def recolored(
+        self, policy: Policy, dtype: DType | None, uncast: Program, recipe: Recipe | None
+    ) -> GraphStep:
         pruned = replace(
-            self.compilation.at("prune", policy=policy, amp_dtype=dtype), program=uncast
+            self.compilation.at("prune", policy=policy, amp_dtype=dtype, recipe=recipe),
+            program=uncast,
         )
         return GraphStep(resume(pruned, "remove_markers"))
 

@@ -118,6 +118,9 @@ class Plan:
         half = self._step.coloring.dtype
         in_half = sum(op.dtype is half for op in self.ops)
         summary = f"{in_half} in {half}, {len(self.casts)} casts" if half else "AMP is off"
+        if recipes := self._step.layer_recipes:
+            names = " and ".join(dict.fromkeys(recipe.name for recipe in recipes.values()))
+            summary += f"; {len(recipes)} under the recipe {names}"
         parts = [f"{len(self.ops)} ops: {summary}", self._step.coloring_table()]
         if self.casts:
             rows = [(cast.source, cast.to, ", ".join(cast.consumers)) for cast in self.casts]

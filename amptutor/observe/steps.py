@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.formats.dtypes import DType
 from amptutor.ir.decisions import Coloring
 from amptutor.ir.op import Trait
@@ -24,6 +25,8 @@ class ObservedStep:
     coloring: Coloring
     policy: Policy | None = None  # None if the step cannot be colored again
     trains: bool = False  # whether `whole()` has the stage "train_step"
+    recipe: Recipe | None = None  # the graph's; `use_recipe` may give a layer another
+    layer_recipes: Mapping[str, Recipe] = field(default_factory=dict)  # by quantized op
 
     @property
     def uncast(self) -> Program:
@@ -73,7 +76,9 @@ class ObservedStep:
         """With the backward pass and the update, which a source may add only when asked."""
         return self
 
-    def recolored(self, policy: Policy, dtype: DType, uncast: Program) -> ObservedStep:
+    def recolored(
+        self, policy: Policy, dtype: DType | None, uncast: Program, recipe: Recipe | None
+    ) -> ObservedStep:
         raise ValueError("This step was observed as it ran, and cannot be colored again.")
 
     def cost(self) -> Cost:

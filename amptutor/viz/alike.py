@@ -26,6 +26,9 @@ def _owners(program: Program) -> dict[str, tuple[str, str]]:
             owners[node.name] = parameter, slot
         elif node.op == BUFFER:
             owners[node.name] = node.module, node.name.rpartition(".")[2]
+        elif node.op == "record_amax":
+            history = node.inputs[node.roles.index("history")]
+            owners.setdefault(history, (node.module, history.rpartition("/")[2]))
     for parameter, gradient in program.gradients.items():
         stack = [program.by_name[gradient]]
         while stack:  # Back through accumulation and averaging, to the backward pass.

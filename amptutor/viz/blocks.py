@@ -33,9 +33,9 @@ _DARKEST_ERROR = 0.5
 _MOST_LABELS = (16, 6)  # Down and across: with more blocks, their scales would not fit into them.
 
 _SIDES = {
-    "input": ("batch", "input features"),
-    "weight": ("output features", "input features"),
-    "grad_output": ("batch", "output features"),
+    "input": ("batch", "in_features"),
+    "weight": ("out_features", "in_features"),
+    "grad_output": ("batch", "out_features"),
 }
 
 

@@ -82,6 +82,7 @@ def describe(card: Card, hierarchy: Hierarchy, step: ObservedStep) -> dict[str, 
         if card.note:
             details["reason"] += f" It stands for {len(card.nodes):,} ops, {card.note}."
 
+    details["quantizations"] = [(each.operand, each.explanation) for each in card.quantizations]
     if details["op"] not in coloring.decisions:
         return details | {"op": None, "path": []}
     decision = coloring.decisions[details["op"]]

@@ -11,6 +11,7 @@ from amptutor.observe.steps import ObservedStep
 from amptutor.viz import labels
 from amptutor.viz.hierarchy import Group, Unit, ancestors
 from amptutor.viz.labels import CAST, FILLS, REGION, STROKES, Overlay, Paint
+from amptutor.viz.quantizers import recipe_names
 from amptutor.viz.scene import (
     COLUMN_TITLES,
     Card,
@@ -205,6 +206,7 @@ def _card_style(card: Card, coloring: Coloring, overlay: Overlay | None) -> dict
         lines = [
             *(node.name for node in card.nodes[:_MOST_NAMES]),
             *([decision.reason] if decision else []),
+            *(f"{each.operand}: {each.explanation}" for each in card.quantizations),
         ]
     if card.kind == "value":
         style["fillcolor"] = LIGHT.paper
@@ -232,6 +234,13 @@ def _legend(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> str:
         if backward:
             summary[-1] += f" forward, {backward:,} backward"
 
+    forward, backward = scene.hierarchy.count_quantizations()
+    if forward or backward:
+        counts = counted(forward, "quantization") + f" forward, {backward:,} backward" * bool(
+            backward
+        )
+        summary += [f"Recipe: {recipe_names(step.layer_recipes.values())}", counts]
+
     if overlay is None:
         shown = {node.dtype for card in scene.cards for node in card.nodes}
         halves = sorted(map(str, {d for d in (*shown, coloring.dtype) if d and d.is_half}))
@@ -247,6 +256,7 @@ def _legend(scene: Scene, step: ObservedStep, overlay: Overlay | None) -> str:
     used = {card.op_class for card in scene.cards}
     kinds = {frame.kind for frame in scene.frames} | {card.kind for card in scene.cards}
     marks = {name: name in kinds for name in ("module", "folded", "region", "gradient")}
+    marks["quantization"] = bool(forward or backward)
     return labels.legend_label(
         summary,
         fills,

@@ -90,10 +90,10 @@ class Drawing:
             depth = check_integer("depth", depth, at_least=0)
         focus = overlay.reveal if overlay else ()
         if depth is None:
-            hierarchy = Hierarchy(step.stages[stage], *focus[:1])
+            hierarchy = Hierarchy.of(step, stage, *focus[:1])
             opened = opened_at_first(hierarchy, focus)
         else:
-            hierarchy = Hierarchy(step.stages[stage])
+            hierarchy = Hierarchy.of(step, stage)
             opened = opened_to(hierarchy, depth) | opened_around(hierarchy, focus)
         self._scene = Scene(hierarchy, step.coloring, opened)
         if len(self._scene.cards) > MOST_CARDS:

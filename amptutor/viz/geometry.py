@@ -43,12 +43,14 @@ def _width(text: str) -> int:
 
 def _size(card: Card, has_note: bool) -> tuple[int, int]:
     widths = [_width(card.owner + card.label) + _BESIDE_TITLE[card.kind]]
-    widths += [_width(row.label) * 6 // 7 + _BESIDE_ROW for row in card.rows]
+    for row in card.rows:
+        beside = _width(row.text) * 6 // 7 + 40 if row.is_quantization else _BESIDE_ROW
+        widths.append(_width(row.label) * 6 // 7 + beside)
     if card.item.kind == "section":
         return max(widths[0], _width(card.note) * 6 // 7), _TITLE_HEIGHT + _ROW_HEIGHT
     rows = len(card.rows) + (has_note or bool(card.note))
     if card.kind == "folded":
-        return max(widths[0], 236), _TITLE_HEIGHT + _ROW_HEIGHT * (rows + 1) + 8
+        return max(*widths, 236), _TITLE_HEIGHT + _ROW_HEIGHT * (rows + 1) + 8
     return max(*widths, 190 * bool(card.note)), _TITLE_HEIGHT + _ROW_HEIGHT * rows
 
 

@@ -1,22 +1,26 @@
 """A program as a reader thinks of it: units, nested in groups that can be folded.
 
 A program has far more nodes than a picture can bear, so most of them are attached to something
-else. Parameters become rows of the op that reads them, inserted casts ride on edges and rows, and
-all the ops that differentiate one forward op are one unit. Forward, backward and update are three
-columns; a value that passes from one column to another is named there, and has no edge. In the
-update, one parameter's ops stand for all that are like them.
+else. Parameters and a recipe's quantizations become rows of the op that reads them, and inserted
+casts ride on edges and rows. All the ops that differentiate one forward op are one unit. Forward,
+backward and update are three columns; a value that passes from one column to another is named
+there, and has no edge. In the update, one parameter's ops stand for all that are like them.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.ir.program import INPUT, OUTPUT, STATE, Node, Phase, Program
 from amptutor.ir.regions import Region
+from amptutor.observe.steps import ObservedStep
+from amptutor.ops import quantizing
 from amptutor.viz.alike import Likeness, find_alike
+from amptutor.viz.quantizers import Quantization
 
 # A group with more children than this is cut into runs, so that even a flat graph can be folded.
 _MOST_CHILDREN, _RUN_LENGTH = 250, 32
@@ -61,6 +65,7 @@ class Unit:
     owner: str = ""  # The module that consists of this op alone, and so gets no frame.
     parent: Group | None = None
     rows: list[Row] = field(default_factory=list)
+    quantizations: list[Quantization] = field(default_factory=list)
     repeats_for: str = ""  # In the update, what it has a node for each of: "parameter", say.
 
 
@@ -107,6 +112,10 @@ def _scopes(node: Node) -> list[Region | str]:
     return [*regions, *(".".join(parts[: end + 1]) for end in range(len(parts)))]
 
 
+def _is_of_recipe(node: Node) -> bool:
+    return node.is_inserted_quantization or node.definition is quantizing.rotate
+
+
 class Hierarchy:
     """The columns of one program, its wires, and the unit that each shown node belongs to."""
 
@@ -138,6 +147,25 @@ class Hierarchy:
         for group in list(self.groups.values()):
             self._cut_into_runs(group)
 
+    @staticmethod
+    def of(step: ObservedStep, stage: str, focus: str | None = None) -> Hierarchy:
+        """The recipe is applied later than the forward stages, but they show what it will do."""
+        hierarchy = Hierarchy(step.stages[stage], focus)
+        if stage in ("colored", "cast"):
+            hierarchy._foresee(step.layer_recipes)
+        return hierarchy
+
+    def _foresee(self, recipes: Mapping[str, Recipe]) -> None:
+        for layer, recipe in recipes.items():
+            for operand in ("input", "weight"):
+                if quantizer := getattr(recipe, operand):
+                    self.unit_of[layer].quantizations.append(Quantization(operand, quantizer))
+
+    def count_quantizations(self) -> tuple[int, int]:
+        """In the forward pass, and in the backward pass."""
+        counts = Counter(u.phase for u in set(self.unit_of.values()) for _ in u.quantizations)
+        return counts["forward"], counts["backward"]
+
     def is_amp_cast(self, node: Node) -> bool:
         """Whether this is a cast that AMP inserted, or the gradient of one."""
         origin = self.program.by_name.get(node.origin or "")
@@ -148,7 +176,7 @@ class Hierarchy:
         """The node that computed a value, and the casts that it went through since."""
         node, casts = self.program.by_name[name], []
         while self._is_conduit(node):
-            if node.op != OUTPUT:
+            if node.op != OUTPUT and not _is_of_recipe(node):
                 casts.append(node)
             node = self.program.by_name[node.inputs[0]]
         return node, tuple(casts[::-1])
@@ -156,7 +184,7 @@ class Hierarchy:
     def _is_conduit(self, node: Node) -> bool:
         if node.op == OUTPUT:
             return self.program.by_name[node.inputs[0]].phase == "update"
-        return self.is_amp_cast(node)
+        return self.is_amp_cast(node) or _is_of_recipe(node)
 
     def _column(self, phase: Phase) -> Group:
         if phase not in self.columns:
@@ -237,6 +265,8 @@ class Hierarchy:
             return
         parent = self._column("update")
         label = "buffers" if node.origin and node.source else node.module or "graph"
+        if node.definition is quantizing.record_amax:
+            label = "histories"
         if node.op == "inject_overflow" and label == "graph":
             label = "scaler"  # It comes before the scaler, and the rest of its section after.
         if (key := f"section:{label}") not in self.groups:
@@ -275,6 +305,9 @@ class Hierarchy:
             assert node.definition is not None
             target = self.unit_of[node.name]
             for role, name in zip(node.roles, node.inputs, strict=True):
+                if node.definition is quantizing.record_amax and role == "x":
+                    continue  # An operand of some layer, which passes between columns.
+                self._add_quantization(target, self.program.by_name[name])
                 value, casts = self.trace_back(name)
                 source = self.unit_of.get(value.name)
                 if value.definition and source is not None and source.phase == node.phase:
@@ -298,6 +331,14 @@ class Hierarchy:
         order = {node.name: place for place, node in enumerate(self.program.nodes)}
         for _, name in sorted((order[parameters.get(key) or key], key) for key in delivered):
             deliver(name)
+
+    def _add_quantization(self, unit: Unit, operand: Node) -> None:
+        if operand.is_inserted_quantization:
+            attributes: dict[str, Any] = dict(operand.attributes)
+            is_rotated = self.program.by_name[operand.inputs[0]].definition is quantizing.rotate
+            unit.quantizations.append(
+                Quantization(attributes["operand"], attributes["quantizer"], is_rotated)
+            )
 
     def _add_run(self, parent: Group, key: str, label: str, members: list[Group | Unit]) -> None:
         run = Group(f"{parent.key}|{key}", "run", label, parent.phase, children=members)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amptutor.ir.decisions import Coloring
-from amptutor.viz.scene import Card, Tone, counted, printable, shape_text, tone_of
+from amptutor.viz.scene import Card, CardRow, Tone, counted, printable, shape_text, tone_of
 from amptutor.viz.theme import LIGHT
 
 
@@ -32,6 +32,7 @@ FILLS: dict[Tone, str] = {
     "other": LIGHT.panel,
 }
 CAST = blend(LIGHT.purple, "#3d0a5c", 0.35)
+QUANTIZATION = blend(LIGHT.green, "#04303a", 0.45)
 REGION = blend(LIGHT.green, LIGHT.ink, 0.8)
 SECONDARY = blend(LIGHT.muted, LIGHT.ink, 0.6)  # Muted, but legible on every fill.
 _WARNING = blend(LIGHT.alert, LIGHT.ink, 0.8)
@@ -58,6 +59,7 @@ _BADGES = {  # Text color, and the attributes of the box.
 }
 _BARS = {"half": LIGHT.orange, "float32": LIGHT.sky, "other": LIGHT.border}
 _BAR_WIDTH = 150
+QUANTIZATION_MEANING = "a quantization: format, block, axis"
 BAR_MEANING = "its ops: half, then float32, then others"
 
 
@@ -124,9 +126,9 @@ def _badge(op_class: str) -> str:
     return _chip(text(op_class, size=8, color=color), attributes, width=34)
 
 
-def _cast_chip(words: str) -> str:
+def _cast_chip(words: str, color: str = CAST) -> str:
     content = text(f" {words} ", size=8, color=LIGHT.paper, bold=True)
-    return _chip(content, f'bgcolor="{CAST}" color="{CAST}" style="rounded"')
+    return _chip(content, f'bgcolor="{color}" color="{color}" style="rounded"')
 
 
 def _swatch(fill: str, stroke: str, style: str = "rounded") -> str:
@@ -141,6 +143,13 @@ def _bar(tones: Counter[Tone], width: int = _BAR_WIDTH) -> str:
         if tones[tone]
     ]
     return _table(["".join(cells)], padding=0)
+
+
+def _row(row: CardRow) -> str:
+    fate = text(row.text, size=8)
+    if row.casts or row.is_quantization:
+        fate = _cast_chip(row.text, CAST if row.casts else QUANTIZATION)
+    return _wide(_table([_cell(text(f"{row.label}  ")) + _cell(fate, "right")], padding=0))
 
 
 def card_label(card: Card, paint: Paint | None) -> str:
@@ -159,10 +168,7 @@ def card_label(card: Card, paint: Paint | None) -> str:
             rows = [_cell(title + text("   ") + kind + text(" ")) + _cell(_badge(card.op_class))]
         else:
             rows = [_wide(title + text("   ") + kind)]
-        for row in card.rows:
-            fate = _cast_chip(row.text) if row.casts else text(row.text, size=8)
-            pair = _table([_cell(text(f"{row.label}  ")) + _cell(fate, "right")], padding=0)
-            rows.append(_wide(pair))
+        rows += map(_row, card.rows)
         if card.note:
             rows.append(_wide(text(card.note, color=LIGHT.ink)))
         if card.forced:
@@ -184,6 +190,7 @@ def _folded_rows(card: Card, title: str) -> list[str]:
     if len(card.tones) > 1:
         rows.append(_wide(_bar(card.tones)))
     rows.append(_cell(mix) + _cell(casts, "right"))
+    rows += map(_row, card.rows)
     if card.has_region:
         rows.append(_wide(text("has an auto_cast region", color=REGION, bold=True)))
     return rows
@@ -214,6 +221,7 @@ def legend_label(
         rows += [entry(_badge(name), meaning) for name, meaning in classes.items()]
     signs = {
         "cast": (_cast_chip("a → b"), "a cast that AMP inserted"),
+        "quantization": (_cast_chip("E4M3", QUANTIZATION), QUANTIZATION_MEANING),
         "module": (_swatch(LIGHT.panel, LIGHT.border), "a module"),
         "folded": (_swatch(LIGHT.paper, LIGHT.muted, "solid"), "folded; a larger depth opens it"),
         "bar": (_table([_cell(_bar(Counter(FILLS.keys()), 33))], padding=3), BAR_MEANING),

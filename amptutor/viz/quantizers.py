@@ -1,12 +1,15 @@
 """The words for a quantizer, alike in every view."""
 
-from amptutor.amp.recipes.recipe import OPERANDS
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from amptutor.amp.recipes.recipe import OPERANDS, Recipe
 from amptutor.formats.quantizer import Quantizer, depends_on_axis
 
 _SUMMED_AXES = {
-    "output": "input features",
-    "grad_input": "output features",
-    "grad_weight": "the batch",
+    "output": "in_features",
+    "grad_input": "out_features",
+    "grad_weight": "batch",
 }
 _SCALE_RULES = {
     None: "There is no scale.",
@@ -36,18 +39,14 @@ def block_name(quantizer: Quantizer) -> str:
     return "delayed" if quantizer.scale == "delayed" else f"per {quantizer.block}"
 
 
-def summed_axis(operand: str) -> str:
-    return _SUMMED_AXES[OPERANDS[operand].matmul]
-
-
 def short_name(quantizer: Quantizer) -> str:
     """Such as "E4M3 1×32"."""
     return f"{format_name(quantizer.format)} {block_name(quantizer)}"
 
 
 def direction(quantizer: Quantizer, operand: str) -> str:
-    """Such as "along the batch". Empty where the blocks are the same both ways."""
-    return f"along {summed_axis(operand)}" if depends_on_axis(quantizer) else ""
+    """Such as "along batch". Empty where the blocks are the same both ways."""
+    return f"along {_SUMMED_AXES[OPERANDS[operand].matmul]}" if depends_on_axis(quantizer) else ""
 
 
 def explanation(quantizer: Quantizer, operand: str) -> str:
@@ -63,3 +62,33 @@ def explanation(quantizer: Quantizer, operand: str) -> str:
     rule = _SCALE_RULES[quantizer.scale].format(largest=f"{quantizer.elements.largest:g}")
     rounding = " It rounds stochastically." * quantizer.is_stochastic
     return f"{format_name(quantizer.format)}{blocks}. {rule}{rounding}"
+
+
+class Quantization(NamedTuple):
+    """One operand of one of a linear layer's matmuls, as a picture shows it."""
+
+    operand: str  # a field of `Recipe`
+    quantizer: Quantizer
+    is_rotated: bool = False
+
+    @property
+    def label(self) -> str:
+        """Such as "input as", or in the backward pass "for ∂ weight: input as"."""
+        matmul, tensor, _ = OPERANDS[self.operand]
+        purpose = "" if matmul == "output" else f"for ∂ {matmul.removeprefix('grad_')}: "
+        return f"{purpose}{'rotated ' * self.is_rotated}{tensor.removesuffix('_output')} as"
+
+    @property
+    def text(self) -> str:
+        """Such as "E4M3 1×32 along in_features"."""
+        words = f"{short_name(self.quantizer)} {direction(self.quantizer, self.operand)}".strip()
+        return words + ", stochastic" * self.quantizer.is_stochastic
+
+    @property
+    def explanation(self) -> str:
+        rotation = "After a Hadamard rotation: " * self.is_rotated
+        return rotation + explanation(self.quantizer, self.operand)
+
+
+def recipe_names(recipes: Iterable[Recipe]) -> str:
+    return " and ".join(dict.fromkeys(recipe.name for recipe in recipes))

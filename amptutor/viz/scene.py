@@ -15,6 +15,7 @@ from amptutor.formats.dtypes import DType, Shape, float32
 from amptutor.ir.decisions import Coloring, Decision
 from amptutor.ir.program import Node, Phase
 from amptutor.viz.hierarchy import Group, Hierarchy, Row, Unit, ancestors, walk
+from amptutor.viz.quantizers import Quantization, short_name
 
 Tone = Literal["half", "float32", "other"]
 
@@ -34,6 +35,7 @@ _SECTION_NOTES = {
     "commit": "store, unless skipped",
     "graph": "counters",
     "buffers": "running statistics",
+    "histories": "the amaxes of delayed scaling",
     "accumulation": "split the batch; average",
     "all_reduce": "average over the ranks",
 }
@@ -86,6 +88,7 @@ class CardRow(NamedTuple):
     label: str
     text: str
     casts: tuple[Node, ...]
+    is_quantization: bool = False
 
 
 @dataclass(eq=False)
@@ -127,6 +130,10 @@ class Card:
         return _SECTION_NOTES.get(part, "")
 
     @property
+    def quantizations(self) -> list[Quantization]:
+        return self.item.quantizations if isinstance(self.item, Unit) else []
+
+    @property
     def has_bar(self) -> bool:
         return self.kind == "folded" and self.item.kind != "section" and len(self.tones) > 1
 
@@ -161,6 +168,15 @@ def _card_rows(unit: Unit) -> list[CardRow]:
     return [
         CardRow(shortened(", ".join(dict.fromkeys(row.label for row in rows))), text, rows[0].casts)
         for (text, _), rows in lines.items()
+    ] + [CardRow(each.label, each.text, (), is_quantization=True) for each in unit.quantizations]
+
+
+def _folded_rows(quantizations: Sequence[Quantization]) -> list[CardRow]:
+    """A line for each format and block, with how many operands are stored so."""
+    kinds = Counter(short_name(each.quantizer) for each in quantizations)
+    return [
+        CardRow(f"{counted(count, 'operand')} as", kind, (), is_quantization=True)
+        for kind, count in kinds.items()
     ]
 
 
@@ -224,13 +240,15 @@ class Scene:
         self.cards.append(card)
 
     def _add_folded(self, group: Group) -> None:
-        card = Card(group, [])
+        card, quantizations = Card(group, []), []
         for item in walk(group):
             if isinstance(item, Unit):
                 self._card_of[item] = card
                 card.nodes += item.nodes if item.kind != "value" else []
+                quantizations += item.quantizations
                 card.hidden_casts.update(cast.name for row in item.rows for cast in row.casts)
             card.has_region |= item.kind == "region"
+        card.rows = _folded_rows(quantizations)
         self.cards.append(card)
 
 

@@ -7,6 +7,7 @@ from amptutor.ir.decisions import Coloring
 from amptutor.observe.steps import ObservedStep
 from amptutor.viz.geometry import frame_title, lay_out
 from amptutor.viz.labels import Overlay
+from amptutor.viz.quantizers import recipe_names
 from amptutor.viz.scene import Card, Link, Scene, conversion, counted, forward_name, tone_of
 from amptutor.viz.theme import darkened
 
@@ -35,7 +36,12 @@ class Chapter(NamedTuple):
 def chapters(step: ObservedStep, overlay: Overlay | None) -> list[Chapter]:
     """A step that was observed as it ran has no coloring to watch, only its result."""
     if step.policy is not None and overlay is None:
-        return steps_of(step.coloring)
+        *steps, last = steps_of(step.coloring)
+        if recipes := recipe_names(step.layer_recipes.values()):
+            last = last._replace(
+                tally=f"The recipe {recipes} then quantizes the linear layers' operands."
+            )
+        return [*steps, last]
     sentence = "Each op in the precision that it ran in, and the casts between them."
     result = [Chapter("Precision", sentence, None)]
     if overlay is not None:
@@ -144,7 +150,15 @@ def _card(card: Card, steps: list[Chapter], coloring: Coloring) -> dict[str, Any
         "size": counted(len(card.nodes), "op"),
         "casts": counted(len(card.hidden_casts), "cast") if card.hidden_casts else "",
         "hasRegion": card.has_region,
-        "rows": [{"label": r.label, "text": r.text, "isCast": bool(r.casts)} for r in card.rows],
+        "rows": [
+            {
+                "label": r.label,
+                "text": r.text,
+                "isCast": bool(r.casts),
+                "isQuantization": r.is_quantization,
+            }
+            for r in card.rows
+        ],
         "looks": _looks(card, steps, coloring),
     }
 

@@ -12,6 +12,7 @@ import traitlets
 
 from amptutor.amp.policy import Policy
 from amptutor.amp.policy_code import Names
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.diagnosis.report import Report
 from amptutor.observe.plan import Plan
 from amptutor.observe.sources import Arguments, source_of
@@ -81,6 +82,11 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
         return self._exploration.changes.policy(self._exploration.base)
 
     @property
+    def recipe(self) -> Recipe | None:
+        """The recipe with the changes tried so far, for `set_recipe`."""
+        return self._exploration.changes.recipe(self._exploration.base)
+
+    @property
     def code(self) -> str:
         """The code that makes the graph as it is shown here. Empty if it is so already."""
         changes, base = self._exploration.changes, self._exploration.base
@@ -89,11 +95,13 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
             config.amp_dtype is not base.coloring.dtype
             or (config.amp_dtype is not None and config.policy != base.policy)
         )
-        if not self._exploration.can_change or not (changes or has_moved):
+        policy = changes.changes_policy or has_moved
+        recipe = changes.changes_recipe or (config is not None and config.recipe != base.recipe)
+        if not self._exploration.can_change or not (policy or recipe):
             return ""
         # Looked up each time, since a later cell may have given the name to another graph.
         names = Names.around(lambda value: value is self._subject, self._namespaces)
-        return changes.code(base, names)
+        return changes.code(base, names, policy=policy, recipe=recipe)
 
     def _act(self, action: str, **arguments: Any) -> None:
         before = self._exploration
@@ -145,7 +153,8 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
         if not self._film["steps"]:  # With no Graphviz, there is only a table.
             return Saved()
         return Saved(
-            needs_python="The controls under “What if” need Python." * self._exploration.can_change,
+            needs_python="Other recipes, and the controls under “What if”, need Python."
+            * self._exploration.can_change,
             responder="saved_coloring.js",
             responder_data=explorer_views(self._exploration, code_of),
             state={"_panels": without_paths(self._panels)},

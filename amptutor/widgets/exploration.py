@@ -12,16 +12,18 @@ from functools import cached_property
 from typing import Any
 
 from amptutor.amp.markers import Place
-from amptutor.amp.policy import Policy, class_of, matches
+from amptutor.amp.policy import Policy, class_of, matches, paths_of
 from amptutor.amp.presets import PRESETS
+from amptutor.amp.recipes.presets import PRESETS as RECIPE_PRESETS
+from amptutor.amp.recipes.recipe import excluding_entries
 from amptutor.ir.decisions import colored_inputs
 from amptutor.observe.steps import ObservedStep
 from amptutor.viz.details import describe
 from amptutor.viz.hierarchy import Group, Hierarchy, Unit, ancestors, walk
-from amptutor.viz.labels import BAR_MEANING, Overlay, class_meanings
+from amptutor.viz.labels import BAR_MEANING, QUANTIZATION_MEANING, Overlay, class_meanings
 from amptutor.viz.scene import Card, Scene, counted, opened_around, opened_at_first
 from amptutor.widgets.search import find
-from amptutor.widgets.what_if import RESULT, WhatIf
+from amptutor.widgets.what_if import NO_RECIPE, RESULT, WhatIf
 
 _MOST_CARDS = 1200  # A layout of more would keep the learner waiting.
 
@@ -53,7 +55,7 @@ class Exploration:
     @staticmethod
     def start(base: ObservedStep, overlay: Overlay | None = None) -> Exploration:
         focus = overlay.reveal if overlay else ()
-        hierarchy = Hierarchy(base.stages["colored"], *focus[:1])
+        hierarchy = Hierarchy.of(base, "colored", *focus[:1])
         opened = opened_at_first(hierarchy, focus)
         scene = Scene(hierarchy, base.coloring, opened)
         families = frozenset(map(_family, opened))
@@ -132,6 +134,18 @@ class Exploration:
     def set_preset(self, name: str) -> Exploration:
         return self._trying(preset=name or None)
 
+    def set_recipe(self, name: str) -> Exploration:
+        """With no recipe, there is nothing to leave layers out of."""
+        has_one = replace(self.changes, recipe_name=name or None).recipe(self.base) is not None
+        return self._trying(
+            recipe_name=name or None, excluded=self.changes.excluded if has_one else {}
+        )
+
+    def exclude(self, entry: str, on: bool) -> Exploration:
+        others = {name: out for name, out in self.changes.excluded.items() if name != entry}
+        was_on = self.base.recipe is not None and glob.escape(entry) in self.base.recipe.exclude
+        return self._trying(excluded=others | ({entry: on} if on != was_on else {}))
+
     def set_class(self, op: str, op_class: str) -> Exploration:
         others = replace(
             self.changes, classes={k: v for k, v in self.changes.classes.items() if k != op}
@@ -164,8 +178,8 @@ class Exploration:
 
     def _showing(self, step: ObservedStep) -> Exploration:
         step = step.whole() if self.whole_step else step
-        program = step.stages["train_step" if self.whole_step else "colored"]
-        hierarchy = Hierarchy(program, *(self.overlay.reveal[:1] if self.overlay else ()))
+        stage = "train_step" if self.whole_step else "colored"
+        hierarchy = Hierarchy.of(step, stage, *(self.overlay.reveal[:1] if self.overlay else ()))
         return replace(self, step=step, hierarchy=hierarchy)._opening(self.opened)
 
     def _opening(self, opened: frozenset[str]) -> Exploration:
@@ -226,6 +240,7 @@ class Exploration:
             "ownPolicy": own if base.coloring.dtype else "AMP off",
             "presets": list(PRESETS) if self.can_change else [],
             "preset": self.changes.preset or "",
+            **self._recipe_panel(),
             "classes": class_meanings(coloring),
             "barMeaning": BAR_MEANING,
             "warnings": () if self.overlay else self.step.warnings,  # A report lists its own.
@@ -238,6 +253,17 @@ class Exploration:
             "found": f"{keys.index(self.selected) + 1} of {found}"
             if self.selected in keys
             else found,
+        }
+
+    def _recipe_panel(self) -> dict[str, Any]:
+        own, has_linear = self.base.recipe, any(n.op == "linear" for n in self.step.uncast.nodes)
+        offered = [NO_RECIPE] * bool(own) + list(RECIPE_PRESETS)
+        return {
+            "ownRecipe": own.name if own else NO_RECIPE,
+            "recipes": offered if self.can_change and has_linear else [],
+            "recipe": self.changes.recipe_name or "",
+            "quantizations": list(self.hierarchy.count_quantizations()),
+            "quantizationMeaning": QUANTIZATION_MEANING,
         }
 
     def _keys(self, names: list[str]) -> list[str]:
@@ -258,6 +284,7 @@ class Exploration:
             return details | {"addedMarker": (place, RESULT) if isinstance(place, str) else place}
         if name is not None or (card.item.kind == "module" and card.nodes):
             details["keep"] = self._keep_box(card, name, self.step.policy)
+            details["exclude"] = self._exclude_box(card, name)
         if name is not None:
             program = self.step.uncast
             node = program.by_name[name]
@@ -269,6 +296,21 @@ class Exploration:
             op_class = class_of(self.step.policy, node.definition)
             details |= {"opType": node.op, "opClass": op_class, "places": places}
         return details
+
+    def _exclude_box(self, card: Card, op: str | None) -> dict[str, Any] | None:
+        """For a linear layer, or a module that has one. `by` is as for `_keep_box`."""
+        recipe, nodes = self.step.recipe, self.step.uncast.by_name
+        layers = [node for node in ([nodes[op]] if op else card.nodes) if node.op == "linear"]
+        if recipe is None or not layers:
+            return None
+        entry = op or card.item.label
+        paths = paths_of(layers[0] if op else layers[0]._replace(name=entry, module=entry))
+        entries = sorted(excluding_entries(recipe, paths))
+        by = [f"exclude has {each!r}" for each in entries if each != glob.escape(entry)]
+        is_on = bool(entries)
+        if op and "recipe" in dict(layers[0].attributes):
+            by, is_on = ["use_recipe decides for it"], op not in self.step.layer_recipes
+        return {"entry": entry, "on": is_on, "by": by[0] if by else ""}
 
     def _keep_box(self, card: Card, op: str | None, policy: Policy) -> dict[str, Any]:
         """`by` names what keeps it in float32 already, where this box could not undo that."""

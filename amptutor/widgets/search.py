@@ -28,13 +28,14 @@ def _spellings(word: str) -> set[str]:
 
 
 def texts(units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> dict[Unit, str]:
-    """What a search looks through: each unit's name, op type, class and dtype."""
+    """What a search looks through: each unit's name, op type, class, dtype and quantizations."""
     after_casts = {wire.target for wire in hierarchy.wires if wire.casts}
 
     def text(unit: Unit) -> str:
         parts = [unit.label, *(row.label for row in unit.rows)]
         if unit in after_casts or any(row.casts for row in unit.rows):
             parts.append("cast")
+        parts += [f"quantization quantized {each.text}" for each in unit.quantizations]
         for node in unit.nodes:
             decision = decision_for(node, coloring)
             parts += [node.name, node.op, str(node.dtype), "half" * node.dtype.is_half]

@@ -195,7 +195,7 @@ def test_verdicts_tell_apart_what_a_scale_can_and_cannot_cure(batch):
     assert "x overflows float16 in the forward" in says(training(deep_model()), x * 1e6, y)
     assert "no format can save" in says(training(deep_model()), x * np.nan, y)
     masked = says(Forward(lambda x: x.masked_fill(x == 0, -np.inf).softmax(dim=1)), x)
-    assert "masked_fill_0 has an inf" in masked and "overflows" not in masked
+    assert "masked_fill_0 has an inf" in masked and "No activation overflows" in masked
     assert "No activation overflows" in says(Forward(flow.exp), x)
     assert "keeps every op in float32" in says(Forward(flow.exp, policy="default"), x)
 

@@ -15,7 +15,7 @@ function pill(x, y, width, name, words) {
 }
 
 const castWidth = (words) => 14 + 5.7 * words.length;
-const castPill = (x, y, words) => pill(x, y, castWidth(words), "amp-cast", words);
+const castPill = (x, y, words, kind = "") => pill(x, y, castWidth(words), `amp-cast ${kind}`.trim(), words);
 
 /** A small boxed plus or minus. */
 function foldSign(x, y, isFolded) {
@@ -70,7 +70,7 @@ function drawCard(card) {
   }
   const note = label(11, height - 13, "amp-small amp-note", "");
   if (card.kind === "folded") {
-    note.setAttribute("y", TITLE_HEIGHT + ROW_HEIGHT + 15);
+    note.setAttribute("y", TITLE_HEIGHT + ROW_HEIGHT * (card.rows.length + 1) + 15);
     state.setAttribute("y", TITLE_HEIGHT + 15);
   }
   element.append(state, note);
@@ -82,11 +82,12 @@ function drawCard(card) {
     element.append(pill(width - 5 + size / 2, middle - 0.5, size, "amp-flag", words));
   }
   card.rows.forEach((row, index) => {
-    const line = TITLE_HEIGHT + ROW_HEIGHT * index + 7;
+    const line = TITLE_HEIGHT + ROW_HEIGHT * index + (isFolded ? ROW_HEIGHT + 15 : 7);
+    const isPill = row.isCast || row.isQuantization;
     element.append(
-      fitted(label(11, line, "amp-small", row.label), width - 22 - (row.isCast ? castWidth(row.text) : 6 * row.text.length), "11px"),
-      row.isCast
-        ? castPill(width - 8 - castWidth(row.text) / 2, line, row.text)
+      fitted(label(11, line, row.isQuantization ? "amp-small amp-late" : "amp-small", row.label), width - 22 - (isPill ? castWidth(row.text) : 6 * row.text.length), "11px"),
+      isPill
+        ? castPill(width - 8 - castWidth(row.text) / 2, line, row.text, row.isQuantization ? "amp-quantization" : "")
         : label(width - 11, line, "amp-small amp-late", row.text, "end"),
     );
   });

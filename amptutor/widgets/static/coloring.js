@@ -148,6 +148,7 @@ function legendEntries(film, step, panels) {
   const marks = [
     [film.cards.some((card) => card.kind === "folded"), "amp-key-bar", `in a folded box, ${barMeaning}`],
     [film.steps[step].isFinished && panels.casts[0], "amp-key-cast", "a cast that AMP inserted"],
+    [film.steps[step].isFinished && panels.quantizations.some(Boolean), "amp-key-cast amp-quantization", panels.quantizationMeaning],
     [looks.some((look) => look.isNew), "amp-key-new", "added by this sweep"],
     [panels.lit.length > 1, "amp-key-lit", "the path of the color"],
     [panels.matches.length, "amp-key-found", "found"],

@@ -26,6 +26,9 @@ function overview(panels, act) {
   const presets = panels.presets.map((name) => [name, name]);
   const own = ["", `the graph's own (${panels.ownPolicy})`];
   const backward = panels.backwardCasts ? `, ${panels.backwardCasts}\u00a0backward` : "";
+  const recipes = [["", `the graph's own (${panels.ownRecipe})`], ...panels.recipes.map((name) => [name, name])];
+  const [forward, inBackward] = panels.quantizations;
+  const quantizations = `${forward} forward ${forward === 1 ? "quantization" : "quantizations"}${inBackward ? `, ${inBackward} backward` : ""}`;
   return [
     html(
       "div",
@@ -39,6 +42,13 @@ function overview(panels, act) {
       "Preset",
       menu("Preset", [own, ...presets], panels.preset, (name) => act("set_preset", { name })),
     ),
+    panels.recipes.length > 0 && html(
+      "label",
+      { class: "amp-setting" },
+      "Recipe",
+      menu("Recipe", recipes, panels.recipe, (name) => act("set_recipe", { name })),
+    ),
+    forward + inBackward > 0 && html("div", { class: "amp-muted", "data-count": "quantizations" }, quantizations),
   ].filter(Boolean);
 }
 
@@ -97,6 +107,11 @@ function causes(details, act) {
   return [html("h4", {}, "The path of its color"), list];
 }
 
+function quantizations(details) {
+  const entries = details.quantizations.map(([operand, words]) => html("p", {}, html("b", {}, ...breakable(operand)), `: ${words}`));
+  return entries.length ? [html("h4", {}, "Quantized"), ...entries] : [];
+}
+
 function experiments(details, panels, act) {
   const parts = [];
   if (details.addedMarker) {
@@ -117,6 +132,14 @@ function experiments(details, panels, act) {
     const words = `Keep this ${details.op ? "op" : "module"} in float32`;
     parts.push(html("label", { class: "amp-setting" }, words, box));
     if (details.keep.by) parts.push(html("p", { class: "amp-muted" }, `Kept already: ${details.keep.by}.`));
+  }
+  if (details.exclude) {
+    const { entry, on, by } = details.exclude;
+    const box = html("input", { type: "checkbox", "aria-label": "Leave out of the recipe" });
+    [box.checked, box.disabled] = [on, Boolean(by)];
+    box.addEventListener("change", () => act("exclude", { entry, on: box.checked }));
+    parts.push(html("label", { class: "amp-setting" }, "Leave it out of the recipe", box));
+    if (by) parts.push(html("p", { class: "amp-muted" }, `Not from here: ${by}.`));
   }
   if (details.places?.length) {
     const place = menu("Place of the marker", details.places, details.places[0][0], () => {});
@@ -143,7 +166,7 @@ function fillInspector(panel, panels, act, fallback) {
   let body = guide(panels);
   if (details) {
     const { parts, folding } = explanation(details, act);
-    body = [...parts, ...experiments(details, panels, act), ...causes(details, act), folding];
+    body = [...parts, ...experiments(details, panels, act), ...quantizations(details), ...causes(details, act), folding];
   }
   const scrolled = panel.querySelector(".amp-details");
   const section = html("div", { class: "amp-details", "data-of": panels.selected ?? "" }, ...body);
