@@ -7,6 +7,7 @@ from amptutor import _C, amp, autograd, boxing, cuda, data, distributed, models,
 from amptutor.amp.autocasting import autocast, get_autocast_dtype, is_autocast_enabled
 from amptutor.cuda import default_device
 from amptutor.diagnosis.diagnose import diagnose
+from amptutor.diagnosis.recipe_table import compare_recipes
 from amptutor.formats.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from amptutor.formats.dtypes import boolean as bool
 from amptutor.formats.limits import finfo
@@ -165,6 +166,7 @@ __all__ = [
     "cat",
     "chunk",
     "clamp",
+    "compare_recipes",
     "config",
     "cos",
     "cuda",

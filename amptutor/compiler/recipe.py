@@ -96,6 +96,12 @@ def recipe_warnings(program: Program, recipe: Recipe | None) -> list[str]:
     return warnings
 
 
+def operands_by_role(node: Node) -> Mapping[str, str]:
+    """The recipe's names for a matmul's inputs, before this pass or after it. Empty for others."""
+    op = linear if node.definition is WIDE_LINEAR else node.definition
+    return _OPERANDS.get(op, {}) if op else {}
+
+
 def apply_recipe(compilation: Compilation) -> Compilation:
     program, bindings = compilation.program, compilation.bindings
     trace = Trace(replace(bindings, first_stream=bindings.first_stream + _FIRST_STREAM))

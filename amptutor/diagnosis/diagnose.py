@@ -2,22 +2,35 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from amptutor.diagnosis import scales, wording
+from amptutor.diagnosis import quantization_wording, scales, wording
 from amptutor.diagnosis.fix import Fix, describe_fix
+from amptutor.diagnosis.layer_errors import MatmulError
+from amptutor.diagnosis.quantization import RecipeJudge, depends_on_loss_scale
 from amptutor.diagnosis.report import Report, tensor_reports
 from amptutor.diagnosis.reported_step import ReportedStep
 from amptutor.diagnosis.search import Candidate, find_fix, rounding_op
-from amptutor.diagnosis.verdicts import Finding, judge
+from amptutor.diagnosis.verdicts import Finding, Verdict, judge
 from amptutor.observe.plan import Plan
 from amptutor.observe.ranges import Ranges
-from amptutor.observe.replays import Replay, Replayer
+from amptutor.observe.replays import Replay, Replayer, Settings
 from amptutor.observe.sources import Arguments, source_of
 
 MOST_BATCHES = 1000
 _BEFORE_GRADIENTS = ("state_poisoned", "not_amp", "raises", "forward_overflow")
+
+
+class _Conclusion(NamedTuple):
+    verdict: Verdict
+    replay: Replay
+    culprit: str | None
+    evidence: list[str]
+    span: scales.ScaleRange | None
+    fix: Fix | None = None
+    warnings: Sequence[str] = ()
+    matmuls: tuple[MatmulError, ...] = ()
 
 
 def calls_of(args: tuple[Any, ...], kwargs: dict[str, Any], more_batches: Any) -> list[Arguments]:
@@ -57,7 +70,72 @@ def _scale_range(replayer: Replayer, finding: Finding) -> scales.ScaleRange | No
     nodes = finding.replay.program.nodes
     if finding.verdict == "healthy" and not any(n.dtype.is_half for n in nodes):
         return None
-    return scales.find_scales(replayer, replayer.settings)
+    return scales.find_scales(replayer, finding.replay.settings)
+
+
+def _scale_evidence(replayer: Replayer, settings: Settings, span: scales.ScaleRange) -> list[str]:
+    below = None
+    if not span.usable and span.highest >= span.floor:
+        highest = replayer.replays(settings._replace(scale=2.0**span.highest))
+        below = next(filter(scales.starved_parameters, highest), None)
+    return wording.scale_range(span, below)
+
+
+def _which_batch(replayer: Replayer, replay: Replay) -> list[str]:
+    sentence = f"This is about batch {replay.batch.number}, counting from 0."
+    return [sentence] if replayer.batches[-1].number else []
+
+
+def _about_half(
+    replayer: Replayer, finding: Finding, fix: Callable[[Candidate, Replay], Fix]
+) -> _Conclusion:
+    """`finding` is of a replay with no recipe. A fix must also suit the recipe, or change it."""
+    replay, span = finding.replay, _scale_range(replayer, finding)
+    evidence = _which_batch(replayer, replay) * (finding.verdict != "healthy")
+    evidence += wording.evidence(finding)
+    if span is not None:
+        evidence += _scale_evidence(replayer, replay.settings, span)
+    if replayer.is_training and finding.verdict != "raises" and not finding.faults:
+        evidence += wording.scaler_reaction(finding, replayer, span)
+    found = _Conclusion(finding.verdict, replay, finding.culprit, evidence, span)
+    if finding.verdict == "healthy":
+        return found._replace(evidence=evidence + wording.notes(finding))
+    if replay.settings != replayer.settings:
+        evidence.append("The recipe is not the cause: these numbers are from a replay without it.")
+    if finding.verdict == "not_amp":
+        return found
+    if (candidate := find_fix(replayer, replay.settings)) is None:
+        return found._replace(evidence=evidence + wording.own_casts(finding))
+    if replayer.explores and (rounding := rounding_op(finding, candidate)):
+        evidence.insert(
+            0, f"The rounding in {rounding} does the harm. It shows in {found.culprit}."
+        )
+        found = found._replace(culprit=rounding)
+    own = candidate.settings._replace(recipe=replayer.settings.recipe, overrides_recipes=False)
+    if (settings := RecipeJudge(replayer).find_fix(own)) is None:
+        return found._replace(evidence=[*evidence, quantization_wording.use_recipe_note(None)])
+    return found._replace(fix=fix(candidate._replace(settings=settings), replay))
+
+
+def _about_recipe(
+    replayer: Replayer, without: Finding, fix: Callable[[Candidate, Replay], Fix]
+) -> _Conclusion:
+    """For a step that is healthy `without` its recipe."""
+    settings, recipe_judge = replayer.settings, RecipeJudge(replayer)
+    worst = recipe_judge.worst(settings)
+    evidence = _which_batch(replayer, worst.replay) + quantization_wording.evidence(worst)
+    found = _Conclusion("healthy", worst.replay, None, evidence, None, matmuls=worst.errors)
+    if worst.is_healthy:
+        is_free = not depends_on_loss_scale(replayer.recipes(settings))
+        if span := _scale_range(replayer, without) if is_free else None:
+            evidence += _scale_evidence(replayer, without.replay.settings, span)
+        return found._replace(span=span, warnings=quantization_wording.warnings(worst))
+    culprit = next((entry.op for entry in worst.suspects), None)
+    found = found._replace(verdict="quantization_loss", culprit=culprit)
+    if fixed := recipe_judge.find_fix(settings):
+        return found._replace(fix=fix(Candidate(fixed), worst.replay))
+    note = quantization_wording.use_recipe_note(recipe_judge.in_place_of_use_recipe(settings))
+    return found._replace(evidence=[*evidence, note])
 
 
 def make_report(
@@ -67,47 +145,26 @@ def make_report(
 ) -> Report:
     """`ranges` gives those of a batch, by its number."""
     settings = replayer.settings
-    finding = judge(replayer, settings)
-    replay, span = finding.replay, _scale_range(replayer, finding)
-    plan = Plan(replay.step)
-
-    evidence = wording.evidence(finding)
-    if replayer.batches[-1].number and finding.verdict != "healthy":
-        evidence.insert(0, f"This is about batch {replay.batch.number}, counting from 0.")
-    if span is not None:
-        below = None
-        if not span.usable and span.highest >= span.floor:
-            highest = replayer.replays(settings._replace(scale=2.0**span.highest))
-            below = next(filter(scales.starved_parameters, highest), None)
-        evidence += wording.scale_range(span, below)
-    if replayer.is_training and finding.verdict != "raises" and not finding.faults:
-        evidence += wording.scaler_reaction(finding, replayer, span)
-
-    fix, culprit = None, finding.culprit
-    if finding.verdict == "healthy":
-        evidence += wording.notes(finding)
-    elif finding.verdict != "not_amp":
-        if candidate := find_fix(replayer):
-            fix = describe(replayer, candidate, replay)
-            if replayer.explores and (rounding := rounding_op(finding, candidate)):
-                evidence.insert(
-                    0, f"The rounding in {rounding} does the harm. It shows in {culprit}."
-                )
-                culprit = rounding
-        else:
-            evidence += wording.own_casts(finding)
+    has_recipe = bool(replayer.recipes(settings))
+    finding = judge(replayer, settings.without_recipes() if has_recipe else settings)
+    conclude = _about_recipe if has_recipe and finding.verdict == "healthy" else _about_half
+    found = conclude(replayer, finding, functools.partial(describe, replayer))
+    replay = found.replay
+    step = replayer.step(replay.batch, settings) if has_recipe else replay.step
+    plan = Plan(step)
     return Report(
-        verdict=finding.verdict,
-        culprit=next((op for op in plan.ops if op.name == culprit), None),
-        evidence=tuple(dict.fromkeys(evidence)),
-        fix=fix,
+        verdict=found.verdict,
+        culprit=next((op for op in plan.ops if op.name == found.culprit), None),
+        evidence=tuple(dict.fromkeys(found.evidence)),
+        fix=found.fix,
         batch=replay.batch.number,
         scale=replay.settings.scale if replayer.is_training else None,
-        usable_scales=span.usable if span else None,
-        warnings=plan.warnings,
+        usable_scales=found.span.usable if found.span else None,
+        warnings=(*found.warnings, *plan.warnings),
         tensors=tensor_reports(replay),
         plan=plan,
-        _step_source=ReportedStep(replay.step, functools.partial(ranges, replay.batch.number)),
+        _step_source=ReportedStep(step, functools.partial(ranges, replay.batch.number)),
+        matmuls=found.matmuls,
     )
 
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.diagnosis.search import Candidate
-from amptutor.diagnosis.wording import counted, scale_text
+from amptutor.diagnosis.wording import counted, listed, scale_text
 from amptutor.formats.dtypes import DType
 from amptutor.observe.plan import Plan, PlannedOp
 from amptutor.observe.replays import Replay, Replayer
 
-_MOST_NAMES, _MOST_LINES = 4, 40
+_MOST_LINES = 40
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Fix:
     half_flops: tuple[float, float]  # the share of the forward pass in half, before and after
     # The same fix for other frameworks, by their names. Every view shows these after `code`.
     other_code: Mapping[str, str] = field(default_factory=dict)
+    recipe: Recipe | None = field(default=None, kw_only=True)  # for `set_recipe`
+    removes_recipe: bool = field(default=False, kw_only=True)
 
     @property
     def kept(self) -> tuple[PlannedOp, ...]:
@@ -48,11 +51,14 @@ class Fix:
         return "\n\n".join([self.text, self.code, *others])
 
 
-def _listed(names: tuple[str, ...]) -> str:
-    shown = list(names[:_MOST_NAMES])
-    if len(names) > _MOST_NAMES:
-        shown.append(f"{len(names) - _MOST_NAMES} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+def _recipe_steps(old: Recipe | None, new: Recipe | None) -> list[str]:
+    if old is None or new == old:
+        return []
+    if new is None:
+        return ["Remove the recipe: no layer was found that can keep it."]
+    if added := [name for name in new.exclude if name not in old.exclude]:
+        return [f"Leave {listed(added)} out of the recipe."]
+    return [f"Use the recipe {new.name}."]
 
 
 def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix:
@@ -67,21 +73,22 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
 
     steps = ["Reset the state that holds inf or NaN."] * new.resets_state
     if new.widened:
-        steps.append(f"Store {_listed(new.widened)} in float32.")
+        steps.append(f"Store {listed(new.widened)} in float32.")
     if needed:
-        steps.append(f"Keep {_listed(needed)} in float32.")
+        steps.append(f"Keep {listed(needed)} in float32.")
         if close:
             why = (
                 "for values that are heading the same way"
                 if replayer.explores
                 else "for less than 2x of headroom"
             )
-            steps.append(f"Keep {_listed(close)} too, {why}.")
+            steps.append(f"Keep {listed(close)} too, {why}.")
     elif new.dtype is not old.dtype:
         steps.append(f"Use {new.dtype}.")
     if new.scale != old.scale:
         verb = "Set the loss scale to" if replayer.has_scaler else "Add a scaler that starts at"
         steps.append(f"{verb} {scale_text(new.scale)}.")
+    steps += _recipe_steps(old.recipe, new.recipe)
     count = replayer.batches[-1].number + 1
     batches = {1: "the batch", 2: "both batches"}.get(count, f"all {count} batches")
     steps.append(f"With that, a replay of {batches} is healthy.")
@@ -90,7 +97,7 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
             f"The forward pass then has {counted(casts[1], 'cast')} (now {casts[0]}), and runs "
             f"{flops[1]:.1%} of its FLOPs in half (now {flops[0]:.1%})."
         )
-    else:
+    elif new.recipe == old.recipe:
         steps.append(f"It adds no cast, and {flops[1]:.1%} of the forward FLOPs stay in half.")
     remedy = replayer.remedy(new, close)
     return Fix(
@@ -104,4 +111,6 @@ def describe_fix(replayer: Replayer, candidate: Candidate, shown: Replay) -> Fix
         code=remedy.code,
         policy=remedy.policy,
         other_code=remedy.other_code,
+        recipe=new.recipe if new.recipe != old.recipe else None,
+        removes_recipe=old.recipe is not None and new.recipe is None,
     )

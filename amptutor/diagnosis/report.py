@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from amptutor.diagnosis.fix import Fix
+from amptutor.diagnosis.layer_errors import MatmulError, excess
+from amptutor.diagnosis.quantization_wording import error_text
 from amptutor.diagnosis.verdicts import Verdict
-from amptutor.diagnosis.wording import SUMMARIES, counted, number, percent
+from amptutor.diagnosis.wording import SUMMARIES, counted, number, percent, wrapped
 from amptutor.formats.dtypes import DType
 from amptutor.ir.program import OUTPUT
 from amptutor.observe import display
@@ -24,6 +26,8 @@ from amptutor.support.source import Source
 from amptutor.support.tables import format_table
 
 COLUMNS = ("tensor", "dtype", "float32 peak", "headroom", "error", "inf/NaN")
+MATMUL_COLUMNS = ("layer", "matmul", "error", "limit", "worse operand", "flushed")
+MATMULS_TITLE = "The quantized matmuls with the largest errors for their limits"
 _ROWS_IN_TEXT = 5
 
 
@@ -59,7 +63,7 @@ def tensor_reports(replay: Replay) -> tuple[TensorReport, ...]:
         reports.append(
             TensorReport(
                 name=node.name,
-                op=replay.step.blamed_op(node, past_views=node.op == "cast")
+                op=replay.blamed_op(node, past_views=node.op == "cast")
                 if node.definition
                 else None,
                 phase=node.phase,
@@ -103,18 +107,6 @@ def _members(record: Any, skip: tuple[str, ...] = ()) -> dict[str, Any]:
     return {f.name: _plain(getattr(record, f.name)) for f in fields(record) if f.name not in skip}
 
 
-def _wrapped(text: str, first: str = "") -> str:
-    indent = " " * len(first)
-    return textwrap.fill(
-        text,
-        width=100,
-        initial_indent=first,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class Report:
     """A diagnosis. `print` gives text, and a notebook also paints the error on the graph."""
@@ -131,6 +123,7 @@ class Report:
     plan: Plan = field(repr=False)
     # The same step, for `ColoringExplorer(report)` and `RangeExplorer(report)`.
     _step_source: StepSource | None = field(default=None, repr=False)
+    matmuls: tuple[MatmulError, ...] = ()  # those that a recipe quantizes, each judged alone
 
     @property
     def summary(self) -> str:
@@ -148,33 +141,44 @@ class Report:
         half = (t for t in self.tensors if t.dtype.is_half and t.headroom != 1)
         return sorted(half, key=lambda tensor: tensor.headroom)[:count]
 
+    def _worst_matmuls(self, count: int) -> list[tuple[str, ...]]:
+        return [
+            (e.layer, e.matmul, error_text(e), percent(e.limit), e.operand, percent(e.flushed))
+            for e in sorted(self.matmuls, key=excess, reverse=True)[:count]
+        ]
+
     def _culprit_lines(self) -> list[tuple[str, str]]:
         if (op := self.culprit) is None:
             return []
         place = f"{op.source}: {op.source.code}" if op.source.code else str(op.source)
         module = [("Module", op.module)] if op.module else []
         why = f"Why {op.dtype}"
-        return [("Culprit", op.name), *module, ("Line", place), (why, op.reason)]
+        reason = [] if self.verdict == "quantization_loss" else [(why, op.reason)]
+        return [("Culprit", op.name), *module, ("Line", place), *reason]
 
     def _without_fix(self) -> str | None:
         if self.fix is not None or self.verdict in ("healthy", "not_amp"):
             return None
+        if self.verdict == "quantization_loss":
+            return "No recipe of the graph's that was tried made every batch healthy."
         return "No loss scale, dtype or set of float32 ops that was tried made every batch healthy."
 
     def __repr__(self) -> str:
-        parts = [_wrapped(f"{self._headline}: {self.summary}")]
+        parts = [wrapped(f"{self._headline}: {self.summary}")]
         if lines := self._culprit_lines():
             width = max(len(label) for label, _ in lines) + 2
-            labeled = (_wrapped(text, f"{label}:".ljust(width)) for label, text in lines)
+            labeled = (wrapped(text, f"{label}:".ljust(width)) for label, text in lines)
             parts.append("\n".join(labeled))
-        parts.append("\n".join(_wrapped(sentence, "- ") for sentence in self.evidence))
+        parts.append("\n".join(wrapped(sentence, "- ") for sentence in self.evidence))
         if self.fix is not None:
-            parts.append(_wrapped(self.fix.text, "Fix: "))
+            parts.append(wrapped(self.fix.text, "Fix: "))
             parts.append(textwrap.indent(self.fix.code, "    "))
             for heading, code in self.fix._sections():
                 parts += [heading, textwrap.indent(code, "    ")]
         elif text := self._without_fix():
-            parts.append(_wrapped(text, "Fix: "))
+            parts.append(wrapped(text, "Fix: "))
+        if rows := self._worst_matmuls(_ROWS_IN_TEXT):
+            parts.append(f"{MATMULS_TITLE}:\n{format_table(MATMUL_COLUMNS, rows)}")
         if tightest := self._tightest(_ROWS_IN_TEXT):
             table = format_table(COLUMNS, [tensor.cells() for tensor in tightest])
             parts.append(f"The half tensors with the least headroom:\n{table}")

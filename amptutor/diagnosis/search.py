@@ -297,9 +297,9 @@ def _with_ops_in_float32(search: _Search) -> Candidate | None:
     return None
 
 
-def find_fix(replayer: Replayer) -> Candidate | None:
+def find_fix(replayer: Replayer, settings: Settings) -> Candidate | None:
     """Tries another scale, ops in float32, float32 master weights, then the other half format."""
-    search = _Search(replayer, replayer.settings)
+    search = _Search(replayer, settings)
     fix = _with_ops_in_float32(search)
     if fix is None and replayer.half_weights:
         search = _Search(replayer, search.base._replace(widened=replayer.half_weights))

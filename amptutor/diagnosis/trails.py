@@ -159,8 +159,8 @@ class Jump(NamedTuple):
     factor: float
 
 
-def largest_jump(replay: Replay, start: str) -> Jump:
-    """Walks back along the worst inputs, and finds where the error grew the most."""
+def jumps_before(replay: Replay, start: str) -> list[Jump]:
+    """Walks back along the worst inputs, and notes how much the error grew at each op."""
     nodes, rounding = replay.program.by_name, tolerance(replay).rounding
 
     def absolute_error(name: str) -> float:
@@ -174,7 +174,11 @@ def largest_jump(replay: Replay, start: str) -> Jump:
         before = replay.tensors[worst].error if worst else 0.0
         jumps.append(Jump(name, before, replay.tensors[name].error / max(before, rounding)))
         name = worst if before else None
-    return max(jumps, key=lambda jump: jump.factor)
+    return jumps
+
+
+def largest_jump(replay: Replay, start: str) -> Jump:
+    return max(jumps_before(replay, start), key=lambda jump: jump.factor)
 
 
 def changed_choices(replay: Replay) -> list[str]:

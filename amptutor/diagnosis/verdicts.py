@@ -16,6 +16,7 @@ Verdict = Literal[
     "backward_overflow",
     "gradient_underflow",
     "precision_loss",
+    "quantization_loss",
     "healthy",
 ]
 
@@ -31,8 +32,8 @@ class Finding(NamedTuple):
 
     @property
     def culprit(self) -> str | None:
-        nodes, step = self.replay.program.by_name, self.replay.step
-        return step.blamed_op(nodes[self.causes[0]], past_views=True) if self.causes else None
+        replay, nodes = self.replay, self.replay.program.by_name
+        return replay.blamed_op(nodes[self.causes[0]], past_views=True) if self.causes else None
 
 
 def _state_finding(verdict: Verdict, replay: Replay, faults: list[StateFault]) -> Finding | None:

@@ -1,6 +1,8 @@
 """Puts a finding into sentences: what happened, the numbers that show it, and what comes next."""
 
 import math
+import textwrap
+from collections.abc import Sequence
 
 from amptutor.diagnosis import scales, trails
 from amptutor.diagnosis.verdicts import Finding
@@ -19,8 +21,9 @@ SUMMARIES = {
     "backward_overflow": "No allowed loss scale keeps the gradients from both overflow and zero.",
     "gradient_underflow": "Gradients that matter become zero, and would survive a higher scale.",
     "precision_loss": "Everything is finite, but the result is far from float32's.",
+    "quantization_loss": "The recipe loses more than its format's rounding explains.",
 }
-_MOST_NOTES = 3
+_MOST_NOTES, _MOST_NAMES = 3, 4
 
 
 def number(value: float) -> str:
@@ -40,7 +43,26 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
-def _subject(replay: Replay, name: str) -> str:
+def listed(names: Sequence[str]) -> str:
+    shown = list(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        shown.append(f"{len(names) - _MOST_NAMES} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def wrapped(text: str, first: str = "") -> str:
+    indent = " " * len(first)
+    return textwrap.fill(
+        text,
+        width=100,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def subject(replay: Replay, name: str) -> str:
     """A tensor as the user can recognize it, for use inside a sentence."""
     node = replay.program.by_name[name]
     if name in replay.program.gradients:
@@ -53,7 +75,7 @@ def _subject(replay: Replay, name: str) -> str:
     if node.is_inserted_cast:
         return f"the cast of {node.inputs[0]} to {node.dtype}"
     if node.phase == "backward":
-        return f"the backward pass of {replay.step.blamed_op(node, past_views=True)} ({name})"
+        return f"the backward pass of {replay.blamed_op(node, past_views=True)} ({name})"
     return name
 
 
@@ -87,9 +109,9 @@ def _not_amp(finding: Finding) -> list[str]:
     assert finding.victim is not None
     node, tensor = replay.program.by_name[cause], replay.tensors[cause]
     value = tensor.reference_max if tensor.reference_is_wild else tensor.reference_min
-    made = f"In float32, {_subject(replay, cause)} makes {'NaN' if math.isnan(value) else value}"
+    made = f"In float32, {subject(replay, cause)} makes {'NaN' if math.isnan(value) else value}"
     first = _bad_leaves(replay, node) or [f"{made} from finite inputs. {_suspects(node, value)}"]
-    return [*first, f"It reaches {_subject(replay, finding.victim)} with or without AMP."]
+    return [*first, f"It reaches {subject(replay, finding.victim)} with or without AMP."]
 
 
 def _overflow(replay: Replay, name: str) -> list[str]:
@@ -97,7 +119,7 @@ def _overflow(replay: Replay, name: str) -> list[str]:
     scale = replay.settings.scale if node.phase == "backward" else 1.0
     peak, limit = tensor.peak * scale, node.dtype.format.largest
     made = (
-        f"It begins in {_subject(replay, name)}, where {number(tensor.faults)} of "
+        f"It begins in {subject(replay, name)}, where {number(tensor.faults)} of "
         f"{counted(node.type.size, 'value')} became inf or NaN."
     )
     if peak > limit:
@@ -114,11 +136,11 @@ def _overflow(replay: Replay, name: str) -> list[str]:
     ]
 
 
-def _distance(replay: Replay, name: str) -> str:
-    tensor, subject = replay.tensors[name], _subject(replay, name)
+def distance(replay: Replay, name: str) -> str:
+    tensor, what = replay.tensors[name], subject(replay, name)
     if replay.program.by_name[name].type.size == 1 and not tensor.has_faults:
-        return f"{subject} is {tensor.own_max:.6g}, where float32 has {tensor.reference_max:.6g}"
-    return f"{subject} is {percent(tensor.error)} away from float32's"
+        return f"{what} is {tensor.own_max:.6g}, where float32 has {tensor.reference_max:.6g}"
+    return f"{what} is {percent(tensor.error)} away from float32's"
 
 
 def _forward_overflow(finding: Finding) -> list[str]:
@@ -129,10 +151,10 @@ def _forward_overflow(finding: Finding) -> list[str]:
         error = percent(replay.tensors[finding.absorber].error)
         sentences.append(
             f"{finding.absorber} turns them into finite values that are {error} off, so no NaN "
-            f"shows, but {_distance(replay, finding.victim)}."
+            f"shows, but {distance(replay, finding.victim)}."
         )
     else:
-        sentences.append(f"That reaches {_subject(replay, finding.victim)}.")
+        sentences.append(f"That reaches {subject(replay, finding.victim)}.")
     return sentences
 
 
@@ -148,7 +170,7 @@ def _starvation(replay: Replay) -> list[str]:
     return [
         f"At a scale of {scale_text(replay.settings.scale)}, {parameter} loses {percent(share)} of "
         f"its gradient's norm{others}.",
-        f"It begins in {_subject(replay, name)}, whose values are about {number(typical)} before "
+        f"It begins in {subject(replay, name)}, whose values are about {number(typical)} before "
         f"scaling. The smallest {node.dtype} above zero is {number(node.dtype.format.smallest)}.",
     ]
 
@@ -205,29 +227,29 @@ def _precision_loss(finding: Finding) -> list[str]:
     replay = finding.replay
     assert finding.victim is not None
     if choices := replay.choices.get(finding.victim):
-        subject, share = _subject(replay, finding.victim), percent(choices.changed / choices.total)
+        what, share = subject(replay, finding.victim), percent(choices.changed / choices.total)
         if choices.is_implied:
             return [
-                f"{choices.changed:,} of the {choices.total:,} top places in {subject} ({share}) "
+                f"{choices.changed:,} of the {choices.total:,} top places in {what} ({share}) "
                 "go to other entries than in float32, which matters if these are scores. Yet only "
                 f"{percent(replay.tensors[finding.victim].error)} separates the two."
             ]
         return [
-            f"{choices.changed:,} of the {choices.total:,} results of {subject} ({share}) differ "
+            f"{choices.changed:,} of the {choices.total:,} results of {what} ({share}) differ "
             "from float32's. Values that differ there are rounded to a tie, or change places."
         ]
     if finding.victim in replay.program.gradients and (found := scales.gradient_jump(replay)):
         gradient = replay.tensors[replay.program.gradients[finding.victim]]
         return [
-            f"A gradient's error leaps in {_subject(replay, found[0].name)}: from "
+            f"A gradient's error leaps in {subject(replay, found[0].name)}: from "
             f"{percent(found[0].before)} to {percent(replay.tensors[found[0].name].error)}. In the "
             f"end, the gradient of {finding.victim} is {percent(gradient.error)} off."
         ]
     jump = trails.largest_jump(replay, finding.victim)
     after = percent(replay.tensors[jump.name].error)
     sentences = [
-        f"The error grows most in {_subject(replay, jump.name)}: from {percent(jump.before)} to "
-        f"{after}. In the end, {_distance(replay, finding.victim)}."
+        f"The error grows most in {subject(replay, jump.name)}: from {percent(jump.before)} to "
+        f"{after}. In the end, {distance(replay, finding.victim)}."
     ]
     if jump.factor <= trails.JUMP:
         return [*sentences, "That is no leap: the error builds up over many ops."]
@@ -249,11 +271,11 @@ def _detour(finding: Finding) -> list[str]:
     assert detour is not None
     result = (
         f"The model then takes another index, branch or constant than in a separate float32 run, "
-        f"and {_subject(replay, detour.result)} ends {percent(detour.error)} away from that run's."
+        f"and {subject(replay, detour.result)} ends {percent(detour.error)} away from that run's."
     )
     if finding.verdict == "forward_overflow":
         return [*_overflow(replay, cause), result]
-    return [f"It begins in {_subject(replay, cause)}.", result]
+    return [f"It begins in {subject(replay, cause)}.", result]
 
 
 def _healthy(finding: Finding) -> list[str]:
@@ -261,7 +283,7 @@ def _healthy(finding: Finding) -> list[str]:
     worst = max(trails.results(replay), key=lambda name: replay.tensors[name].error, default=None)
     if worst is None or not any(node.dtype.is_half for node in replay.program.nodes):
         return ["No result depends on half precision, and no inf or NaN spoils one."]
-    return [f"No inf or NaN spoils a result, and {_distance(replay, worst)}."]
+    return [f"No inf or NaN spoils a result, and {distance(replay, worst)}."]
 
 
 def evidence(finding: Finding) -> list[str]:
@@ -329,19 +351,19 @@ def notes(finding: Finding) -> list[str]:
     forward = [n for n in replay.program.nodes if n.phase == "forward" and n.name in replay.tensors]
     faulty = [node.name for node in forward if replay.tensors[node.name].has_faults]
     for name in trails.sources(replay, faulty)[:_MOST_NOTES]:
-        sentences.append(f"An inf in {_subject(replay, name)} changes no result.")
+        sentences.append(f"An inf in {subject(replay, name)} changes no result.")
     sized = [n for n in forward if n.dtype.is_half and n.name not in faulty]
     sized = [n for n in sized if replay.tensors[n.name].low != -n.dtype.format.largest]  # masks
     if tightest := max(sized, key=lambda n: replay.tensors[n.name].peak, default=None):
         peak, limit = replay.tensors[tightest.name].peak, tightest.dtype.format.largest
         if limit / 4 < peak <= limit:
             sentences.append(
-                f"Headroom is short in {_subject(replay, tightest.name)}: it reaches "
+                f"Headroom is short in {subject(replay, tightest.name)}: it reaches "
                 f"{number(peak)} of {number(limit)}."
             )
     if far := trails.far_from_reference(replay):
         sentences.append(
-            f"Note that {_distance(replay, far[-1])}, with no op to blame. Batch norm amplifies "
+            f"Note that {distance(replay, far[-1])}, with no op to blame. Batch norm amplifies "
             "any rounding a little in each layer, the more so in a small batch and before training."
         )
     return sentences

@@ -2,6 +2,7 @@
 
 import glob
 import math
+import re
 from collections.abc import Sequence
 
 from amptutor.amp.policy import Policy
@@ -46,4 +47,12 @@ def fix_code(
         lines += amp_code(policy, new.dtype, names, notes)
     if new.scale != old.scale:
         lines.append(_scaler_code(members.scaler, new.scale, names))
+    if new.recipe != old.recipe:
+        # A recipe prints as the code that makes it.
+        recipe = re.sub(
+            r"""(?<![\w'".])(Recipe|Quantizer)(?=\(|\.preset)""",
+            rf"{names.flow}.amp.\1",
+            repr(new.recipe),
+        )
+        lines.append(f"{names.graph}.config.set_recipe({recipe})")
     return "\n".join(lines)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.amp.scaler import StaticGradScaler
 from amptutor.backends.base import Backend, DeviceArray, Executable, Readback
 from amptutor.compiler import probe, reference
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
+from amptutor.compiler.recipe import layer_recipes
 from amptutor.compiler.setup import SCALE, SEED, STEP
 from amptutor.formats.dtypes import DType, HostArray, TensorType, float16, float64
 from amptutor.frontend import Tensor
@@ -22,11 +24,13 @@ from amptutor.inspection.fix_code import fix_code
 from amptutor.inspection.flops import half_share
 from amptutor.inspection.imported import errors_in_pytorch
 from amptutor.inspection.steps import GraphStep
+from amptutor.inspection.taps import Taps, overriding_recipes, tapped
 from amptutor.ir.lowering import lower_alone
 from amptutor.ir.op import Call
 from amptutor.ir.program import INPUT
 from amptutor.kernels.primitives import raise_failed_check
 from amptutor.observe.measurements import Comparison, Magnitudes
+from amptutor.observe.operands import LayerOperands, as_matrix
 from amptutor.observe.ranges import Ranges, layers_of
 from amptutor.observe.replays import Batch, Remedy, Replay, Replayer, Settings
 from amptutor.observe.sources import Arguments
@@ -75,7 +79,7 @@ class GraphReplayer(Replayer):
         self.is_training = bool(setup.optimizers)
         self.has_scaler, self.scaler_rule = scaler is not None, scaler._rule if scaler else None
         scale = scaler.get_scale() if scaler and self.is_training else 1.0
-        self.settings = Settings(setup.amp_dtype, scale)
+        self.settings = Settings(setup.amp_dtype, scale, recipe=setup.recipe)
         # Scales can be tried on a graph that has no scaler, too. Half parameters allow none.
         self.can_scale = self.is_training and not any(
             parameter.dtype.is_half and parameter.requires_grad for parameter in setup.trained
@@ -86,6 +90,7 @@ class GraphReplayer(Replayer):
         self._pruned: dict[Signature, Compilation] = {}
         self._steps: dict[tuple[Signature, Settings], GraphStep] = {}
         self._lowered: dict[GraphStep, Compilation] = {}
+        self._tapped: dict[GraphStep, tuple[Compilation, list[Taps]]] = {}
         self._loaded: tuple[Compilation, Executable] | None = None
         self._copies: dict[tuple[str, DType], tuple[DeviceArray, Comparison]] = {}
         self._replays: dict[tuple[Batch, Settings], Replay] = {}
@@ -113,15 +118,21 @@ class GraphReplayer(Replayer):
         signature, _ = key = (self._inputs[batch].signature, settings._replace(scale=1.0))
         if key not in self._steps:
             changes = {"policy": self._policy(settings), "amp_dtype": settings.dtype}
-            pruned = self._pruned[signature].at("prune", **changes)
+            pruned = self._pruned[signature].at("prune", recipe=settings.recipe, **changes)
+            if settings.overrides_recipes:
+                pruned = replace(pruned, program=overriding_recipes(pruned.program))
             self._steps[key] = GraphStep(resume(pruned, "remove_markers"))
         return self._steps[key]
 
-    def _lower(self, step: GraphStep, replay: str) -> Compilation:
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        programs = {self.step(batch, settings).forward for batch in self.batches}
+        found = (each for p in programs for each in layer_recipes(p, settings.recipe).values())
+        return sorted(set(found), key=repr)
+
+    def _lower(self, step: GraphStep, replay: str, until: str = "plan_memory") -> Compilation:
         compilation, target = step.compilation, step.compilation.bindings.backend.target
-        return resume(
-            compilation.at("remove_markers", replay=replay, scaling=self._scaling, target=target)
-        )
+        changes = {"replay": replay, "scaling": self._scaling, "target": target}
+        return resume(compilation.at("remove_markers", **changes), until)
 
     def replay(self, batch: Batch, settings: Settings) -> Replay:
         if (batch, settings) not in self._replays:
@@ -144,12 +155,26 @@ class GraphReplayer(Replayer):
             )
         return self._replays[batch, settings]
 
+    def operands(self, batch: Batch, settings: Settings) -> list[LayerOperands]:
+        step = self.step(batch, settings)
+        if step not in self._tapped:
+            self._tapped[step] = tapped(self._lower(step, "count", until="drop_updates"))
+        lowered, taps = self._tapped[step]
+        if not taps:
+            return []
+        outputs, _ = self._launch(lowered, batch, settings.scale)
+        values = {}
+        for name, array in zip(lowered.program.outputs, outputs, strict=True):
+            node = lowered.program.by_name[name]
+            flat = lowered.bindings.backend.download(array, node.dtype)
+            values[name] = as_matrix(flat.reshape(node.shape))
+        return [each.filled(values) for each in taps]
+
     def ranges(self) -> Ranges:
         """A half run cannot tell what it flushed to zero, so the reference alone is counted."""
         dtype, scale = self.settings.dtype, self.settings.scale
-        lowered = self._lower(
-            self.step(self.batches[0], Settings(dtype or float16, scale)), "count"
-        )
+        settings = Settings(dtype or float16, scale).without_recipes()
+        lowered = self._lower(self.step(self.batches[0], settings), "count")
         runs = [self._run(lowered, batch, scale) for batch in self.batches]
         counted = {
             name: Magnitudes.pooled([probe.read_magnitudes(rows[name]) for rows in runs])
@@ -179,11 +204,11 @@ class GraphReplayer(Replayer):
             arrays[name] = self._copies[name, node.dtype][0]
         return bindings.backend.load(lowered.launch_plan, [arrays[node.name] for node in leaves])
 
-    def _run(self, lowered: Compilation, batch: Batch, scale: float) -> dict[str, HostArray]:
-        """The row of each probed node."""
+    def _launch(
+        self, lowered: Compilation, batch: Batch, scale: float
+    ) -> tuple[list[DeviceArray], HostArray]:
+        """The outputs and the report."""
         program, (_, data, step) = lowered.program, self._inputs[batch]
-        if not program.report:
-            return {}
         if self._loaded is None or self._loaded[0] is not lowered:
             self._loaded = None  # Its memory goes before the next program's comes.
             self._loaded = lowered, self._load(lowered)
@@ -196,10 +221,18 @@ class GraphReplayer(Replayer):
             if node.op == INPUT
         ]
         reports: deque[tuple[Any, Readback]] = deque()
-        self._loaded[1].launch(inputs, reports, None)
-        report, checks = reports[0][1].read(), lowered.launch_plan.checks
-        raise_failed_check(checks, report)
-        return {name: report[at] for name, at in probe.report_places(program, len(checks)).items()}
+        outputs = self._loaded[1].launch(inputs, reports, None)
+        report = reports[0][1].read() if reports else np.zeros(0)
+        raise_failed_check(lowered.launch_plan.checks, report)
+        return outputs, report
+
+    def _run(self, lowered: Compilation, batch: Batch, scale: float) -> dict[str, HostArray]:
+        """The row of each probed node."""
+        if not lowered.program.report:
+            return {}
+        _, report = self._launch(lowered, batch, scale)
+        places = probe.report_places(lowered.program, len(lowered.launch_plan.checks))
+        return {name: report[at] for name, at in places.items()}
 
     def half_flops(self, batch: Batch, settings: Settings) -> float:
         return half_share(self.step(batch, settings).forward)

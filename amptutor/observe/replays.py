@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from amptutor.amp.policy import Policy
+from amptutor.amp.recipes.recipe import Recipe
 from amptutor.amp.scaler import Rule
 from amptutor.formats.dtypes import DType
-from amptutor.ir.program import Program
+from amptutor.ir.program import Node, Program
 from amptutor.observe.measurements import Comparison
+from amptutor.observe.operands import LayerOperands
 from amptutor.observe.steps import ObservedStep
 
 
@@ -21,6 +23,11 @@ class Settings(NamedTuple):
     kept: tuple[str, ...] = ()  # the ops that run in float32, besides those that do anyway
     widened: tuple[str, ...] = ()  # the half parameters and buffers that are stored in float32
     resets_state: bool = False  # whether state that holds inf or NaN starts afresh
+    recipe: Recipe | None = None
+    overrides_recipes: bool = False  # whether `recipe` also replaces those of `use_recipe`
+
+    def without_recipes(self) -> "Settings":
+        return self._replace(recipe=None, overrides_recipes=True)
 
 
 class Batch(NamedTuple):
@@ -69,6 +76,12 @@ class Replay:
     choices: Mapping[str, Choices] = field(default_factory=dict)
     state_faults: Sequence[StateFault] = ()
 
+    def blamed_op(self, node: Node, *, past_views: bool = False) -> str | None:
+        """As the step's. What a recipe adds works for its layer."""
+        if node.phase == "forward" and node.origin and node.name not in self.step.forward.by_name:
+            return node.origin
+        return self.step.blamed_op(node, past_views=past_views)
+
     def compared_inputs(self, name: str) -> list[str]:
         inputs = dict.fromkeys(self.program.by_name[name].inputs)
         return [source for source in inputs if source in self.tensors]
@@ -111,6 +124,14 @@ class Replayer(ABC):
     def step(self, batch: Batch, settings: Settings) -> ObservedStep:
         """The precisions under these settings. A source may know them without running."""
         return self.replay(batch, settings).step
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        """Those that some layer runs under."""
+        return []
+
+    def operands(self, batch: Batch, settings: Settings) -> list[LayerOperands]:
+        """What each linear layer is given, from a source that has recipes."""
+        return []
 
     def detour(self, replay: Replay) -> Detour | None:
         """For a source whose reference can follow the real run astray."""

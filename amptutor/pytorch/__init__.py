@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from amptutor.pytorch.autocasting import cuda_autocast
+    from amptutor.pytorch.diagnosing.compare_recipes import compare_recipes
     from amptutor.pytorch.diagnosing.diagnose import diagnose
     from amptutor.pytorch.watching import watch
 
-__all__ = ["cuda_autocast", "diagnose", "watch"]
+__all__ = ["compare_recipes", "cuda_autocast", "diagnose", "watch"]
 
-_HOMES = {"cuda_autocast": "autocasting", "diagnose": "diagnosing.diagnose", "watch": "watching"}
+_HOMES = {
+    "compare_recipes": "diagnosing.compare_recipes",
+    "cuda_autocast": "autocasting",
+    "diagnose": "diagnosing.diagnose",
+    "watch": "watching",
+}
 
 
 def __getattr__(name: str) -> Any:

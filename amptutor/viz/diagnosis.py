@@ -6,7 +6,9 @@ It holds no script. Every name and line of the user's passes through `as_text`, 
 import base64
 from collections.abc import Sequence
 
-from amptutor.diagnosis.report import COLUMNS, Report, TensorReport
+from amptutor.diagnosis.layer_errors import excess
+from amptutor.diagnosis.quantization_wording import error_text
+from amptutor.diagnosis.report import COLUMNS, MATMUL_COLUMNS, MATMULS_TITLE, Report, TensorReport
 from amptutor.diagnosis.wording import number, percent
 from amptutor.viz.drawing import Drawing, Overlay, Paint
 from amptutor.viz.engine import GraphvizMissing
@@ -91,6 +93,10 @@ def overlay(report: Report) -> Overlay:
             new = paint(tensor)
             if tensor.op not in paints or new.rank > paints[tensor.op].rank:
                 paints[tensor.op], facts[tensor.op] = new, _facts(tensor)
+    for entry in sorted(report.matmuls, key=excess):  # Each layer ends with its worst.
+        note = f"{entry.matmul} {error_text(entry)} off"
+        paints[entry.op] = Paint(_fill(entry.error), note, rank=entry.error)
+        facts.setdefault(entry.op, []).append((f"quantized {entry.matmul}", error_text(entry)))
     culprits = [report.culprit.name] if report.culprit else []
     for name in culprits:
         own = paints.get(name, Paint(_BANDS[0][1]))
@@ -116,15 +122,19 @@ def _picture(report: Report, *, as_png: bool) -> str:
     return f'<details open><summary>Graph</summary><div class="scrolls">{content}</div></details>'
 
 
-def _table(title: str, tensors: Sequence[TensorReport]) -> str:
-    if not tensors:
+def _folded(title: str, columns: Sequence[str], body: Sequence[tuple[Sequence[str], bool]]) -> str:
+    if not body:
         return ""
-    rows = [f"<tr>{''.join(f'<th>{column}</th>' for column in COLUMNS)}</tr>"]
-    for tensor in tensors:
-        cells = "".join(f"<td>{as_text(cell)}</td>" for cell in tensor.cells())
-        rows.append(f'<tr class="broken">{cells}</tr>' if tensor.nonfinite else f"<tr>{cells}</tr>")
+    rows = [f"<tr>{''.join(f'<th>{column}</th>' for column in columns)}</tr>"]
+    for row, is_broken in body:
+        cells = "".join(f"<td>{as_text(cell)}</td>" for cell in row)
+        rows.append(f'<tr class="broken">{cells}</tr>' if is_broken else f"<tr>{cells}</tr>")
     table = f'<div class="scrolls"><table>{"".join(rows)}</table></div>'
     return f"<details><summary>{title}</summary>{table}</details>"
+
+
+def _table(title: str, tensors: Sequence[TensorReport]) -> str:
+    return _folded(title, COLUMNS, [(each.cells(), bool(each.nonfinite)) for each in tensors])
 
 
 def _fix(report: Report) -> str:
@@ -161,7 +171,9 @@ def _findings(report: Report) -> str:
 
 
 def _tightest(report: Report) -> str:
-    return _table("The half tensors with the least headroom", report._tightest(_ROWS_IN_NOTEBOOK))
+    half = _table("The half tensors with the least headroom", report._tightest(_ROWS_IN_NOTEBOOK))
+    matmuls = report._worst_matmuls(_ROWS_IN_NOTEBOOK)
+    return _folded(MATMULS_TITLE, MATMUL_COLUMNS, [(row, False) for row in matmuls]) + half
 
 
 def _wrapped(*parts: str, style: str = "") -> str:

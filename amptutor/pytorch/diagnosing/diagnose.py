@@ -10,6 +10,7 @@ import torch
 from amptutor.amp.scaler import Rule
 from amptutor.diagnosis.diagnose import calls_of, make_report
 from amptutor.diagnosis.report import Report
+from amptutor.observe.sources import Arguments
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES, check_half
 from amptutor.pytorch.diagnosing.fix import describe_torch_fix
@@ -20,7 +21,7 @@ from amptutor.pytorch.diagnosing.running import Job
 from amptutor.support.checks import check_choice, check_number
 
 
-def _scaling(loss_scale: Any) -> tuple[float | None, Rule | None]:
+def scaling(loss_scale: Any) -> tuple[float | None, Rule | None]:
     if not isinstance(loss_scale, torch.amp.GradScaler):
         is_given = loss_scale is not None
         return float(check_number("loss_scale", loss_scale, above=0)) if is_given else None, None
@@ -43,13 +44,32 @@ def _unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def _device(model: Any, inputs: Any) -> Any:
+def device_of(model: Any, inputs: Any) -> Any:
     tensors = [*model.parameters(), *model.buffers(), *tensors_in(internals.tree_leaves(inputs))]
     if any(map(torch.nn.parameter.is_lazy, tensors)) or any(t.is_meta for t in tensors):
         raise ValueError(
             "The model has weights with no values. Load them, or call a lazy model once, first."
         )
     return next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+
+
+def checked_call(function: str, model: Any, args: Any, kwargs: Any, loss_fn: Any) -> Arguments:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"flow.pytorch.{function} takes a torch.nn.Module, but got {type(model).__name__}. "
+            f"For an nn.Graph, use flow.{function}."
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"kwargs must be a dict, but got {type(kwargs).__name__}. "
+            f"Pass several inputs as one tuple: {function}(model, (x, y))."
+        )
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of the model's output, but got {loss_fn!r}.")
+    if isinstance(args, Mapping) and kwargs is None:  # such as a tokenizer's result
+        args, kwargs = (), args
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    return args, dict(kwargs or {})
 
 
 def _left_unjudged(replayer: TorchReplayer) -> list[str]:
@@ -87,30 +107,16 @@ def diagnose(
     `optimizer` is judged too. On a CPU, `rules` chooses between CUDA's autocast lists and the
     CPU's "native" ones. The model, the optimizer and the random generators are left as they were.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(
-            f"flow.pytorch.diagnose takes a torch.nn.Module, but got {type(model).__name__}. "
-            "For an nn.Graph, use flow.diagnose."
-        )
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(
-            f"kwargs must be a dict, but got {type(kwargs).__name__}. "
-            "Pass several inputs as one tuple: diagnose(model, (x, y))."
-        )
-    if loss_fn is not None and not callable(loss_fn):
-        raise TypeError(f"loss_fn must be a function of the model's output, but got {loss_fn!r}.")
+    call = checked_call("diagnose", model, args, kwargs, loss_fn)
     check_choice("rules", rules, ("cuda", "native"))
     autocast = None if dtype is None else our_dtype(check_half(dtype))
-    if isinstance(args, Mapping) and kwargs is None:  # such as a tokenizer's result
-        args, kwargs = (), args
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    calls = calls_of(args, dict(kwargs or {}), more_batches)
-    device = _device(model, calls)
+    calls = calls_of(*call, more_batches)
+    device = device_of(model, calls)
     if backward is None and not model.training:
         backward = False
 
     like_cuda = rules == "cuda" and device.type == "cpu"
-    scale, rule = _scaling(loss_scale)
+    scale, rule = scaling(loss_scale)
     job = Job(model, device, loss_fn, backward, _unwrapped(optimizer), like_cuda, rule is not None)
     with contextlib.closing(job.progress):
         replayer = TorchReplayer(job, calls, autocast, scale, rule)

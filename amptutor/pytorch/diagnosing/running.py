@@ -81,7 +81,7 @@ class Run:
     draws: tuple[Any, ...] = ()  # of the forward pass's random numbers
 
 
-def _callee(model: Any) -> Any:
+def callee(model: Any) -> Any:
     """A parallel wrapper would wait for the other ranks, or run the model in other threads."""
     wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
     while isinstance(model := internals.uncompiled(model), wrappers):
@@ -90,7 +90,7 @@ def _callee(model: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
+def sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
     job.progress.runs += 1
     with contextlib.ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.enable_grad()):
@@ -111,7 +111,7 @@ def _sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
         yield
 
 
-def _loss_of(job: Job, loss_fn: Any, output: Any) -> Any:
+def loss_of(job: Job, loss_fn: Any, output: Any) -> Any:
     if loss_fn is not None:
         loss = loss_fn(output)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -164,7 +164,7 @@ def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
 
 def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]) -> None:
     forward, shadows, dtype = run.forward, run.forward.shadows, torch_dtype(trial.half)
-    model, (args, kwargs) = _callee(job.model), copied_inputs(call, widened=trial.is_reference)
+    model, (args, kwargs) = callee(job.model), copied_inputs(call, widened=trial.is_reference)
     for name, tensor in _named_inputs(model, args, kwargs):
         forward.add_input(name, tensor)
     calls = Calls(job.device.type, forward.on_call, may_match=trial.may_match)
@@ -178,7 +178,7 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
         shadows.listener = calls.on_kernel
         with autocast, calls.following(job.model):
             output = model(*args, **kwargs)
-            loss = _loss_of(job, trial.patch.wrapped(job.loss_fn), output)
+            loss = loss_of(job, trial.patch.wrapped(job.loss_fn), output)
         shadows.listener = None
         with internals.unobserved():
             results = _results(output)
@@ -218,7 +218,7 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
 
 def run_step(job: Job, call: Arguments, trial: Trial) -> Run:
     shadows = Shadows(job.progress, follows=trial.compares, like_cuda=job.like_cuda)
-    with _sandbox(job, shadows), warnings.catch_warnings(record=True) as caught:
+    with sandbox(job, shadows), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trial.patch.apply(job.model)
         old = named_state(job.model)
@@ -237,12 +237,12 @@ def is_sound_in_float32(job: Job, call: Arguments) -> bool:
     """Runs the model with no half, no autocast and no shadow. Its exceptions pass through."""
     shadows = Shadows(job.progress, follows=False)
     halves = [n for n, t in named_state(job.model).items() if t.dtype in autocasting.HALVES]
-    with _sandbox(job, shadows):
+    with sandbox(job, shadows):
         Patch(widened=tuple(halves)).apply(job.model)
         args, kwargs = copied_inputs(call, widened=True)
         with shadows:
-            output = _callee(job.model)(*args, **kwargs)
-            loss = _loss_of(job, job.loss_fn, output)
+            output = callee(job.model)(*args, **kwargs)
+            loss = loss_of(job, job.loss_fn, output)
             if loss is None:
                 floats = [result for result in _results(output) if result.is_floating_point()]
                 return all(bool((result < torch.inf).all()) for result in floats)
