@@ -15,12 +15,9 @@ NOTICE = "This page is written from the code by `python -m tests.reference_pages
 NAMESPACES = (
     *("", ".nn", ".nn.functional", ".nn.init", ".nn.utils", ".amp", "._C", ".optim"),
     *(".optim.lr_scheduler", ".models", ".data", ".cuda", ".distributed", ".boxing.nccl"),
-    *(
-        ".autograd",
-        ".cuda.amp",
-        ".widgets",
-    ),
+    *(".autograd", ".cuda.amp", ".pytorch", ".widgets"),
 )
+PLUMBING = ("forward", "model_id", "add_class")
 # What public calls return. Their members are public; the places where they are defined are not.
 RESULTS = {
     "graph.config": "nn.graph_config.GraphConfig",
@@ -37,12 +34,12 @@ RESULTS = {
 }
 
 
-def arguments(function):
+def arguments(function, is_method=False):
     def spell(default):
         return default.__name__ if callable(default) else repr(default)
 
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = list(inspect.signature(function).parameters.values())[is_method:]
     except ValueError:
         return ""
     parts = []
@@ -51,7 +48,7 @@ def arguments(function):
             parts.append("*")
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         parts.append(stars + p.name + ("" if p.default is p.empty else f"={spell(p.default)}"))
-    return f"({', '.join(part for part in parts if part != 'self')})"
+    return f"({', '.join(parts)})"
 
 
 def summary(thing):
@@ -62,27 +59,40 @@ def summary(thing):
     return "`".join(p if i % 2 else re.sub(r"([*<|])", r"\\\1", p) for i, p in enumerate(pieces))
 
 
-def item(label, thing):
+def item(label, thing, is_method=False):
+    """Its name with the arguments, and its summary if it has one."""
     text = summary(thing) if callable(thing) or isinstance(thing, property) else ""
-    return f"- `{label}{arguments(thing) if callable(thing) else ''}`" + (
-        f": {text}" if text else ""
-    )
+    return f"`{label}{arguments(thing, is_method) if callable(thing) else ''}`", text
+
+
+def bullets(items):
+    """Those that have no summary share the last line."""
+    lines = [f"- {name}: {text}" for name, text in items if text]
+    bare = ", ".join(name for name, text in items if not text)
+    return [*lines, f"- {'Also ' if lines else ''}{bare}"] if bare else lines
 
 
 def members(kind, documented):
+    """Those that no base class lists. An override is listed again if it has a docstring."""
     names = {}
     for base in reversed(kind.__mro__):
         if base.__module__.startswith("amptutor") and (base is kind or base not in documented):
             names |= dict.fromkeys([*vars(base).get("__annotations__", ()), *vars(base)])
-    names = [
-        name for name in names if not name.startswith("_") and name not in ("forward", "model_id")
-    ]
-    if kind is flow.Tensor:
-        refused = [name for name in names if "_refusing" in repr(getattr(kind, name))]
-        own = [name for name in names if name not in (*flow.__all__, *refused) or name == "bool"]
-        shared = ", ".join(f"`{name}`" for name in sorted(set(names) - {*own, *refused}))
-        return [*(item(n, getattr(kind, n)) for n in own), f"- As the functions above: {shared}"]
-    return [item(name, getattr(kind, name, None)) for name in names]
+    bases = [base for base in kind.__mro__[1:] if base in documented]
+    items, shared = [], []
+    for name in (name for name in names if not name.startswith("_") and name not in PLUMBING):
+        member = getattr(kind, name, None)
+        inherited = [getattr(base, name) for base in bases if hasattr(base, name)]
+        is_method = inspect.isfunction(inspect.getattr_static(kind, name, None))
+        label, text = item(name, member, is_method)
+        if "_refusing" in repr(member) or (inherited and (not text or member in inherited)):
+            continue
+        if kind is flow.Tensor and name in flow.__all__ and callable(getattr(flow, name)):
+            shared.append(f"`{name}`")
+        else:
+            items.append((label, text))
+    as_functions = [f"- As the functions above: {', '.join(sorted(shared))}"] if shared else []
+    return [*bullets(items), *as_functions]
 
 
 def api_page():
@@ -91,16 +101,23 @@ def api_page():
     classes = {
         v for m in modules.values() for n in m.__all__ if inspect.isclass(v := getattr(m, n))
     }
+    first_names = {}
     for name, module in modules.items():
         lines += ["", f"## amptutor{name}", ""]
         things = {n: v for n in module.__all__ if not inspect.ismodule(v := getattr(module, n))}
-        for label in sorted(things, key=lambda label: inspect.isclass(things[label])):
-            thing = things[label]
-            lines.append(
-                item(label, thing) if thing is not flow.DType else "- `DType`: a dtype's type"
-            )
-            if inspect.isclass(thing) and thing is not flow.DType:
-                lines += [f"  {line}" for line in members(thing, classes)]
+        if values := [f"`{label}`" for label, thing in things.items() if not callable(thing)]:
+            lines.append(f"- Values: {', '.join(values)}")
+        called = [label for label, thing in things.items() if callable(thing)]
+        for label in sorted(called, key=lambda n: (inspect.isclass(things[n]), n.lower())):
+            thing, path = things[label], f"amptutor{name}.{label}"
+            if thing is flow.DType:
+                lines.append("- `DType`: A dtype's type.")
+            elif inspect.isclass(thing) and first_names.setdefault(thing, path) != path:
+                lines.append(f"- `{label}`: The same as `{first_names[thing]}`.")
+            else:
+                lines += bullets([item(label, thing)])
+                if inspect.isclass(thing):
+                    lines += [f"  {line}" for line in members(thing, classes)]
     lines += ["", "## What calls return"]
     for title, path in RESULTS.items():
         module, _, name = path.rpartition(".")
@@ -108,7 +125,9 @@ def api_page():
         lines += ["", f"### {title}", "", *members(kind, classes)]
     lines += [
         "",
-        "See also [drawings](drawing.md), [reports](diagnosis.md) and [stages](graphs.md).",
+        "The members of [drawings](drawing.md), [reports](diagnosis.md#the-report), "
+        "[watched runs](watching.md#the-run) and [stages](graphs.md#explain) are public too, "
+        "as those pages list them.",
     ]
     return "\n".join(lines) + "\n"
 
