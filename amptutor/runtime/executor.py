@@ -205,8 +205,8 @@ class Executor:
             writes = []
         facts = before.facts if writes else after.facts
         if writes:
-            for place in after.tracers:
-                give_values(place.value, tuple(members.setup.counters))
+            for route in after.tracers:
+                give_values(route.value, tuple(members.setup.counters))
             quiet = without_warnings_of_draws(traced)
             drew_last_time = alike and not alike[0].facts
             if not drew_last_time and quiet.warnings != traced.warnings:
@@ -235,11 +235,11 @@ class Executor:
         self, error: tracing.LeftoverTracer, state: Dependencies, alike: list[_Cached]
     ) -> _Cached:
         """The latest call's values are gone, so this runs the step that left the tracer again."""
-        place = next((place for place in state.tracers if place.value is error.tracer), None)
-        if place is None or not alike:
+        route = next((route for route in state.tracers if route.value is error.tracer), None)
+        if route is None or not alike:
             raise error
         self._warn_once(
-            f"build carries {place.path} from call to call, and a graph cannot: every call starts "
+            f"build carries {route.path} from call to call, and a graph cannot: every call starts "
             "from the value that it had before the first. Make it a module's buffer with "
             f"register_buffer, or pass it in and return it.{error.where}"
         )

@@ -18,33 +18,33 @@ _DRAWS = "build draws random numbers from"
 
 def frozen_values(dependencies: Dependencies, draws: Draws) -> Iterator[str]:
     names = dependencies.names
-    lines = {id(place.value): dependencies.line_of(place) for place in dependencies.generators}
+    lines = {id(route.value): dependencies.line_of(route) for route in dependencies.generators}
     drawn = [(f"{library}'s generator", lines.get(key)) for key, library in draws.used().items()]
     if unseeded := dependencies.unseeded or names.unseeded:
         drawn.append(("a generator with no seed", unseeded))
-    for place in dependencies.generators:
-        if isinstance(place.value, SystemRandom) and place.name in names.loads:
-            drawn.append(("the system's generator", dependencies.line_of(place)))
+    for route in dependencies.generators:
+        if isinstance(route.value, SystemRandom) and route.name in names.loads:
+            drawn.append(("the system's generator", dependencies.line_of(route)))
     for generator, line in drawn:
         yield (
             f"{_DRAWS} {generator}, but it runs only once, so every call "
             "uses the same ones. Draw with flow.rand, flow.randn or flow.randint, or draw outside "
             f"and pass the result as an input.{locate(line)}"
         )
-    for place in dependencies.iterators:
-        line = dependencies.line_of(place)
-        if line is None and (names.reflects or not place.name):  # such as an argument
+    for route in dependencies.iterators:
+        line = dependencies.line_of(route)
+        if line is None and (names.reflects or not route.name):  # such as an argument
             line = names.lines.get("next")
         if line is not None:
             yield (
-                f"build can take values from the iterator {place.path}, but it runs only once, so "
+                f"build can take values from the iterator {route.path}, but it runs only once, so "
                 f"every call uses the same ones. Pass each as an input.{locate(line)}"
             )
-    for place in dependencies.unwatched:
+    for route in dependencies.unwatched:
         yield (
-            f"build reads {place.path}, and the graph will not see edits inside it: it watches "
+            f"build reads {route.path}, and the graph will not see edits inside it: it watches "
             f"arrays on the CPU of up to {LARGEST_WATCHED_ARRAY >> 20} MiB. Make it a buffer, or "
-            f"call graph.recompile() after an edit.{locate(dependencies.line_of(place))}"
+            f"call graph.recompile() after an edit.{locate(dependencies.line_of(route))}"
         )
 
 

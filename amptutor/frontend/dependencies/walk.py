@@ -71,7 +71,7 @@ class Same:
         return id(self.target)
 
 
-class Place(NamedTuple):
+class Route(NamedTuple):
     """A value, and how the code comes to it."""
 
     path: str  # such as "graph.model.settings['gain']"
@@ -137,8 +137,8 @@ class Dependencies:
     def has_seen(self, value: object) -> bool:
         return id(value) in self._visited
 
-    def line_of(self, place: Place) -> Source | None:
-        return self.names.lines.get(place.name)
+    def line_of(self, route: Route) -> Source | None:
+        return self.names.lines.get(route.name)
 
     def _walk(self, roots: Mapping[str, object]) -> None:
         self.facts: list[tuple[str, object]] = []
@@ -146,31 +146,31 @@ class Dependencies:
         self.watchlist = Watchlist()
         self.unseeded: Source | None = None  # where a generator gets a seed that is None
         self.caches: list[Any] = []  # functions under `functools.lru_cache`
-        self.tracers: list[Place] = []  # that an earlier trace has left
-        self.generators: list[Place] = []
-        self.iterators: list[Place] = []
-        self.unwatched: list[Place] = []  # arrays that are too large to compare
+        self.tracers: list[Route] = []  # that an earlier trace has left
+        self.generators: list[Route] = []
+        self.iterators: list[Route] = []
+        self.unwatched: list[Route] = []  # arrays that are too large to compare
         self._seen: dict[tuple[int, object], str] = {}
         self._visited: set[int] = set()
         self._kept: list[object] = []  # alive, so that their ids are not used again
-        self._waiting = deque(Place(path, value) for path, value in roots.items())
+        self._waiting = deque(Route(path, value) for path, value in roots.items())
         while self._waiting:
-            place = self._waiting.popleft()
-            if (key := (id(place.value), place.keys)) not in self._seen:
-                self._seen[key] = place.path
-                self._visited.add(id(place.value))
-                self._visit(place)
-            elif isinstance(place.value, (*_SEQUENCES, dict)) and place.value:
-                self.facts.append((place.path, ("as", self._seen[key])))
+            route = self._waiting.popleft()
+            if (key := (id(route.value), route.keys)) not in self._seen:
+                self._seen[key] = route.path
+                self._visited.add(id(route.value))
+                self._visit(route)
+            elif isinstance(route.value, (*_SEQUENCES, dict)) and route.value:
+                self.facts.append((route.path, ("as", self._seen[key])))
 
-    def _reach(self, place: Place) -> None:
+    def _reach(self, route: Route) -> None:
         """Notes what lies here. Containers count by their contents, the rest by identity."""
-        value = place.value
+        value = route.value
         if isinstance(value, _ATOMS):
-            self.facts.append((place.path, repr(value)))
+            self.facts.append((route.path, repr(value)))
             self._note_text(value)
-            if value is None and place.name in self.names.seeds:
-                self.unseeded = self.names.seeds[place.name]
+            if value is None and route.name in self.names.seeds:
+                self.unseeded = self.names.seeds[route.name]
             return
         fact: object
         if not is_tensor(value):
@@ -179,8 +179,8 @@ class Dependencies:
             fact = Same(value._array), value._type, value.requires_grad
         else:
             fact = "a tracer"
-        self.facts.append((place.path, fact))
-        self._waiting.append(place)
+        self.facts.append((route.path, fact))
+        self._waiting.append(route)
 
     def _note_text(self, value: object) -> None:
         if isinstance(value, str) and len(value) <= _LONGEST_NAME:
@@ -190,15 +190,15 @@ class Dependencies:
         """What `globals()[text]`, `eval(text)` or `getattr(module, text)` may be looking for."""
         return sorted({word for text in self.names.texts for word in re.findall(r"\w+", text)})
 
-    def _reach_item(self, owner: Place, namespace: dict[str, Any], name: str) -> None:
+    def _reach_item(self, owner: Route, namespace: dict[str, Any], name: str) -> None:
         """For a global, or for an attribute in a `__dict__`."""
         self.journal.note_item(namespace, name)
         self.watchlist.add_lookup(namespace.get, name)
         self._reach_name(owner, name, namespace.get(name, MISSING))
 
-    def _reach_name(self, owner: Place, name: str, value: object, keys: Keys = None) -> None:
+    def _reach_name(self, owner: Route, name: str, value: object, keys: Keys = None) -> None:
         path, keys = f"{owner.path}.{name}".lstrip("."), self.names.loads.get(name, keys)
-        self._reach(Place(path, value, name, keys, owner.in_model, max(owner.depth - 1, 0)))
+        self._reach(Route(path, value, name, keys, owner.in_model, max(owner.depth - 1, 0)))
 
     def _is_user_code(self, module: str) -> bool:
         package = module.partition(".")[0]
@@ -206,32 +206,32 @@ class Dependencies:
             package in self._model_packages or not _is_installed(module)
         )
 
-    def _visit(self, place: Place) -> None:
-        value = place.value
+    def _visit(self, route: Route) -> None:
+        value = route.value
         if is_tensor(value):
             if value._trace is not None:
-                self.tracers.append(place)
+                self.tracers.append(route)
             self.watchlist.add_tensor(value)
             self.journal.note_attribute(value, "_requires_grad")
         elif isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__"):
-            self._visit_array(place)
+            self._visit_array(route)
         elif isinstance(value, array.array | bytearray):
-            self.facts.append((place.path, bytes(value)))
+            self.facts.append((route.path, bytes(value)))
             self.watchlist.add_contents(functools.partial(bytes, value), bytes(value))
         elif isinstance(value, MappingProxyType | MappingView):
             for mapping in gc.get_referents(value):  # They have no attribute for what they show.
-                self._follow(place, mapping if isinstance(mapping, Mapping) else None)
+                self._follow(route, mapping if isinstance(mapping, Mapping) else None)
         elif isinstance(value, weakref.ref):
-            self._waiting.append(place._replace(value=value()))
+            self._waiting.append(route._replace(value=value()))
         elif isinstance(value, ContextVar):
             self.watchlist.add_lookup(value.get, MISSING)
-            self._reach(place._replace(value=value.get(MISSING)))
+            self._reach(route._replace(value=value.get(MISSING)))
         elif is_generator(value):
-            self.generators.append(place)
+            self.generators.append(route)
         elif isinstance(value, FunctionType):
-            self._visit_function(place)
+            self._visit_function(route)
         elif isinstance(value, ModuleType):
-            self._visit_module(place)
+            self._visit_module(route)
         elif isinstance(value, type):
             self._visit_class(value, "creation")
         elif isinstance(value, _WRAPPERS) or type(value).__module__ == "functools":
@@ -239,60 +239,60 @@ class Dependencies:
                 self.caches.append(value)
             if isinstance(value, MethodType):
                 method = frozenset([Attribute(getattr(value, "__name__", "__call__"))])
-                self._follow(place._replace(keys=None), value.__func__)
-                self._follow(place._replace(keys=method), value.__self__)
+                self._follow(route._replace(keys=None), value.__func__)
+                self._follow(route._replace(keys=method), value.__self__)
                 return
             for name in _WRAPPED:
-                self._follow(place._replace(keys=None), getattr(value, name, None))
+                self._follow(route._replace(keys=None), getattr(value, name, None))
         else:
             if isinstance(value, (*_SEQUENCES, dict)):
-                self._visit_container(place)
+                self._visit_container(route)
             is_iterator = hasattr(type(value), "__next__") and not isinstance(value, IOBase)
-            if is_iterator and self._use_of(place) == "whole":
-                self.iterators.append(place)
+            if is_iterator and self._use_of(route) == "whole":
+                self.iterators.append(route)
             if type(value).__module__ != "builtins":
-                self._visit_object(place)
+                self._visit_object(route)
 
-    def _follow(self, place: Place, value: object) -> None:
+    def _follow(self, route: Route, value: object) -> None:
         """For a link that never changes."""
         if not isinstance(value, _ATOMS):
             self._kept.append(value)
-            self._waiting.append(place._replace(value=value))
+            self._waiting.append(route._replace(value=value))
 
-    def _visit_array(self, place: Place) -> None:
-        values = place.value
-        if place.keys is not None and place.keys <= {*_READ_NO_ELEMENT, Attribute("__len__")}:
+    def _visit_array(self, route: Route) -> None:
+        values = route.value
+        if route.keys is not None and route.keys <= {*_READ_NO_ELEMENT, Attribute("__len__")}:
             return
         if not isinstance(values, np.ndarray):
             with suppress(BufferError, RuntimeError, TypeError):  # on a GPU, or in bfloat16
                 values = np.from_dlpack(values.detach() if hasattr(values, "detach") else values)
         if isinstance(values, np.ndarray) and values.nbytes <= LARGEST_WATCHED_ARRAY:
             contents = values.tobytes()
-            self.facts.append((place.path, contents))
+            self.facts.append((route.path, contents))
             self.journal.arrays.append((values, contents))
             self.watchlist.add_contents(values.tobytes, contents)
             for element in values.flat if values.dtype == object else ():
-                self._reach(place._replace(value=element))
+                self._reach(route._replace(value=element))
         elif not isinstance(values, np.ndarray) or values.flags.writeable:
-            self.unwatched.append(place)
+            self.unwatched.append(route)
 
-    def _items_read(self, place: Place) -> Keys:
-        if place.keys is None:
+    def _items_read(self, route: Route) -> Keys:
+        if route.keys is None:
             return None
-        kind, container = type(place.value), place.value
-        keys = {key for key in place.keys if isinstance(key, str)}
-        attributes = {key.name for key in place.keys if isinstance(key, Attribute)}
+        kind, container = type(route.value), route.value
+        keys = {key for key in route.keys if isinstance(key, str)}
+        attributes = {key.name for key in route.keys if isinstance(key, Attribute)}
         if isinstance(container, dict) and hasattr(
             kind, "__getattr__"
         ):  # `config.gain` is an item.
             if any(hasattr(kind, name) for name in attributes):
                 return None
             return frozenset(keys | attributes | (self.names.texts & container.keys()))
-        return frozenset(keys) if place.keys - keys <= _READ_NO_ELEMENT else None
+        return frozenset(keys) if route.keys - keys <= _READ_NO_ELEMENT else None
 
-    def _visit_container(self, place: Place) -> None:
-        container, keys = place.value, self._items_read(place)
-        if keys != NOTHING or place.in_model:
+    def _visit_container(self, route: Route) -> None:
+        container, keys = route.value, self._items_read(route)
+        if keys != NOTHING or route.in_model:
             if isinstance(container, dict):
                 self.journal.note_mapping(container)
             elif isinstance(container, list | set | deque):
@@ -312,35 +312,35 @@ class Dependencies:
                 self.watchlist.add_lookup(container.get, key)
         # Plain values are one fact together, so that a long list costs little.
         plain = [(repr(key), repr(v) if isinstance(v, _ATOMS) else None) for key, v in items]
-        self.facts.append((place.path, plain))
+        self.facts.append((route.path, plain))
         for key, value in items:
             if isinstance(value, _ATOMS):
                 self._note_text(value)
             else:
-                self._reach(place._replace(path=f"{place.path}[{key!r}]", value=value, keys=None))
+                self._reach(route._replace(path=f"{route.path}[{key!r}]", value=value, keys=None))
 
-    def _visit_function(self, place: Place) -> None:
-        function = place.value
+    def _visit_function(self, route: Route) -> None:
+        function = route.value
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         # By its globals, since `functools.wraps` gives a wrapper the module of what it wraps.
         if not self._is_user_code(str(function.__globals__.get("__name__"))):
             # A decorator or a custom op holds the user's functions in its closure.
             for value in (attribute_of(cell, "cell_contents") for cell in cells.values()):
-                self._follow(place, value if callable(value) else None)
-            self._follow(place, vars(function).get("registry"))  # of `functools.singledispatch`
+                self._follow(route, value if callable(value) else None)
+            self._follow(route, vars(function).get("registry"))  # of `functools.singledispatch`
             if function is os.getenv:
-                self._follow(place, os.environ)
+                self._follow(route, os.environ)
             return
-        names, scope = names_in(function.__code__, function.__code__.co_filename), Place("", None)
+        names, scope = names_in(function.__code__, function.__code__.co_filename), Route("", None)
         self.names.include(names)
         if not all(_is_module(owner, function.__globals__) for owner in names.searched):
             self.names.reflects = True
-        self.facts.append((place.path, function.__code__))
+        self.facts.append((route.path, function.__code__))
         self.watchlist.add_attributes(function, "__code__", "__defaults__", "__kwdefaults__")
         defaults = (function.__defaults__ or (), function.__kwdefaults__ or ())
         self._kept.append(defaults)
-        self._reach(Place(f"a default of {function.__qualname__}", defaults))
-        self._visit_attributes(place, vars(function))
+        self._reach(Route(f"a default of {function.__qualname__}", defaults))
+        self._visit_attributes(route, vars(function))
         for name, cell in cells.items():
             if name in names.loads:
                 self.journal.note_attribute(cell, "cell_contents")
@@ -353,34 +353,34 @@ class Dependencies:
             for name in filter(function.__globals__.__contains__, self._spelled_names()):
                 self._reach_item(scope, function.__globals__, name)
         for name in names.imports:
-            self._follow(Place(name, None, name), sys.modules.get(name))
+            self._follow(Route(name, None, name), sys.modules.get(name))
 
-    def _visit_module(self, place: Place) -> None:
-        module, members = place.value, vars(place.value)
+    def _visit_module(self, route: Route) -> None:
+        module, members = route.value, vars(route.value)
         if module.__name__ == "torch":
-            self._follow(place, module.default_generator)
+            self._follow(route, module.default_generator)
         if self._is_user_code(module.__name__):
-            self._visit_attributes(place, members)
+            self._visit_attributes(route, members)
             if "getattr" in self.names.loads or self.names.reflects:
                 for name in filter(members.__contains__, self._spelled_names()):
-                    self._reach_item(place, members, name)
+                    self._reach_item(route, members, name)
             return
         # Of a library, only what users patch or set. Its other variables are its own business.
         for name in filter(members.__contains__, list(self.names.loads)):
             value = members[name]
             if callable(value) or isinstance(value, ModuleType) or value is os.environ:
                 self.watchlist.add_lookup(members.get, name)
-                self._reach_name(place, name, value)
+                self._reach_name(route, name, value)
 
-    def _visit_attributes(self, place: Place, attributes: dict[str, Any]) -> None:
-        if place.in_model:
+    def _visit_attributes(self, route: Route, attributes: dict[str, Any]) -> None:
+        if route.in_model:
             self.journal.note_mapping(attributes)
         # A module has a notebook's worth of variables, so reflection does not count for all.
-        is_module = isinstance(place.value, ModuleType)
+        is_module = isinstance(route.value, ModuleType)
         self.watchlist.add_collections(attributes)  # A new attribute may hide one of the class.
         for name in list(attributes):
-            if place.depth or (name in self.names.loads if is_module else self.names.reads(name)):
-                self._reach_item(place, attributes, name)
+            if route.depth or (name in self.names.loads if is_module else self.names.reads(name)):
+                self._reach_item(route, attributes, name)
         for name in self._made_on_first_use(attributes):
             self.journal.note_item(attributes, name)
 
@@ -388,10 +388,10 @@ class Dependencies:
         """Names that the code both sets and reads, and that may turn up among `attributes`."""
         return (self.names.stores & self.names.loads.keys()) - attributes.keys()
 
-    def _use_of(self, place: Place) -> Use:
-        kind = type(place.value)
+    def _use_of(self, route: Route) -> Use:
+        kind = type(route.value)
         if all(self._is_user_code(base.__module__) for base in kind.__mro__[:-1]):
-            return use_of(self.names, kind, place.keys)
+            return use_of(self.names, kind, route.keys)
         return "whole"  # A library's methods may do anything with it.
 
     def _visit_class(self, kind: type, use: Use) -> None:
@@ -411,37 +411,37 @@ class Dependencies:
                     is_users and may_use(self.names, name, value, use)
                 ):
                     self.journal.note_attribute(base, name)
-                    self._reach_name(Place(base.__name__, base), name, value)
+                    self._reach_name(Route(base.__name__, base), name, value)
 
-    def _visit_object(self, place: Place) -> None:
-        value, kind = place.value, type(place.value)
+    def _visit_object(self, route: Route) -> None:
+        value, kind = route.value, type(route.value)
         if hasattr(kind, "_guarded_attributes"):
             self._model_packages.add(_package(kind))
-            self._visit_holder(place)
+            self._visit_holder(route)
         elif _package(kind) == "amptutor":
             return
         else:
             is_config = hasattr(kind, "__getattr__") or isinstance(value, Mapping | Sequence)
-            if is_config and not self._is_user_code(kind.__module__) and not place.depth:
-                place = place._replace(depth=_CONFIG_DEPTH)
-            self._visit_attributes(place, getattr(value, "__dict__", {}))
+            if is_config and not self._is_user_code(kind.__module__) and not route.depth:
+                route = route._replace(depth=_CONFIG_DEPTH)
+            self._visit_attributes(route, getattr(value, "__dict__", {}))
             for name in filter(self.names.reads, slots(kind)):
                 self.watchlist.add_lookup(functools.partial(attribute_of, value), name)
                 self.journal.note_attribute(value, name)
-                self._reach_name(place, name, attribute_of(value, name))
-        self.facts.append((place.path, Same(kind)))  # `model.__class__ = Fixed` keeps the weights.
-        if place.path == "graph":  # Its own guards must not keep it alive.
+                self._reach_name(route, name, attribute_of(value, name))
+        self.facts.append((route.path, Same(kind)))  # `model.__class__ = Fixed` keeps the weights.
+        if route.path == "graph":  # Its own guards must not keep it alive.
             self.watchlist.add_lookup(lambda graph: type(graph()), weakref.ref(value))
         else:
             self.watchlist.add_lookup(type, value)
-        self._visit_class(kind, self._use_of(place))
+        self._visit_class(kind, self._use_of(route))
 
-    def _visit_holder(self, place: Place) -> None:
+    def _visit_holder(self, route: Route) -> None:
         """A module or a graph. Our own layers read attributes too, so each of them is guarded."""
-        holder, names = place.value, self.names
+        holder, names = route.value, self.names
         ours = (base for base in type(holder).__mro__[:-2] if _package(base) == "amptutor")
         reads_all = any("forward" in vars(base) for base in ours)
-        place = place._replace(in_model=hasattr(type(holder), "forward"))
+        route = route._replace(in_model=hasattr(type(holder), "forward"))
         self.watchlist.add_collections(vars(holder).values())
         self.journal.note_mapping(vars(holder))
         for name, value in holder._guarded_attributes().items():
@@ -451,4 +451,4 @@ class Dependencies:
             if is_output and not getattr(value, "_is_state", False):
                 continue
             is_idle = not is_read and isinstance(value, (*_SEQUENCES, dict, np.ndarray))
-            self._reach_name(place, name, value, NOTHING if is_idle else None)
+            self._reach_name(route, name, value, NOTHING if is_idle else None)
