@@ -69,9 +69,9 @@ class WithChosenOps:
         return converted_for_fix(output, torch.float32) if "output" in self.dtypes else output
 
 
-def set_dtypes(module: Any, dtypes: dict[Any, Any]) -> None:
+def set_dtypes(module: Any, dtypes: dict[Any, Any], method: str = "forward") -> None:
     """Keys are (op, line), an op on any line, "output" or "everything"."""
-    forward = module.forward
+    forward = getattr(module, method)
     if type(forward).__name__ == "WithChosenOps":
         forward, dtypes = forward.__wrapped__, forward.dtypes | dtypes
-    module.forward = WithChosenOps(forward, dtypes)
+    setattr(module, method, WithChosenOps(forward, dtypes))

@@ -45,7 +45,3 @@ def op_dtypes_calls(ops: OpDtypes, variable: str = "model") -> list[str]:
         f"set_dtypes({module_code(path, variable)}, {dtypes_code(dtypes)})"
         for path, dtypes in ops.items()
     ]
-
-
-def op_dtypes_code(ops: OpDtypes) -> str:
-    return "\n".join([definitions(), *op_dtypes_calls(ops)])

@@ -13,6 +13,7 @@ from amptutor.pytorch import internals
 
 aten = torch.ops.aten
 _NEAR_TIE = 0.02  # of the spread of a row's scores
+_MOSTLY = 2 / 3
 _SLOTS = len(EDGES) + 1
 _MANTISSA, _BIAS, _INFINITY = 23, 127, 0x7F800000
 # Added to a float32's bits, each of these carries into the exponent from one of the edges on.
@@ -107,11 +108,21 @@ def compare_rankings(own: Any, reference: Any) -> Choices | None:
     top = own.topk(min(10, len(own))) if own.ndim == 1 else own.max(-1, keepdim=True)
     best = reference.topk(top.values.shape[-1]).values
     regret = (best - reference.gather(-1, top.indices)).abs()
-    # Near the peak of a smooth signal, any entry is as good. Probabilities that tie at 1 are not.
+    # Near the peak of a smooth signal, any entry is as good. So is any label of a classifier that
+    # is sure of several. But a list that mostly ties at 1 has lost its order.
     spread = reference.where(reference > -1e4, best[..., :1]).std(-1, keepdim=True)
-    matters = (regret > _NEAR_TIE * spread) | ((top.values == 1) & (regret > 1e-6))
+    is_saturated = own.ndim == 1 and float((own == 1).float().mean()) > _MOSTLY
+    matters = regret > (1e-6 if is_saturated else _NEAR_TIE * spread)
     changed = matters & (regret > 1e-6 * best.abs())
     return Choices(int(changed.sum()), best.numel(), is_implied=True)
+
+
+def tied_at_one(own: Any, reference: Any) -> int:
+    """How many scores of a single list a sigmoid has made equal, if that is more than a few."""
+    if own.squeeze().ndim != 1 or own.is_complex():
+        return 0
+    tied = reference[own == 1]
+    return len(tied) if len(tied) > 3 and tied.max() - tied.min() > 1e-6 else 0
 
 
 def sample(tensor: Any, most: int) -> Any:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from amptutor.diagnosis import trails
+from amptutor.ir.op import Trait
+from amptutor.ir.program import Program
 from amptutor.observe.measurements import Comparison
 from amptutor.observe.replays import Detour, Replay
 from amptutor.pytorch.diagnosing.running import Run
@@ -17,16 +19,20 @@ from amptutor.pytorch.diagnosing.running import Run
 _MASKED = -1e4  # Code often masks with the lowest number of whatever dtype it has.
 _MOST_FROM_TIES = 0.1  # a relative error
 _FEW = 0.2  # a share of choices
+_SORTS = ("sort", "argsort", "topk")
+_MANY_SWITCHED = 0.05  # the share of an op's gradient that rounding turns on or off
+_FAR_GRADIENT = 0.25  # a relative error, of all parameters together
 
 
-def _are_comparable(run: Run, other: Run) -> bool:
-    """Some random ops give other numbers in another dtype, and so does a row that is all masked."""
-    if other.error is not None or run.forward.shadows.has_masked_rows:
-        return False
-    return len(run.draws) == len(other.draws) and all(
-        a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=0.05, equal_nan=True)
-        for a, b in zip(run.draws, other.draws, strict=True)
-    )
+class IncomparableError(Exception):
+    """Says why the separate run is no check on this one."""
+
+
+def _is_sorted(run: Run, result: str) -> bool:
+    """Whether it is a list in the order of some scores, in which neighbors swap harmlessly."""
+    program = Program(tuple(run.forward.nodes.values()), run.outputs, run.losses)
+    found = trails.nearest(program, [result], lambda node: node.is_contraction or node.op in _SORTS)
+    return any(program.by_name[name].op in _SORTS for name in found)
 
 
 def _errors(run: Run, exact: Run) -> Iterator[tuple[str, float]]:
@@ -34,6 +40,8 @@ def _errors(run: Run, exact: Run) -> Iterator[tuple[str, float]]:
         if (true := exact.samples.get(name)) is None or true.shape != own.shape:
             yield name, 1.0
             continue
+        if _is_sorted(run, name):
+            own, true = own.sort().values, true.sort().values
         counts = true.isfinite() & (torch.maximum(own, true) > _MASKED)
         size = float(true[counts].norm())
         if true.numel() == 1 and size < 1:  # A small loss has few digits left in any case.
@@ -85,7 +93,7 @@ def _causes(replay: Replay, run: Run, exact: Run, result: str) -> tuple[str, ...
 def gradient_error(run: Run, exact: Run) -> float:
     """It includes what a clamp's mask does to them, which the shadows share with the real run."""
     names = run.gradient_samples.keys() & exact.gradient_samples.keys()
-    if not names or not _are_comparable(run, exact):
+    if not names:
         return 0.0
     own, true = (torch.cat([each.gradient_samples[n] for n in names]) for each in (run, exact))
     return float(((own - true).norm() / true.norm()).nan_to_num(0, 0))
@@ -95,8 +103,6 @@ def find_detour(
     replay: Replay, run: Run, exact: Run, run_again: Callable[[], Run]
 ) -> Detour | None:
     """`exact` is the run in float32, and `run_again` repeats it."""
-    if not _are_comparable(run, exact):
-        return None
     # Any rounding decides a few near ties, and each replaces a part of the result.
     few = [c for c in replay.choices.values() if not c.is_implied and c.changed <= _FEW * c.total]
     ties = 3 * math.sqrt(sum(c.changed / c.total for c in few))
@@ -110,5 +116,31 @@ def find_detour(
     if error <= limit or (ties and is_resized):
         return None
     if any(noise > error / 10 for _, noise in _errors(run_again(), exact)):
-        return None  # The model has a source of chance that cannot be rewound.
+        raise IncomparableError("the model has a source of chance that cannot be rewound")
     return Detour(_causes(replay, run, exact, result), result, error)
+
+
+def switched_op(replay: Replay, run: Run) -> str | None:
+    """An op, such as a clamp or a relu, whose gradient rounding turns on or off in many places."""
+    shares = dict(run.changed_masks)
+    for node in replay.program.nodes:
+        if node.phase == "backward" and node.has(Trait.MASKS) and node.name in replay.tensors:
+            inputs = replay.compared_inputs(node.name)
+            arriving = (n for n in inputs if replay.program.by_name[n].phase == "backward")
+            before = max((replay.tensors[name].error for name in arriving), default=0.0)
+            # Each switched element is entirely wrong, so their share is about the error squared.
+            share = replay.tensors[node.name].error ** 2 - before**2
+            shares[node.origin] = max(share, shares.get(node.origin, 0))
+    found = next((name for name, share in shares.items() if share > _MANY_SWITCHED), None)
+    return None if found is None or trails.uses_batch_statistics(replay, found) else found
+
+
+def gradient_detour(replay: Replay, run: Run, exact: Run, op: str) -> Detour | None:
+    """Switching is harmless where the gradients were small anyway, so their total decides."""
+    if gradient_error(run, exact) < _FAR_GRADIENT:
+        return None
+    names = run.gradient_samples.keys() & exact.gradient_samples.keys() & replay.program.gradients.keys()
+    distances = {n: float((run.gradient_samples[n] - exact.gradient_samples[n]).norm()) for n in sorted(names)}
+    worst = max(distances, key=distances.__getitem__)
+    size = float(exact.gradient_samples[worst].norm())
+    return Detour((op,), worst, distances[worst] / size if size else 1.0)

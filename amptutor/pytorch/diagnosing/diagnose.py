@@ -1,7 +1,7 @@
 """`flow.pytorch.diagnose`: checks its arguments, and hands a replayer to the verdicts."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from amptutor.pytorch.diagnosing.fix import describe_torch_fix
 from amptutor.pytorch.diagnosing.op_records import our_dtype
 from amptutor.pytorch.diagnosing.preserving import tensors_in
 from amptutor.pytorch.diagnosing.replayer import TorchReplayer
-from amptutor.pytorch.diagnosing.running import Job
+from amptutor.pytorch.diagnosing.running import Job, OwnStep
 from amptutor.support.checks import check_choice, check_number
 
 
@@ -72,18 +72,22 @@ def checked_call(function: str, model: Any, args: Any, kwargs: Any, loss_fn: Any
     return args, dict(kwargs or {})
 
 
-def _left_unjudged(replayer: TorchReplayer) -> list[str]:
+def _left_unjudged(replayer: TorchReplayer) -> Iterator[str]:
     """What "healthy" does not cover, though the model's training may depend on it."""
     job = replayer.job
     trained = [parameter for parameter in job.model.parameters() if parameter.requires_grad]
     if job.backward is None and trained and not replayer.is_training:
-        return [
+        yield (
             "The model is in training mode, but gave no loss that has gradients, so only its "
             "forward pass was judged. Pass loss_fn=, or backward=False if that is enough."
-        ]
+        )
     if replayer.is_training and job.optimizer is None and any(p.dtype in HALVES for p in trained):
-        return ["Updates to half weights often round away. Pass optimizer= to have them judged."]
-    return []
+        yield "Updates to half weights often round away. Pass optimizer= to have them judged."
+    if reason := replayer.unchecked.get(replayer.settings):
+        yield (
+            f"No separate float32 run could check this, because {reason}. Harm that goes through "
+            "an index, a branch or a number in Python may have been missed."
+        )
 
 
 def diagnose(
@@ -107,6 +111,7 @@ def diagnose(
     `optimizer` is judged too. On a CPU, `rules` chooses between CUDA's autocast lists and the
     CPU's "native" ones. The model, the optimizer and the random generators are left as they were.
     """
+    own_step, args = (args, ()) if isinstance(args, OwnStep) else (None, args)
     call = checked_call("diagnose", model, args, kwargs, loss_fn)
     check_choice("rules", rules, ("cuda", "native"))
     autocast = None if dtype is None else our_dtype(check_half(dtype))
@@ -117,7 +122,8 @@ def diagnose(
 
     like_cuda = rules == "cuda" and device.type == "cpu"
     scale, rule = scaling(loss_scale)
-    job = Job(model, device, loss_fn, backward, _unwrapped(optimizer), like_cuda, rule is not None)
+    optimizer, has_grad_scaler = _unwrapped(optimizer), rule is not None
+    job = Job(model, device, loss_fn, backward, optimizer, like_cuda, has_grad_scaler, own_step)
     with contextlib.closing(job.progress):
         replayer = TorchReplayer(job, calls, autocast, scale, rule)
         # Now, so that the report does not hold on to the model.

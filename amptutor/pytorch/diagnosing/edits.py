@@ -13,6 +13,7 @@ from amptutor.pytorch.float32_ops import TORCH
 from amptutor.support.source import Source
 
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
+_OPERATORS = {ast.MatMult: "matmul", ast.Pow: "pow"}
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,18 @@ def _widen(node: ast.expr, called: Called) -> bool:
     return bool(places)
 
 
+def _only_call(expressions: list[ast.expr], op: str) -> ast.expr | None:
+    """A watched loop's op comes with its line, but with no columns."""
+
+    def name(node: ast.expr) -> str | None:
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS.get(type(node.op))
+        return getattr(node.func, "attr", None) if isinstance(node, ast.Call) else None
+
+    found = [node for node in expressions if name(node) == op]
+    return found[0] if len(found) == 1 else None
+
+
 def _edit(source: Source, ops: list[Called], device: str) -> Edit:
     statement = _statement(source)
     line = source.code if statement is None else ast.unparse(statement)
@@ -94,7 +107,7 @@ def _edit(source: Source, ops: list[Called], device: str) -> Edit:
     notes = []
     for called in ops:
         span = called.site.span
-        node = by_span.get(span) or by_end.get(span[1::2])
+        node = by_span.get(span) or by_end.get(span[1::2]) or _only_call(expressions, called.site.op)
         if called.site.in_custom_function:
             notes.append("# Give this function float32 inputs, with autocast off.")
         elif node is None or not _widen(node, called):

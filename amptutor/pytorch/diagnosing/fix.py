@@ -37,6 +37,12 @@ class TorchFix(Fix):
                 f"This fix changes nothing in the model. It belongs in your loop:\n{self.code}",
                 stacklevel=2,
             )
+        elif self._patch.unreached_ops:
+            warnings.warn(
+                "A part of this fix is in your loss, and not in the model. Use fix.loss_fn if you "
+                f"passed a loss_fn, or else this code:\n{self.code}",
+                stacklevel=2,
+            )
         self._patch.apply(model)
         if optimizer is None and self._optimizer is not None:
             trained = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
@@ -55,8 +61,8 @@ def describe_torch_fix(replayer: TorchReplayer, candidate: Candidate, shown: Rep
     patch, dtype, text = replayer.patch(settings), replayer.new_dtype(settings), fix.text
     if dtype is not None and fix.dtype is None:
         text += f" Run the model under autocast in {dtype}: these are its master weights."
-    if patch.loss_ops:
-        text += " Part of this is in loss_fn, which apply() cannot reach: use fix.loss_fn."
+    if patch.unreached_ops:
+        text += " Part of this is in your loss, which fix.apply(model) cannot reach."
     sites = ((name, replayer.called[name].site) for name in candidate.needed)
     if remedies := dict.fromkeys(better_remedies(sites, shown)):
         text += f" Often better, but not tested here: {'; '.join(remedies)}."

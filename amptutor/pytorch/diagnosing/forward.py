@@ -54,6 +54,7 @@ class Forward:
         self.used: set[str] = set()
         self.read_by_python: list[tuple[str, int]] = []  # with how many nodes there were by then
         self.raised: dict[str, str] = {}
+        self.warnings: list[str] = []
         self.matched: dict[Site, DType] = {}
         self.nonfinite_in_leaves: dict[str, int] = {}
         self.flops = self.half_flops = 0
@@ -271,6 +272,12 @@ class Forward:
         else:
             self.measure(name, tensor)
         if may_be_scores and name in self.tensors and self.shadows.has_shadow(tensor):
-            ranking = comparing.compare_rankings(tensor, self.shadows.reference(tensor))
+            reference = self.shadows.reference(tensor)
+            ranking = comparing.compare_rankings(tensor, reference)
             self.choices |= {name: ranking} if ranking else {}
+            if tied := comparing.tied_at_one(tensor, reference):
+                self.warnings.append(
+                    f"{tied:,} values of the output round to exactly 1, and differ in float32. "
+                    "That is harmless for a threshold. To rank by them, use the logits."
+                )
         return name

@@ -5,14 +5,17 @@ import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from amptutor.ir.op import Op, Trait
 from amptutor.ir.program import Node
 from amptutor.pytorch import internals
 from amptutor.pytorch.diagnosing.forward import Forward
 from amptutor.pytorch.diagnosing.op_records import gradient_record, record, type_of
+from amptutor.pytorch.diagnosing.preserving import storage_of
 
 
 def _autograd_nodes(root: Any) -> list[Any]:
@@ -46,6 +49,8 @@ class Backward:
         self._forward, self._scale, self._flush = forward, scale, flush
         self.gradients: dict[str, str] = {}
         self.running: str | None = None  # the op whose gradient is being computed
+        # By op: the share of a mask, such as a clamp's, that differs from the reference's.
+        self.changed_masks: dict[str, float] = {}
         self._owners: dict[Any, str] = {}
         self._arrived: defaultdict[str, list[str]] = defaultdict(list)
         self._parts: defaultdict[tuple[Any, int], list[str]] = defaultdict(list)
@@ -79,11 +84,22 @@ class Backward:
                 if not hasattr(node, "variable"):
                     stack.enter_context(node.register_prehook(functools.partial(self._enter, node)))
                     stack.enter_context(node.register_hook(functools.partial(self._leave, node)))
+            self._forward.shadows.listener = self._on_kernel
+            stack.callback(setattr, self._forward.shadows, "listener", None)
             backward_into(scaled, parameters)
         with internals.unobserved():
             for parameter in parameters:
                 if parameter.grad is not None:
                     self._add_parameter(parameter)
+
+    def _on_kernel(self, kernel: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        is_mask = getattr(result, "dtype", None) == torch.bool and storage_of(result) is not None
+        choices = self._forward.shadows.choices.get(storage_of(result)) if is_mask else None
+        if choices and self.running and not kernel.is_view:
+            share = choices.changed / choices.total
+            self.changed_masks[self.running] = max(share, self.changed_masks.get(self.running, 0))
+        return result
 
     def _add(
         self, owner: str, definition: Op, gradient: Any, inputs: list[str], **more: Any

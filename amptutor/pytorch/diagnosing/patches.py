@@ -1,5 +1,6 @@
-"""All that a fix changes in a model, as one value that can be applied or printed."""
+"""All that a fix changes in a model, as one value."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,28 +8,37 @@ from typing import Any
 import torch
 
 from amptutor.formats.dtypes import DType
-from amptutor.pytorch import float32_ops, patch_code
+from amptutor.pytorch import float32_ops
 from amptutor.pytorch.diagnosing.op_records import torch_dtype
 from amptutor.pytorch.diagnosing.state import poisoned_elements
-from amptutor.pytorch.patch_code import OpDtypes, OpKey, module_code
+from amptutor.pytorch.patch_code import OpDtypes, OpKey
+from amptutor.support.source import Source
 
 
 def _for_torch(dtypes: Mapping[OpKey, DType]) -> dict[OpKey, Any]:
     return {key: torch_dtype(dtype) for key, dtype in dtypes.items()}
 
 
-def _fresh_value(name: str) -> float:
+def fresh_value(name: str) -> float:
     return float("var" in name.rpartition(".")[2])
 
 
 @dataclass(frozen=True)
 class Patch:
     ops: OpDtypes = field(default_factory=dict)
-    loss_ops: Mapping[OpKey, DType] = field(default_factory=dict)  # those of `loss_fn`
+    loss_ops: Mapping[OpKey, DType] = field(default_factory=dict)  # those outside every `forward`
+    # Those of them that are in another method, such as `training_step`: by module and method.
+    method_ops: Mapping[tuple[str, str], Mapping[OpKey, DType]] = field(default_factory=dict)
     widened: tuple[str, ...] = ()  # parameters and buffers that become float32
     is_all_widened: bool = False
     reset_buffers: tuple[str, ...] = ()
     reset_moments: tuple[str, ...] = ()  # parameters whose optimizer state starts afresh
+
+    @property
+    def unreached_ops(self) -> dict[OpKey, DType]:
+        """Those that no change to the model can reach."""
+        reached = {key for dtypes in self.method_ops.values() for key in dtypes}
+        return {key: dtype for key, dtype in self.loss_ops.items() if key not in reached}
 
     def apply(self, model: Any) -> None:
         """Tensors get new memory, and none is overwritten."""
@@ -37,18 +47,21 @@ class Patch:
             path, _, attribute = name.rpartition(".")
             return getattr(model.get_submodule(path), attribute)
 
+        methods = {(path, "forward"): dtypes for path, dtypes in self.ops.items()}
+        for method, dtypes in self.method_ops.items():
+            methods[method] = {**methods.get(method, {}), **dtypes}
         try:  # First, so that the wrong model is left as it was.
-            modules = [model.get_submodule(path) for path in self.ops]
+            modules = [model.get_submodule(path) for path, _ in methods]
             widened, reset = (list(map(tensor, n)) for n in (self.widened, self.reset_buffers))
         except AttributeError as error:
             raise ValueError(f"This fix is for a model with other modules: {error}") from None
-        for module, dtypes in zip(modules, self.ops.values(), strict=True):
-            float32_ops.set_dtypes(module, _for_torch(dtypes))
+        for module, ((_, name), dtypes) in zip(modules, methods.items(), strict=True):
+            float32_ops.set_dtypes(module, _for_torch(dtypes), name)
         for value in widened:
             gradient, value.grad, value.data = value.grad, None, value.data.float()
             value.grad = None if gradient is None else gradient.float()
         for name, buffer in zip(self.reset_buffers, reset, strict=True):
-            buffer.data = buffer.masked_fill(poisoned_elements(name, buffer), _fresh_value(name))
+            buffer.data = buffer.masked_fill(poisoned_elements(name, buffer), fresh_value(name))
 
     def apply_to_optimizer(self, model: Any, optimizer: Any) -> None:
         for name in self.reset_moments:
@@ -59,30 +72,25 @@ class Patch:
                     state[slot] = value.to(parameter.dtype)
 
     def wrapped(self, loss_fn: Any) -> Any:
-        if not self.loss_ops:
+        if not self.loss_ops or loss_fn is None:
             return loss_fn
         return float32_ops.WithChosenOps(loss_fn, _for_torch(self.loss_ops))
 
-    def code(self) -> list[str]:
-        has_ops = self.ops or self.loss_ops
-        lines = [patch_code.op_dtypes_code(self.ops)] if has_ops else ["import torch", ""]
-        if self.loss_ops:
-            lines.append(
-                f"loss_fn = WithChosenOps(loss_fn, {patch_code.dtypes_code(self.loss_ops)})"
-            )
 
-        def tensor(name: str) -> str:
-            path, _, attribute = name.rpartition(".")
-            return f"getattr({module_code(path, 'model')}, {attribute!r})"
+def methods_around(model: Any, source: Source) -> list[tuple[str, str]]:
+    """The modules and their methods whose code has this line."""
 
-        if self.widened:
-            lines.append("# Make the optimizer after this, or load its state again.")
-        if self.is_all_widened:
-            lines.append("model.float()")
-        else:
-            lines += [f"{tensor(n)}.data = {tensor(n)}.data.float()" for n in self.widened]
-        for name in self.reset_buffers:
-            lines.append(f"{tensor(name)}.nan_to_num_(*[{_fresh_value(name)}] * 3)")
-        for name in self.reset_moments:
-            lines.append(f"optimizer.state.pop(model.get_parameter({name!r}), None)")
-        return lines
+    def has_line(member: Any) -> bool:
+        code = inspect.unwrap(member).__code__ if inspect.isfunction(member) else None
+        if code is None or code.co_filename != source.file:
+            return False
+        return any(line == source.line for _, _, line in code.co_lines())
+
+    return [
+        (path, name)
+        for path, module in model.named_modules()
+        for kind in type(module).__mro__
+        if not kind.__module__.startswith("torch.")
+        for name, member in vars(kind).items()
+        if has_line(member) and not name.startswith("__")
+    ]

@@ -1,8 +1,7 @@
 """Replays a PyTorch model's batches with any fix applied to it, and remembers what each showed."""
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from amptutor.amp.scaler import Rule
@@ -15,16 +14,16 @@ from amptutor.observe.replays import Batch, Detour, Remedy, Replay, Replayer, Se
 from amptutor.observe.sources import Arguments
 from amptutor.observe.steps import ObservedStep
 from amptutor.pytorch.autocasting import HALVES
-from amptutor.pytorch.diagnosing import state
+from amptutor.pytorch.diagnosing import detours, pasting, state
 from amptutor.pytorch.diagnosing.calls import Site
-from amptutor.pytorch.diagnosing.detours import find_detour, gradient_error
+from amptutor.pytorch.diagnosing.chance import Chance, KeptChance, RepeatedChance
 from amptutor.pytorch.diagnosing.forward import Called
 from amptutor.pytorch.diagnosing.op_records import CONVERSIONS, our_dtype
-from amptutor.pytorch.diagnosing.patches import Patch
+from amptutor.pytorch.diagnosing.patches import Patch, methods_around
 from amptutor.pytorch.diagnosing.preserving import named_state
 from amptutor.pytorch.diagnosing.running import Job, Run, Trial, is_sound_in_float32, run_step
 from amptutor.pytorch.patch_code import OpKey, op_key
-from amptutor.support.names import find_name, user_namespaces
+from amptutor.support.names import user_namespaces
 
 
 def _as_fault(tensor: Comparison) -> Comparison:
@@ -69,6 +68,7 @@ class TorchReplayer(Replayer):
         self._is_sound: dict[Batch, bool] = {}
         self._references: dict[tuple[Batch, bool], Run] = {}
         self._detours: dict[Replay, Detour | None] = {}
+        self.unchecked: dict[Settings, str] = {}  # why no separate float32 run could check them
         replays = self.replays(self.settings)
         self.is_training = any(replay.program.gradients for replay in replays)
         self.can_scale = self.can_scale_with(self.settings)
@@ -96,12 +96,13 @@ class TorchReplayer(Replayer):
 
     def patch(self, settings: Settings) -> Patch:
         ops: dict[str, dict[OpKey, DType]] = {}
-        loss_ops: dict[OpKey, DType] = {}
+        outside: dict[Site, DType] = {}  # of every `forward`
         widened = dict.fromkeys(settings.widened)
         for site, dtype in self._matched.get(settings._replace(scale=1.0), {}).items():
-            (ops.setdefault(site.module, {}) if site.in_model else loss_ops)[self._key(site)] = (
-                dtype
-            )
+            if site.in_model:
+                ops.setdefault(site.module, {})[self._key(site)] = dtype
+            else:
+                outside[site] = dtype
         for called in map(self.maker, settings.kept):
             site = called.site
             if called.target is not None:
@@ -110,39 +111,49 @@ class TorchReplayer(Replayer):
                 # A custom backward pass is out of reach, but follows the dtypes that it is given.
                 key = "everything" if site.in_custom_function else self._key(site)
                 ops.setdefault(site.module, {})[key] = float32
-            elif called.is_by_autocast or site.op in CONVERSIONS:
-                loss_ops[self._key(site)] = float32
+            elif called.is_by_autocast or site.op in CONVERSIONS or self.job.own_step:
+                outside[site] = float32
             else:
                 ops.setdefault("", {})["output"] = float32
+        method_ops: dict[tuple[str, str], dict[OpKey, DType]] = {}
+        for site, dtype in outside.items():
+            for method in methods_around(self.job.model, site.source):
+                method_ops.setdefault(method, {})[self._key(site)] = dtype
         poisoned = dict.fromkeys(f.name for f in self._poisoned if settings.resets_state)
         buffers = dict(self.job.model.named_buffers())
         return Patch(
             ops=ops,
-            loss_ops=loss_ops,
+            loss_ops={self._key(site): dtype for site, dtype in outside.items()},
+            method_ops=method_ops,
             widened=tuple(widened),
             is_all_widened=bool(widened) and widened.keys() >= set(self._halves),
             reset_buffers=tuple(name for name in poisoned if name in buffers),
             reset_moments=tuple(name for name in poisoned if name not in buffers),
         )
 
+    def _trial(self, settings: Settings, *, compares: bool) -> Trial:
+        assert settings.dtype is not None
+        return Trial(
+            self.patch(settings),
+            settings.dtype,
+            self.autocasts(settings),
+            settings.scale,
+            may_match=settings._replace(scale=1.0) != self.settings._replace(scale=1.0),
+            compares=compares,
+            counts=compares and settings == self.settings,
+        )
+
     def _run(self, batch: Batch, settings: Settings, *, compares: bool) -> tuple[Run, ObservedStep]:
         """A fix may hand float32 to an op with half weights. It then casts back there."""
-        unscaled, half = settings._replace(scale=1.0), settings.dtype
-        assert half is not None
-        is_own = unscaled == self.settings._replace(scale=1.0)
         while True:
-            patch = self.patch(settings)
-            key = batch, repr(patch), half
+            trial = self._trial(settings, compares=compares)
+            key = batch, repr(trial.patch), trial.half
             found = self._runs.get((key, settings.scale))
             if found := found or (None if compares else self._runs.get((key, None))):
                 return found
-            counts = compares and settings == self.settings
-            trial = Trial(
-                patch, half, self.autocasts(settings), settings.scale, not is_own, compares, counts
-            )
-            run = run_step(self.job, self._calls[batch.number], trial)
+            run = run_step(self.job, self._calls[batch.number], trial, Chance())
             self.called = run.forward.called | self.called
-            matched = self._matched.setdefault(unscaled, {})
+            matched = self._matched.setdefault(settings._replace(scale=1.0), {})
             is_complete = run.forward.matched.keys() <= matched.keys()
             matched |= run.forward.matched
             if is_complete:
@@ -205,27 +216,54 @@ class TorchReplayer(Replayer):
             (*poisoned, *run.state_faults),
         )
 
-    def _run_in_float32(self, batch: Batch, *, backward: bool = False) -> Run:
+    def _run_in_float32(self, batch: Batch, backward: bool, kept: KeptChance | None = None) -> Run:
         job = self.job if backward else replace(self.job, stops_after_forward=True)
         trial = Trial(Patch(widened=self._halves), float16, False, 1.0, True, is_reference=True)
-        return run_step(job, self._calls[batch.number], trial)
+        chance = Chance() if kept is None else RepeatedChance(kept)
+        return run_step(job, self._calls[batch.number], trial, chance)
 
-    def _beside_float32(self, replay: Replay, *, backward: bool) -> tuple[Run, Run]:
-        if (key := (replay.batch, backward)) not in self._references:
-            self._references[key] = self._run_in_float32(replay.batch, backward=backward)
-        return self._run(replay.batch, replay.settings, compares=True)[0], self._references[key]
+    def _beside_float32(self, replay: Replay, *, backward: bool) -> tuple[Run, Run, Callable[[], Run]]:
+        """The real run, a separate one in float32 with the same luck, and a way to repeat that."""
+        batch, settings = replay.batch, replay.settings
+        run = self._run(batch, settings, compares=True)[0]
+        again = functools.partial(self._run_in_float32, batch, backward)
+        if (batch, backward) not in self._references:
+            self._references[batch, backward] = again()
+        exact = self._references[batch, backward]
+        if not run.chance.is_like(exact.chance):
+            kept, trial = KeptChance(), self._trial(settings, compares=False)
+            run_step(self.job, self._calls[batch.number], trial, kept)
+            again = functools.partial(again, kept)
+            exact = again()
+        if exact.error is not None:
+            raise detours.IncomparableError(f"the model raises in float32 ({exact.error})")
+        if isinstance(exact.chance, RepeatedChance) and not exact.chance.is_complete:
+            raise detours.IncomparableError("the model draws other random tensors in float32")
+        return run, exact, again
+
+    def _find_detour(self, replay: Replay) -> Detour | None:
+        run, exact, again = self._beside_float32(replay, backward=False)
+        detour = detours.find_detour(replay, run, exact, again)
+        if detour is None and (op := detours.switched_op(replay, run)):
+            exact = self._beside_float32(replay, backward=True)[1]
+            return detours.gradient_detour(replay, run, exact, op)
+        return detour
 
     def detour(self, replay: Replay) -> Detour | None:
         if replay not in self._detours:
-            runs = self._beside_float32(replay, backward=False)
-            again = functools.partial(self._run_in_float32, replay.batch)
-            self._detours[replay] = find_detour(replay, *runs, again)
+            try:
+                self._detours[replay] = self._find_detour(replay)
+            except detours.IncomparableError as reason:
+                self._detours[replay], self.unchecked[replay.settings] = None, str(reason)
         return self._detours[replay]
 
     def unseen_error(self, replay: Replay) -> float:
         if not replay.program.gradients:
             return 0.0
-        return gradient_error(*self._beside_float32(replay, backward=True))
+        try:
+            return detours.gradient_error(*self._beside_float32(replay, backward=True)[:2])
+        except detours.IncomparableError:
+            return 0.0
 
     def _passes_in_float32(self, batch: Batch) -> bool:
         try:
@@ -251,16 +289,10 @@ class TorchReplayer(Replayer):
         return settings.dtype if is_new else None
 
     def remedy(self, settings: Settings, close: Sequence[str]) -> Remedy:
-        patch, loop = self.patch(settings), []
-        device = "cuda" if self.job.like_cuda else self.job.device.type
-        if dtype := self.new_dtype(settings):
-            loop.append(f'autocast = torch.autocast("{device}", dtype=torch.{dtype})')
-        if settings.scale != self.settings.scale:
-            scale = f"2.0**{math.log2(settings.scale):.0f}"
-            loop.append(f'scaler = torch.amp.GradScaler("{device}", init_scale={scale})')
-        name = find_name(lambda value: value is self.job.model, user_namespaces()) or "model"
-        own = [f"report.fix.apply({name})"] * (replace(patch, loss_ops={}) != Patch())
-        own += ["loss_fn = report.fix.loss_fn"] * bool(patch.loss_ops)
-        return Remedy(
-            "\n".join([*own, *loop]), None, {"PyTorch": "\n".join([*patch.code(), *loop])}
-        )
+        scale = settings.scale if settings.scale != self.settings.scale else None
+        fix = self.job, self.patch(settings), self.new_dtype(settings), scale
+        note = ""
+        if reason := self.unchecked.get(settings):
+            note = f"No separate float32 run confirms this, because {reason}."
+        code = pasting.users_code(*fix, user_namespaces())
+        return Remedy(code, None, {"PyTorch": pasting.plain_code(*fix)}, note)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from amptutor.observe.sources import Arguments
 from amptutor.pytorch import autocasting, internals
 from amptutor.pytorch.diagnosing import comparing, state
 from amptutor.pytorch.diagnosing.calls import Calls
+from amptutor.pytorch.diagnosing.chance import Chance
 from amptutor.pytorch.diagnosing.forward import Forward
 from amptutor.pytorch.diagnosing.gradients import Backward, backward_into
 from amptutor.pytorch.diagnosing.op_records import torch_dtype
@@ -38,6 +39,13 @@ class UsageError(ValueError):
 
 
 @dataclass(frozen=True)
+class OwnStep:
+    """Stands for the inputs, where a watched loop does not call the model but its parts."""
+
+    run: Callable[[], Any]
+
+
+@dataclass(frozen=True)
 class Job:
     """What stays the same in all the runs of one diagnosis."""
 
@@ -48,6 +56,7 @@ class Job:
     optimizer: Any
     like_cuda: bool  # a CPU that follows CUDA's rules
     has_grad_scaler: bool
+    own_step: OwnStep | None = None
     stops_after_forward: bool = False
     progress: Progress = field(default_factory=Progress)
     weight_copies: dict[tuple[str, DType], Comparison] = field(default_factory=dict)
@@ -69,6 +78,7 @@ class Trial(NamedTuple):
 @dataclass
 class Run:
     forward: Forward
+    chance: Chance
     outputs: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()
     gradients: Mapping[str, str] = field(default_factory=dict)
@@ -78,7 +88,7 @@ class Run:
     warnings: tuple[str, ...] = ()
     samples: dict[str, Any] = field(default_factory=dict)  # of the shadow of each floating result
     gradient_samples: dict[str, Any] = field(default_factory=dict)
-    draws: tuple[Any, ...] = ()  # of the forward pass's random numbers
+    changed_masks: Mapping[str, float] = field(default_factory=dict)  # as `Backward` has them
 
 
 def callee(model: Any) -> Any:
@@ -87,6 +97,10 @@ def callee(model: Any) -> Any:
     while isinstance(model := internals.uncompiled(model), wrappers):
         model = model.module
     return model
+
+
+def _forward_of(job: Job, patch: Patch) -> Any:
+    return patch.wrapped(job.own_step.run) if job.own_step else callee(job.model)
 
 
 @contextlib.contextmanager
@@ -156,6 +170,7 @@ def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
             backward.run(loss, run.losses[0], list(parameters.values()))
         finally:
             run.gradients, run.failed_op = backward.gradients, backward.running
+            run.changed_masks = backward.changed_masks
     with internals.unobserved():
         for name, parameter in parameters.items():
             if parameter.grad is not None and storage_of(parameter.grad) is not None:
@@ -164,8 +179,8 @@ def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
 
 def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]) -> None:
     forward, shadows, dtype = run.forward, run.forward.shadows, torch_dtype(trial.half)
-    model, (args, kwargs) = callee(job.model), copied_inputs(call, widened=trial.is_reference)
-    for name, tensor in _named_inputs(model, args, kwargs):
+    model, (args, kwargs) = _forward_of(job, trial.patch), copied_inputs(call, widened=trial.is_reference)
+    for name, tensor in () if job.own_step else _named_inputs(model, args, kwargs):
         forward.add_input(name, tensor)
     calls = Calls(job.device.type, forward.on_call, may_match=trial.may_match)
     autocast: Any = torch.autocast(job.device.type, dtype, enabled=trial.autocasts)
@@ -179,7 +194,7 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
         with autocast, calls.following(job.model):
             output = model(*args, **kwargs)
             loss = loss_of(job, trial.patch.wrapped(job.loss_fn), output)
-        shadows.listener = None
+        shadows.listener = shadows.chance = None
         with internals.unobserved():
             results = _results(output)
             if loss is not None:
@@ -200,7 +215,6 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
                 for name, value in named
                 if trial.compares and name in forward.tensors and storage_of(value) is not None
             }
-            run.draws = tuple(shadows.draws)
             run.state_faults += state.written_state(job.model, old, shadows)
         del output, results, named
         if job.stops_after_forward:
@@ -216,13 +230,13 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
             run.state_faults += state.optimizer_update(job.model, job.optimizer, trial.scale)
 
 
-def run_step(job: Job, call: Arguments, trial: Trial) -> Run:
-    shadows = Shadows(job.progress, follows=trial.compares, like_cuda=job.like_cuda)
+def run_step(job: Job, call: Arguments, trial: Trial, chance: Chance) -> Run:
+    shadows = Shadows(job.progress, chance, follows=trial.compares, like_cuda=job.like_cuda)
     with sandbox(job, shadows), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trial.patch.apply(job.model)
         old = named_state(job.model)
-        run = Run(Forward(shadows, old, job.weight_copies, counts=trial.counts))
+        run = Run(Forward(shadows, old, job.weight_copies, counts=trial.counts), chance)
         try:
             _step(job, call, trial, run, {name: value.detach() for name, value in old.items()})
         except (UsageError, torch.OutOfMemoryError):
@@ -230,18 +244,19 @@ def run_step(job: Job, call: Arguments, trial: Trial) -> Run:
         except Exception as error:
             run.error = error.with_traceback(None)  # Its frames hold the step's memory.
         run.warnings = tuple(dict.fromkeys(f"PyTorch warns: {each.message}" for each in caught))
+        run.warnings += tuple(run.forward.warnings)
     return run
 
 
 def is_sound_in_float32(job: Job, call: Arguments) -> bool:
     """Runs the model with no half, no autocast and no shadow. Its exceptions pass through."""
-    shadows = Shadows(job.progress, follows=False)
+    shadows = Shadows(job.progress, Chance(), follows=False)
     halves = [n for n, t in named_state(job.model).items() if t.dtype in autocasting.HALVES]
     with sandbox(job, shadows):
         Patch(widened=tuple(halves)).apply(job.model)
         args, kwargs = copied_inputs(call, widened=True)
         with shadows:
-            output = callee(job.model)(*args, **kwargs)
+            output = _forward_of(job, Patch())(*args, **kwargs)
             loss = loss_of(job, job.loss_fn, output)
             if loss is None:
                 floats = [result for result in _results(output) if result.is_floating_point()]

@@ -13,12 +13,12 @@ import torch
 from amptutor.observe.replays import Choices
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES
-from amptutor.pytorch.diagnosing.comparing import compare_choices, sample
+from amptutor.pytorch.diagnosing.chance import SOFTMAXES, Chance, dropped, is_random, masked_rows
+from amptutor.pytorch.diagnosing.comparing import compare_choices
 from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
 from amptutor.pytorch.diagnosing.progress import Progress
 
 aten = torch.ops.aten
-_LOWEST_HALF = torch.finfo(torch.float16).min
 _MATMULS = {
     aten.mm,
     aten.addmm,
@@ -41,11 +41,6 @@ def _is_inexact(tensor: Any) -> bool:
     return bool(tensor.dtype.is_complex or (tensor.is_floating_point() and tensor.itemsize > 1))
 
 
-def _is_random(op: Any) -> bool:
-    """Attention with dropout runs as separate kernels here."""
-    return torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.__name__
-
-
 def _upcast(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
 
@@ -64,15 +59,14 @@ def _fills_its_storage(tensor: Any) -> bool:
 class Shadows(internals.DispatchMode):
     """With `follows` off it keeps none, and only notes what `undo_writes` needs."""
 
-    def __init__(self, progress: Progress, *, follows: bool, like_cuda: bool = False) -> None:
+    def __init__(self, progress: Progress, chance: Chance, *, follows: bool, like_cuda: bool = False) -> None:
         super().__init__()
         self._progress, self.follows, self._like_cuda = progress, follows, like_cuda
-        self.has_masked_rows = False  # whether a softmax saw a row with nothing left to attend to
+        self.chance: Chance | None = chance  # None once the forward pass is over
         # Gets each kernel, a function that runs it, and its arguments.
         self.listener: Callable[[Any, Callable[..., Any], Any, Any], Any] | None = None
         self.choices: weakref.WeakKeyDictionary[Any, Choices] = weakref.WeakKeyDictionary()
         self.overwritten: dict[Any, Any] = {}  # older storages, with a copy from before the run
-        self.draws: list[Any] = []  # a sample of what each random kernel gave
         self._generators: list[tuple[Any, Any]] = []  # the model's own, with their earlier states
         self._shadows: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -166,15 +160,13 @@ class Shadows(internals.DispatchMode):
         for tensor in written if is_followed else ():
             self._give_shadow(tensor)
 
-        is_random = _is_random(op)
-        for value in (*args, *kwargs.values()) if is_random else ():
+        for value in (*args, *kwargs.values()) if is_random(op) else ():
             if isinstance(value, torch.Generator):
                 self._generators.append((value, value.get_state()))
 
         result = self._real(op, args, kwargs)
-        if is_random:  # Dropout's mask is its last result.
-            drawn = [t for t in tensors_in(result)[-1:] if storage_of(t) is not None]
-            self.draws += [sample(tensor, 1024) for tensor in drawn]
+        if self.chance is not None:
+            self.chance.on_kernel(op, args, kwargs, result)
         outputs = [t for t in tensors_in(result) if not any(t is target for target in written)]
         self._made.update(filter(lambda s: s is not None, map(storage_of, outputs)))
         if is_followed and not self._borrows(op, inputs, result):
@@ -195,16 +187,6 @@ class Shadows(internals.DispatchMode):
         self._borrowers.add(result.untyped_storage())
         return True
 
-    def _excuse_masked_rows(self, op: Any, args: Any, kwargs: Any, real: Any, exact: Any) -> None:
-        """What is left of scores beside float16's lowest number is chance, and only pads."""
-        if op in (aten._softmax.default, aten._safe_softmax.default) and real.numel():
-            highest = self.reference(args[0]).amax(args[1], keepdim=True)
-            if (is_masked := (highest / _LOWEST_HALF - 1).abs() < 0.01).any():
-                self.has_masked_rows = True
-                exact.copy_(real.where(is_masked & real.isfinite(), exact))
-        elif (mask := kwargs.get("attn_mask")) is not None:
-            self.has_masked_rows |= bool((mask.amax(-1) == _LOWEST_HALF).any())
-
     def _follow(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Any]) -> None:
         outputs = tensors_in(result)
         if not outputs and not written:
@@ -212,10 +194,9 @@ class Shadows(internals.DispatchMode):
         wide_args, wide_kwargs = _mapped(self.reference, (args, kwargs))
         exact: Any = None
         if op is aten.native_dropout.default:
-            kept = 1 - args[1] if args[2] is not False else 1
-            exact = wide_args[0] * result[1] / (kept or 1), result[1]
+            exact = dropped(wide_args, result[1]), result[1]
         # A write to an integer tensor has happened already, and must not happen twice.
-        elif not _is_random(op) and all(map(self.has_shadow, written)):
+        elif not is_random(op) and all(map(self.has_shadow, written)):
             try:
                 exact = [op(*wide_args, **wide_kwargs)]
             except torch.OutOfMemoryError:
@@ -226,7 +207,8 @@ class Shadows(internals.DispatchMode):
             for tensor in filter(self.has_shadow, written):
                 self.reference(tensor).copy_(tensor)
             return
-        self._excuse_masked_rows(op, args, kwargs, result, exact[0])
+        if op in SOFTMAXES and (rows := masked_rows(op, wide_args, wide_kwargs)) is not None:
+            exact[0].copy_(result.where(rows & result.isfinite(), exact[0]))
         for real, wide in zip(outputs, tensors_in(exact), strict=False):
             if any(real is target for target in written) or storage_of(real) is None:
                 continue
