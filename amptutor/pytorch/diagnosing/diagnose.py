@@ -11,6 +11,8 @@ from amptutor.amp.scaler import Rule
 from amptutor.diagnosis.diagnose import calls_of, make_report
 from amptutor.diagnosis.report import Report
 from amptutor.observe.sources import Arguments
+from amptutor.formats.dtypes import float16
+from amptutor.ir.program import CONSTANT, INPUT
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES, check_half
 from amptutor.pytorch.diagnosing.fix import describe_torch_fix
@@ -90,6 +92,19 @@ def _left_unjudged(replayer: TorchReplayer) -> Iterator[str]:
         )
 
 
+def _bad_before_the_step(replayer: TorchReplayer) -> Iterator[str]:
+    """Float32 cannot undo an overflow that came with the data, but half may have caused it."""
+    for replay in replayer.replays(replayer.settings):
+        for node in replay.program.nodes:
+            is_data = node.op in (INPUT, CONSTANT) and node.dtype is float16
+            if is_data and replay.nonfinite_in_leaf(node.name):
+                yield (
+                    f"A {node.dtype} tensor ({node.name}) holds inf or NaN before the step begins. "
+                    "If it overflowed where it was made, half precision is the cause after all: "
+                    "make it in float32."
+                )
+
+
 def diagnose(
     model: Any,
     args: Any = (),
@@ -129,6 +144,7 @@ def diagnose(
         # Now, so that the report does not hold on to the model.
         ranges = [replayer.ranges(number) for number in range(len(calls))]
         report = make_report(replayer, ranges.__getitem__, describe_torch_fix)
-    if report.verdict != "healthy":
+    caveats = {"healthy": _left_unjudged, "not_amp": _bad_before_the_step}.get(report.verdict)
+    if caveats is None:
         return report
-    return replace(report, warnings=(*_left_unjudged(replayer), *report.warnings))
+    return replace(report, warnings=(*dict.fromkeys(caveats(replayer)), *report.warnings))

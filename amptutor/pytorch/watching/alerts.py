@@ -10,7 +10,7 @@ from amptutor.diagnosis.wording import number
 from amptutor.observe.events import StepEvent
 from amptutor.pytorch.watching.ranges import Peak
 
-Kind = Literal["headroom", "not_finite", "scale", "update_lost", "state_poisoned"]
+Kind = Literal["headroom", "not_finite", "scale", "update_lost", "state_poisoned", "output", "loop"]
 
 _LOW_HEADROOM = 8
 _SHRUNK = 3  # times, since the start of the trend; one batch differs from the next by less

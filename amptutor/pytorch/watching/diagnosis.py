@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ from amptutor.diagnosis.report import Report
 from amptutor.formats.dtypes import DType
 from amptutor.observe.plan import PlannedOp
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.running import OwnStep
 from amptutor.pytorch.watching.alerts import Alert
 from amptutor.pytorch.watching.evidence import Evidence
 from amptutor.pytorch.watching.ranges import HALF, Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
 
+_MOST_PASSES = 64
 _NO_LOSS = (
     "The loop's loss could not be followed from the model's output, or there was none yet. This "
     "report covers the forward pass only."
@@ -33,34 +35,18 @@ _RUINED = (
 )
 
 
-class _Step(torch.nn.Module):  # type: ignore[misc]
-    """For a loop that calls the model's parts itself. They keep their paths."""
-
-    def __init__(self, model: Any, calls: list[Call], result: Result) -> None:
-        super().__init__()
-        for name, child in model.named_children():
-            self.add_module(name, child)
-        for name, weight in model.named_parameters(recurse=False):
-            self.register_parameter(name, weight)
-        self.training = model.training
-        self._play: Callable[[], Any] = lambda: _finish(Playback(), calls, result)
-
-    def forward(self) -> Any:
-        return self._play()
-
-
 def _finish(playback: Playback, calls: list[Call], result: Result) -> Any:
     playback.play(calls, as_recorded=False)
     value = playback.value(result)
     return value.float().sum() if value.dim() and result.place is not None else value
 
 
-def _as_a_call(model: Any, calls: list[Call], result: Result) -> tuple[Any, Any, Any, Any]:
-    """The module, its positional and keyword arguments, and the loss function."""
+def _as_a_call(model: Any, calls: list[Call], result: Result) -> tuple[Any, Any, Any]:
+    """The model's positional and keyword arguments, and the loss function."""
     main = next((call for call in calls if call.function is model), None)
     before = calls_behind(Result(main, None))[:-1] if main else []
     if main is None or any(call.is_watched for call in before):
-        return _Step(model, calls, result), (), {}, None
+        return OwnStep(lambda: _finish(Playback(), calls, result)), None, None
     inputs = Playback()
     with torch.no_grad():
         inputs.play(before, as_recorded=True)
@@ -73,7 +59,7 @@ def _as_a_call(model: Any, calls: list[Call], result: Result) -> tuple[Any, Any,
 
     needs_loss_fn = after or result.place is not None
     args, kwargs = inputs.arguments(main)
-    return model, args, kwargs, loss_fn if needs_loss_fn else None
+    return args, kwargs, loss_fn if needs_loss_fn else None
 
 
 def _optimizer(evidence: Evidence) -> Any:
@@ -101,13 +87,21 @@ def _scaler(evidence: Evidence) -> Any:
 
 
 def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
-    result, model = evidence.result, evidence.model
-    if result is None:
+    """With accumulation or several losses, of the latest pass that shows any trouble."""
+    if not evidence.results:
         raise RuntimeError(
             "The model's call in that step was not seen, so it cannot be run again. Call "
             "flow.pytorch.diagnose(model, batch) with a batch of your own."
         )
-    calls = calls_behind(result)
+    for result in evidence.results[:_MOST_PASSES]:
+        report = _diagnose_pass(evidence, result, alerts)
+        if report.verdict != "healthy":
+            break
+    return report
+
+
+def _diagnose_pass(evidence: Evidence, result: Result, alerts: Sequence[Alert]) -> Report:
+    model, calls = evidence.model, calls_behind(result)
     dtype = next((call.autocast for call in calls if call.autocast is not None), None)
     has_loss = result.place is not None
     with evidence.rewound(calls), torch.enable_grad():
@@ -115,9 +109,9 @@ def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
             # `rewound` puts its wrapper back.
             model.forward, dtype = forward, dtype or evidence.dtype
         with evidence.rules():
-            module, args, kwargs, loss_fn = _as_a_call(model, calls, result)
+            args, kwargs, loss_fn = _as_a_call(model, calls, result)
         report: Report = pytorch.diagnose(
-            module,
+            model,
             args,
             kwargs,
             dtype=dtype,
@@ -128,7 +122,8 @@ def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
             rules="cuda" if evidence.has_cuda_rules else "native",
         )
     report = _with_what_the_run_showed(report, evidence)
-    warnings = [_NO_LOSS] * (not has_loss and evidence.culprit is None)
+    is_evaluation = evidence.alert is not None and evidence.alert.kind == "output"
+    warnings = [_NO_LOSS] * (not has_loss and evidence.culprit is None and not is_evaluation)
     warnings += [_GAP.format(call.source) for call in calls if call.has_gap][:1]
     if report.verdict == "healthy":
         warnings += [

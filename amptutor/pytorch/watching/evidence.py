@@ -22,11 +22,12 @@ from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
 
 class Evidence:
     def __init__(
-        self, model: Any, step: WatchedStep, place: int, dtype: Any, has_cuda_rules: bool
+        self, model: Any, step: WatchedStep, place: int | None, dtype: Any, has_cuda_rules: bool
     ) -> None:
-        """`place` chooses among the step's passes."""
+        """`place` chooses among the step's passes. None is for a bad gradient, which any may give."""
         self.model, self.step = model, step
-        self.result: Result | None = step.passes[place].result if step.passes else None
+        passes = step.passes[::-1] if place is None or not step.passes else [step.passes[place]]
+        self.results = [each.result for each in passes if each.result is not None]
         self.dtype, self.has_cuda_rules = dtype, has_cuda_rules
         self.scaler: Any = None  # the run's, which a step that stops early has not met
         self.scale: float | None = None  # the latest, for such a step
@@ -81,9 +82,9 @@ class Evidence:
 
     def first_fault(self) -> Peak | None:
         """Runs the forward pass again, to see which op gave the first inf or NaN."""
-        if self.result is None or _talks_to_other_ranks(self.model):
+        if not self.results or _talks_to_other_ranks(self.model):
             return None
-        calls, modules = calls_behind(self.result), list[Any]()
+        calls, modules = calls_behind(self.results[0]), list[Any]()
         sampler = Sampler(modules, None)
         # An error here, such as a full GPU, is ours, and must not end the user's run.
         with contextlib.suppress(Exception), self.rewound(calls), contextlib.ExitStack() as undo:

@@ -18,8 +18,9 @@ from amptutor.pytorch.watching.naming import unwrapped
 from amptutor.pytorch.watching.readback import held, is_plain
 from amptutor.pytorch.watching.state import gradient_norms, norms
 from amptutor.pytorch.watching.step import WatchedStep
-from amptutor.pytorch.watching.tape import Call, Pass, Result, Tape, calls_behind, tensors_in
+from amptutor.pytorch.watching.tape import Call, Pass, Result, Tape, autocast_dtype, calls_behind, tensors_in
 
+_FIRST_STEPS = 3  # in which the use of the scaler is checked
 _MOST_PASSES = 1024  # in one step; a loop that updates its weights by hand never ends one
 
 
@@ -61,9 +62,9 @@ class Loop:
     def before_call(self, module: Any, args: Any, kwargs: Any) -> Any:
         was_taping, is_training = self.tape.is_on, torch.is_grad_enabled()
         self._turn_off()
-        call = None
+        call = evaluation = None
+        module = module if module is self._subject.model else unwrapped(module)
         if is_training or (self._subject.is_given and not self.has_trained):
-            module = module if module is self._subject.model else unwrapped(module)
             is_watched = self._subject.claims(module)
             if is_watched:
                 self._check_unused_loss()
@@ -75,12 +76,16 @@ class Loop:
                 call.is_watched |= is_watched
         elif not self._passes:
             self._monitor.close_sample(before=self._step.number)
+        if not is_training and next(module.parameters(), None) is not None:
+            evaluation = call or self.tape.begin(module, args, kwargs)
         self._sampling.turn(True, in_forward=True)
-        return call, was_taping
+        return call, evaluation, was_taping
 
     def after_call(self, token: Any, output: Any) -> None:
-        call, was_taping = token
+        call, evaluation, was_taping = token
         self._sampling.turn(False)
+        if evaluation is not None and output is not FAILED:
+            self._monitor.check_output(self._step.number, evaluation, output)
         if call is not None and output is FAILED:
             self.tape.fail(call)
         elif call is not None:
@@ -136,6 +141,9 @@ class Loop:
     def after_backward(self) -> None:
         """With no `unscale_` to wait for, this is the last moment before the loop may clip."""
         self._norms = {} if self._is_scaled else gradient_norms(self._subject.weights)
+        if self._step.number < _FIRST_STEPS and self._sampling.is_open:
+            scaled = self._subject.weights if self._is_scaled else []
+            self._step.scaled_norms = gradient_norms(scaled)
         self._is_scaled = False
         self._sampling.turn(True, in_forward=False)
 
@@ -154,6 +162,7 @@ class Loop:
         if optimizer not in self._step.optimizers:
             self._monitor.deliver(wait=False)
             self._step.optimizers.append(optimizer)
+            self._step.updates_in_autocast = autocast_dtype(self._monitor.device) is not None
             self._step.passes += self._passes
             self._passes = []
             if len(self._step.optimizers) == 1:

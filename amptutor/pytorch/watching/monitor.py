@@ -1,5 +1,6 @@
 """Turns finished steps into events and alerts, and keeps the evidence of the first bad one."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ import torch
 
 from amptutor.observe.events import StepEvent
 from amptutor.pytorch.autocasting import follows_cuda
+from amptutor.pytorch.watching import mistakes
 from amptutor.pytorch.watching import readback as readbacks
 from amptutor.pytorch.watching.alerts import Alert, HeadroomTrend, Kind, ScaleTrend, called, located
 from amptutor.pytorch.watching.evidence import Evidence
@@ -19,10 +21,11 @@ from amptutor.pytorch.watching.readback import Readback, is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampling, Schedule
 from amptutor.pytorch.watching.state import Buffers, HalfWeights, WeightGuard
 from amptutor.pytorch.watching.step import WatchedStep, numbers_named
-from amptutor.pytorch.watching.tape import Call, Pass, Result
+from amptutor.pytorch.watching.tape import Call, Pass, Result, outputs_in
 from amptutor.pytorch.watching.updates import LostUpdates
 
 _MOST_ALERTS_OF_A_KIND = 5  # Forty layers that fail alike are one piece of news.
+_JUDGED = (*HALF, torch.float32)
 
 
 def _all_finite(numbers: Iterable[float]) -> bool:
@@ -40,7 +43,10 @@ class Monitor:
         self.has_cuda_rules = self.has_seen_a_call = False
         self.scaler: Any = None  # one that is enabled
         self._pending: deque[tuple[WatchedStep, Readback]] = deque()
+        self._outputs: deque[tuple[int, Call, Readback]] = deque()  # of calls with no gradients
         self._headroom = HeadroomTrend()
+        self._clipping, self._stale_casts = mistakes.ClippedWhileScaled(), mistakes.StaleCasts()
+        self._vanishing = mistakes.VanishingGradients()
         self._scales: WeakKeyDictionary[Any, ScaleTrend] = WeakKeyDictionary()  # by scaler
         self._buffers, self._half_weights, self._guard = Buffers(), HalfWeights(), WeightGuard()
         self._updates = self._groups = 0
@@ -138,6 +144,49 @@ class Monitor:
         if is_sampled:
             self._report_ranges(step.number)
         self.deliver(wait=is_sampled)
+        if is_sampled:
+            self._look_for_mistakes(step)
+
+    def _mistake(self, number: int, text: str | None) -> None:
+        if text:
+            self._alert(Alert(number, "", "loop", text))
+
+    def _look_for_mistakes(self, step: WatchedStep) -> None:
+        casts, is_inside = self.sampling.weight_casts, step.updates_in_autocast
+        self._mistake(step.number, self._stale_casts.add(casts, updates_in_autocast=is_inside))
+        if step.is_still_scaled():
+            self._mistake(step.number, mistakes.UNSCALED_STEP)
+        elif self.scaler is None and self.dtype == torch.float16 and self._vanishing.wants_more:
+            size = step.largest_gradient(self.subject.weights)
+            self._mistake(step.number, self._vanishing.add(size))
+
+    def check_output(self, step: int, call: Call, output: Any) -> None:
+        """For a call with no gradients: an evaluation, or a teacher's. A mask's -inf is no fault."""
+        floats = (t for t in outputs_in(output) if is_plain(t) and t.dtype in _JUDGED and t.numel())
+        # A loss and the logits come first. The rest may be a cache of every layer.
+        peaks = {place: tensor.amax() for place, tensor in enumerate(itertools.islice(floats, 2))}
+        if peaks and self.evidence is None:
+            number = self._calls - 1 if self._is_inference else step
+            self._outputs.append((number, call, Readback(peaks)))
+            self.deliver(wait=False)
+
+    def _report_output(self, number: int, call: Call, value: float) -> None:
+        self._check_buffers(number, self.latest)
+        if self.evidence is not None:  # The cause is known already.
+            return
+        is_watched = call.function in self.subject.paths
+        model = self.subject.model if is_watched else call.function
+        step = WatchedStep(number, [Pass(Result(call, None), None)])
+        call.is_watched, dtype = True, call.autocast or self.dtype
+        evidence = self.evidence = Evidence(model, step, 0, dtype, self.has_cuda_rules or follows_cuda())
+        with torch.inference_mode(False):
+            evidence.keep({}, {})
+            fault = evidence.first_fault()
+        name = type(call.function).__name__
+        text = f"With no gradients, the output of the {name} holds {value} ({call.source})."
+        text += f" The first inf or NaN comes from {located(fault)}." if fault else ""
+        evidence.alert = Alert(number, fault.module if fault else "", "output", text)
+        self._alert(evidence.alert)
 
     def check_unfinished(self, step: WatchedStep) -> None:
         if not self._has_alerted("not_finite"):
@@ -156,6 +205,11 @@ class Monitor:
                 if event is not None:
                     self._tell(event)
                 self._judge(step, values, event)
+            while self._outputs and (wait or self._outputs[0][2].is_ready()):
+                number, call, readback = self._outputs.popleft()
+                bad = [value for value in readback.read().values() if not value < math.inf]
+                if bad and self.evidence is None:
+                    self._report_output(number, call, bad[0])
         finally:
             self._is_delivering = False
 
@@ -186,6 +240,7 @@ class Monitor:
             self._report_not_finite(step, kind, place, values[kind, place])
         if event is None:
             return self._check_buffers(step.number, step) if is_news else None
+        self._mistake(step.number, self._clipping.add(event))
         # Under a loss that is NaN the scale falls too, and that is no further news.
         collapse = step.scaler and self._scales.setdefault(step.scaler, ScaleTrend()).add(event)
         if collapse and not broken and not self._has_alerted("scale"):
@@ -202,7 +257,7 @@ class Monitor:
                     self._trouble(step, Alert(step.number, module, "update_lost", text))
 
     def _report_not_finite(self, step: WatchedStep, kind: str, place: int, value: float) -> None:
-        evidence = self.collect(step, place if kind == "loss" else -1, is_kept=True)
+        evidence = self.collect(step, place if kind == "loss" else None, is_kept=True)
         if kind == "loss":
             fault = evidence.first_fault()
             module, text = fault.module if fault else "", f"The loss is {value}."
@@ -244,12 +299,12 @@ class Monitor:
 
     def _trouble(self, step: WatchedStep | None, alert: Alert, culprit: Peak | None = None) -> None:
         if self.evidence is None and step is not None:
-            self.evidence = self.collect(step, -1, is_kept=True, as_it_is=True)
+            self.evidence = self.collect(step, None if alert.kind == "scale" else -1, is_kept=True, as_it_is=True)
             self.evidence.alert, self.evidence.culprit = alert, culprit
         self._alert(alert)
 
     def collect(
-        self, step: WatchedStep, place: int, *, is_kept: bool, as_it_is: bool = False
+        self, step: WatchedStep, place: int | None, *, is_kept: bool, as_it_is: bool = False
     ) -> Evidence:
         model = self.subject.model
         evidence = Evidence(model, step, place, self.dtype, self.has_cuda_rules)

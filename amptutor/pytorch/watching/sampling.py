@@ -45,7 +45,7 @@ class Sampler(internals.CompilableDispatchMode):
         self.modules, self.updates, self.ranges = modules, updates, Ranges()
         self.is_in_forward = updates is None
         self.is_on = False
-        self.ops_outside = 0
+        self.ops_outside = self.weight_casts = 0
         self.shield = Shield()
 
     def turn(self, on: bool) -> None:
@@ -58,6 +58,8 @@ class Sampler(internals.CompilableDispatchMode):
         self.ops_outside += not self.modules
         if not kind.makes_values or (self.ops_outside > _MOST_OPS_OUTSIDE and not self.modules):
             return op(*args, **kwargs)
+        if kind.name == "_to_copy" and isinstance(args[0], torch.nn.Parameter):
+            self.weight_casts += args[0].requires_grad and self.is_in_forward
         finishers = self.shield.run(self._prepare, kind, op, args, kwargs) or {}
         output = op(*args, **kwargs)
         self.shield.run(self._finish, kind, args[0] if kind.is_in_place else output, finishers)
@@ -148,7 +150,12 @@ class Sampling:
     def open(self, step: int) -> None:
         self.step = step
         self.updates.step += 1
-        self._sampler.ops_outside = 0
+        self._sampler.ops_outside = self._sampler.weight_casts = 0
+
+    @property
+    def weight_casts(self) -> int:
+        """Of the weights that train, in this sample."""
+        return self._sampler.weight_casts
 
     def turn(self, on: bool, *, in_forward: bool = False) -> None:
         self._sampler.is_in_forward = in_forward

@@ -23,6 +23,8 @@ class WatchedStep:
     scale: Any = 1.0
     next_scale: Any = 1.0
     found_inf: list[Any] = field(default_factory=list)
+    updates_in_autocast: bool = False
+    scaled_norms: dict[int, Any] = field(default_factory=dict)  # after `backward`, in the first steps
 
     def add_norms(self, optimizer: Any, norms: dict[int, Any], scale: Any = None) -> None:
         """`scale` is for an optimizer that unscales the gradients itself."""
@@ -30,6 +32,21 @@ class WatchedStep:
         if norms:
             total = total_norm(list(norms.values()))
             self.total_norms.append(total if scale is None else total / held(scale))
+
+    def largest_gradient(self, weights: list[Any]) -> float:
+        """By root mean square. This waits for the device."""
+        norms = Readback({k: v for each in self.norms.values() for k, v in each.items()}).read()
+        sizes = (norms[id(w)] / math.sqrt(w.numel() or 1) for w in weights if id(w) in norms)
+        return max(sizes, default=math.nan)
+
+    def is_still_scaled(self) -> bool:
+        """Whether an update with no scaler got the gradients of a scaled loss, as they were."""
+        used = {k: v for each in self.norms.values() for k, v in each.items()}
+        shared = used.keys() & self.scaled_norms.keys()
+        if self.scaler is not None or not shared:
+            return False
+        now, before = (Readback({k: d[k] for k in shared}).read() for d in (used, self.scaled_norms))
+        return now == before and any(now.values())
 
     def checks(self) -> dict[Any, Any]:
         """The numbers that are finite in a sound step."""

@@ -97,7 +97,7 @@ def tensors_in(tree: Any) -> list[Any]:
     return []
 
 
-def _outputs_in(output: Any) -> list[Any]:
+def outputs_in(output: Any) -> list[Any]:
     """Also the attributes of a dataclass or a distribution."""
     if isinstance(output, torch.Tensor):
         return [output]
@@ -188,7 +188,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         self._count += 1
         if self._count > _MOST_CALLS:
             return self.clear()
-        tensors = _outputs_in(output)
+        tensors = outputs_in(output)
         may_be_loss = not self.loss_lines or call.source in self.loss_lines
         for place, tensor in reversed(list(enumerate(tensors))):
             result = Result(call, place, tensor.requires_grad)
@@ -272,7 +272,7 @@ class Playback:
         return _mapped(self.value, call.arguments)
 
     def take(self, call: Call, output: Any) -> None:
-        self._outputs[call] = _outputs_in(output)
+        self._outputs[call] = outputs_in(output)
 
     def play(self, calls: list[Call], *, as_recorded: bool) -> None:
         """Otherwise the caller chooses autocast's dtype, for the calls that ran under autocast."""
