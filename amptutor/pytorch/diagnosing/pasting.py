@@ -19,6 +19,8 @@ class _Names:
 
     def __init__(self, job: Job, namespaces: Namespaces) -> None:
         self._model, self.namespaces = job.model, namespaces
+        # For a model with no name, one that is not taken: the code must not change another.
+        self.stand_in, self.uses_stand_in = free_name("model", namespaces), False
         self.loss_fn = self._find(lambda value: value is job.loss_fn) if job.loss_fn else None
         # A watched run may hand over a copy of the optimizer, which has the same groups.
         groups = getattr(job.optimizer, "param_groups", None)
@@ -37,7 +39,8 @@ class _Names:
             outer = self._model.get_submodule(".".join(parts[:depth]))
             if name := self._find(lambda value, outer=outer: value is outer):  # type: ignore[misc]
                 return module_code(".".join(parts[depth:]), name)
-        return module_code(path, "model")
+        self.uses_stand_in = True
+        return module_code(path, self.stand_in)
 
     def tensor(self, name: str) -> str:
         path, _, attribute = name.rpartition(".")
@@ -103,7 +106,11 @@ def users_code(
     if patch.unreached_ops:
         used.insert(0, "WithChosenOps" if names.loss_fn else "ChosenOps")
     imports = [f"from {float32_ops.__name__} import {', '.join(used)}"] * bool(used)
-    return "\n".join(["import torch", *imports, "", *_lines(job, patch, dtype, scale, names)])
+    lines = _lines(job, patch, dtype, scale, names)
+    if names.uses_stand_in:
+        kind = type(job.model).__name__
+        lines.insert(0, f"# `{names.stand_in}` stands for the {kind} that was diagnosed.")
+    return "\n".join(["import torch", *imports, "", *lines])
 
 
 def plain_code(job: Job, patch: Patch, dtype: DType | None, scale: float | None) -> str:

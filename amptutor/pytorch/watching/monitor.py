@@ -275,7 +275,8 @@ class Monitor:
             )
         self._guard = WeightGuard()
         evidence.alert = Alert(step.number, module, "not_finite", text)
-        self.evidence = self.evidence or evidence
+        if self._needs_evidence(step.number):
+            self.evidence = evidence
         self._alert(evidence.alert)
 
     def _bad_gradient(self, step: WatchedStep) -> tuple[str, str]:
@@ -297,8 +298,13 @@ class Monitor:
             )
             self._trouble(step, Alert(number, module_of(name), "state_poisoned", text))
 
+    def _needs_evidence(self, number: int) -> bool:
+        """That of the first trouble is kept. But a failed training matters more than an output."""
+        first = self.evidence and self.evidence.alert
+        return first is None or (first.kind == "output" and first.step < number)
+
     def _trouble(self, step: WatchedStep | None, alert: Alert, culprit: Peak | None = None) -> None:
-        if self.evidence is None and step is not None:
+        if step is not None and self._needs_evidence(alert.step):
             self.evidence = self.collect(step, None if alert.kind == "scale" else -1, is_kept=True, as_it_is=True)
             self.evidence.alert, self.evidence.culprit = alert, culprit
         self._alert(alert)

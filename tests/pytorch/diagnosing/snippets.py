@@ -517,3 +517,62 @@ def a_row_that_is_masked_entirely(layer, x):
 @snippet("not_amp", bfloat16, trains=True)
 def the_root_of_zero(layer, x):
     return (layer(x).relu().sqrt() * (layer(x) * 0).sqrt()).mean()
+
+
+def _normalized_through_python(h):
+    return h / h.pow(2).sum().item() ** 0.5
+
+
+def _large():
+    return linear(16, 16, std=8.0), 8 * randn(32, 16)
+
+
+@snippet(OVERFLOW, float16, _large, half=True)
+def a_hidden_overflow_beside_a_padded_row(layer, x):
+    h = _normalized_through_python(layer(x))
+    mask = torch.zeros(32, 32, dtype=x.dtype)
+    mask[0] = torch.finfo(x.dtype).min
+    return (h @ h.T + mask).softmax(-1) @ h
+
+
+@snippet(OVERFLOW, float16, _large, half=True)
+def a_hidden_overflow_beside_noise(layer, x):
+    return _normalized_through_python(layer(x)) + 1e-4 * torch.rand_like(x)
+
+
+@snippet(HEALTHY, bfloat16, half=True)
+def noise_that_depends_on_the_dtype(layer, x):
+    return layer(x) + torch.rand_like(x)
+
+
+@snippet(PRECISION, bfloat16, lambda: (linear(16, 16), randn(64, 16)), trains=True)
+def a_hinge_that_rounding_switches_off(layer, x):
+    return F.relu((layer(x)[:, 0] * 0.1 + 100) - 100.1).mean() + 10
+
+
+@snippet(PRECISION, bfloat16, trains=True)
+def a_clipped_ratio_of_long_sequences(layer, x):
+    old = F.linear(x.double(), layer.weight.double(), layer.bias.double())[:, 0].float() - 40
+    ratio, advantage = (layer(x)[:, 0] - 40 - old.detach()).exp(), x[:, 1]
+    return -torch.min(ratio * advantage, ratio.clamp(0.95, 1.05) * advantage).mean()
+
+
+@snippet(HEALTHY, bfloat16, lambda: (linear(16, 10, std=3.0), randn(256, 16)))
+def a_classifier_that_is_sure_of_several_labels(layer, x):
+    return layer(x).sigmoid()
+
+
+@snippet(HEALTHY, bfloat16, lambda: (linear(16, 1, std=3.0), randn(256, 16)))
+def a_binary_classifier_that_is_sure(layer, x):
+    return layer(x).sigmoid()
+
+
+@snippet(HEALTHY, bfloat16, lambda: (linear(16, 6, std=1.0), randn(256, 16)))
+def actions_at_their_limits(layer, x):
+    return layer(x).tanh()
+
+
+@snippet(HEALTHY, bfloat16, lambda: (linear(16, 16), randn(256, 16)))
+def detections_in_the_order_of_their_scores(layer, x):
+    boxes = layer(x)
+    return boxes[boxes[:, 0].argsort(descending=True)[:100]]

@@ -42,4 +42,6 @@ def test_trouble_is_found_and_fixed(name):
 
 @pytest.mark.parametrize("name", [n for n, s in SNIPPETS.items() if s.verdict in UNFIXED])
 def test_half_precision_is_not_blamed_unjustly(name):
-    assert diagnosed(SNIPPETS[name])[0].fix is None
+    report = diagnosed(SNIPPETS[name])[0]
+    assert report.fix is None
+    assert not any("No separate float32 run" in warning for warning in report.warnings)

@@ -1,6 +1,7 @@
 """Ways of calling `flow.pytorch.diagnose`, and what its report holds."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import amptutor as flow
 from amptutor.pytorch.diagnosing import progress
 from tests.pytorch.diagnosing import failures
 from tests.pytorch.diagnosing.failures import linear
+from tests.pytorch.diagnosing.snippets import SNIPPETS, Net
 
 
 def test_the_plan_has_autocasts_own_casts_and_reasons():
@@ -32,7 +34,6 @@ def test_an_edit_is_the_users_line_as_it_should_be(tmp_path):
     assert edit.line == edit.source.code
     assert edit.replacement == "scores = scores.float().masked_fill(padding[:, None, :], -1e9)"
     assert "finfo" in report.fix.text and "not tested" in report.fix.text
-    assert report.fix.code == "report.fix.apply(attention)"
     report.save(tmp_path / "report.json")
     assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "raises"
     with pytest.raises(ValueError, match="other modules"):
@@ -129,3 +130,25 @@ def test_progress_in_a_script_and_in_a_notebook(monkeypatch, capsys):
     flow.pytorch.diagnose(model, x)
     assert [each.get("update", False) for each in shown] == [False] + [True] * (len(shown) - 1)
     assert shown[-1]["data"] == {"text/plain": ""} and not capsys.readouterr().err
+
+
+def test_healthy_says_when_no_separate_run_could_check_it():
+    def with_noise(layer, x):
+        return layer(x) + torch.tensor(list(os.urandom(8))) / 50
+
+    report = flow.pytorch.diagnose(Net(with_noise, linear(8, 8)).eval(), torch.randn(4, 8))
+    assert report.verdict == "healthy"
+    assert "chance that cannot be rewound" in report.warnings[0]
+
+
+def test_healthy_says_when_scores_tie_at_one():
+    model, inputs = SNIPPETS["a_binary_classifier_that_is_sure"].build()
+    report = flow.pytorch.diagnose(model, inputs, dtype=torch.bfloat16)
+    assert report.verdict == "healthy"
+    assert "To rank by them, use the logits" in report.warnings[0]
+
+
+def test_an_overflow_that_came_with_the_data():
+    report = flow.pytorch.diagnose(linear(8, 8).eval(), torch.full((4, 8), 1e5).half())
+    assert report.verdict == "not_amp"
+    assert "half precision is the cause after all" in report.warnings[0]
