@@ -42,7 +42,7 @@ class Fix:
         sections = []
         for framework, code in self.other_code.items():
             lines = code.count("\n") + 1
-            pointer = f"print(report.fix.other_code[{framework!r}])  # {lines} lines, no amptutor"
+            pointer = f"# {lines} lines that need no amptutor: see fix.other_code[{framework!r}]"
             sections.append((f"In {framework}:", code if lines <= _MOST_LINES else pointer))
         return sections
 

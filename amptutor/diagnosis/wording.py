@@ -305,7 +305,7 @@ def scale_range(span: scales.ScaleRange, below: Replay | None) -> list[str]:
         low, high = map(scale_text, span.usable)
         return [f"Loss scales from {low} to {high} neither overflow nor underflow."]
     if span.highest < span.floor:
-        return [f"The lowest allowed scale, {scale_text(2.0**span.floor)}, overflows already."]
+        return [f"Even a loss scale of {scale_text(2.0**span.floor)} overflows."]
     return _starvation(below) if below else []
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,15 @@ def member(owner: object, name: str) -> Any:
         return getattr(owner, name)
     except AttributeError:
         raise _missing(f"{type(owner).__name__}.{name}") from None
+
+
+def aten_op(name: str) -> Any:
+    """Such as "_to_copy"."""
+    return member(torch.ops.aten, name)
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 class DispatchMode(private("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from amptutor.pytorch import internals
 from amptutor.pytorch.diagnosing.comparing import sample
 from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
 
 aten = torch.ops.aten
-SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+SOFTMAXES = tuple(internals.aten_op(name).default for name in ("_softmax", "_safe_softmax"))
 _LOWEST_HALF = torch.finfo(torch.float16).min
 
 

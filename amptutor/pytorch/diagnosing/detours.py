@@ -124,7 +124,8 @@ def switched_op(replay: Replay, run: Run) -> str | None:
     """An op, such as a clamp or a relu, whose gradient rounding turns on or off in many places."""
     shares = dict(run.changed_masks)
     for node in replay.program.nodes:
-        if node.phase == "backward" and node.has(Trait.MASKS) and node.name in replay.tensors:
+        is_kink = node.phase == "backward" and node.has(Trait.MASKS)
+        if is_kink and node.origin and node.name in replay.tensors:
             inputs = replay.compared_inputs(node.name)
             arriving = (n for n in inputs if replay.program.by_name[n].phase == "backward")
             before = max((replay.tensors[name].error for name in arriving), default=0.0)
@@ -139,8 +140,15 @@ def gradient_detour(replay: Replay, run: Run, exact: Run, op: str) -> Detour | N
     """Switching is harmless where the gradients were small anyway, so their total decides."""
     if gradient_error(run, exact) < _FAR_GRADIENT:
         return None
-    names = run.gradient_samples.keys() & exact.gradient_samples.keys() & replay.program.gradients.keys()
-    distances = {n: float((run.gradient_samples[n] - exact.gradient_samples[n]).norm()) for n in sorted(names)}
+    names = (
+        run.gradient_samples.keys()
+        & exact.gradient_samples.keys()
+        & replay.program.gradients.keys()
+    )
+    distances = {
+        n: float((run.gradient_samples[n] - exact.gradient_samples[n]).norm())
+        for n in sorted(names)
+    }
     worst = max(distances, key=distances.__getitem__)
     size = float(exact.gradient_samples[worst].norm())
     return Detour((op,), worst, distances[worst] / size if size else 1.0)

@@ -10,9 +10,9 @@ import torch
 from amptutor.amp.scaler import Rule
 from amptutor.diagnosis.diagnose import calls_of, make_report
 from amptutor.diagnosis.report import Report
-from amptutor.observe.sources import Arguments
 from amptutor.formats.dtypes import float16
 from amptutor.ir.program import CONSTANT, INPUT
+from amptutor.observe.sources import Arguments
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES, check_half
 from amptutor.pytorch.diagnosing.fix import describe_torch_fix

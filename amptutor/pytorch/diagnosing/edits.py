@@ -107,7 +107,9 @@ def _edit(source: Source, ops: list[Called], device: str) -> Edit:
     notes = []
     for called in ops:
         span = called.site.span
-        node = by_span.get(span) or by_end.get(span[1::2]) or _only_call(expressions, called.site.op)
+        node = (
+            by_span.get(span) or by_end.get(span[1::2]) or _only_call(expressions, called.site.op)
+        )
         if called.site.in_custom_function:
             notes.append("# Give this function float32 inputs, with autocast off.")
         elif node is None or not _widen(node, called):

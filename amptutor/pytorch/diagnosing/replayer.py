@@ -222,7 +222,9 @@ class TorchReplayer(Replayer):
         chance = Chance() if kept is None else RepeatedChance(kept)
         return run_step(job, self._calls[batch.number], trial, chance)
 
-    def _beside_float32(self, replay: Replay, *, backward: bool) -> tuple[Run, Run, Callable[[], Run]]:
+    def _beside_float32(
+        self, replay: Replay, *, backward: bool
+    ) -> tuple[Run, Run, Callable[[], Run]]:
         """The real run, a separate one in float32 with the same luck, and a way to repeat that."""
         batch, settings = replay.batch, replay.settings
         run = self._run(batch, settings, compares=True)[0]

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -112,7 +111,7 @@ def sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
         stack.enter_context(autocasting.suspended(job.device.type))
         stack.enter_context(preserved(job.model, job.device, job.loss_fn))
         stack.callback(shadows.undo_writes)
-        if "torch._dynamo" in sys.modules:
+        if internals.is_compiler_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # These fused kernels keep a workspace that no shadow can follow, or take only half.
         if job.device.type != "cpu":
@@ -179,7 +178,8 @@ def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
 
 def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]) -> None:
     forward, shadows, dtype = run.forward, run.forward.shadows, torch_dtype(trial.half)
-    model, (args, kwargs) = _forward_of(job, trial.patch), copied_inputs(call, widened=trial.is_reference)
+    model = _forward_of(job, trial.patch)
+    args, kwargs = copied_inputs(call, widened=trial.is_reference)
     for name, tensor in () if job.own_step else _named_inputs(model, args, kwargs):
         forward.add_input(name, tensor)
     calls = Calls(job.device.type, forward.on_call, may_match=trial.may_match)
@@ -250,7 +250,7 @@ def run_step(job: Job, call: Arguments, trial: Trial, chance: Chance) -> Run:
 
 def is_sound_in_float32(job: Job, call: Arguments) -> bool:
     """Runs the model with no half, no autocast and no shadow. Its exceptions pass through."""
-    shadows = Shadows(job.progress, Chance(), follows=False)
+    shadows = Shadows(job.progress, follows=False)
     halves = [n for n, t in named_state(job.model).items() if t.dtype in autocasting.HALVES]
     with sandbox(job, shadows):
         Patch(widened=tuple(halves)).apply(job.model)

@@ -19,6 +19,7 @@ from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
 from amptutor.pytorch.diagnosing.progress import Progress
 
 aten = torch.ops.aten
+_CAST = internals.aten_op("_to_copy").default
 _MATMULS = {
     aten.mm,
     aten.addmm,
@@ -59,10 +60,17 @@ def _fills_its_storage(tensor: Any) -> bool:
 class Shadows(internals.DispatchMode):
     """With `follows` off it keeps none, and only notes what `undo_writes` needs."""
 
-    def __init__(self, progress: Progress, chance: Chance, *, follows: bool, like_cuda: bool = False) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        chance: Chance | None = None,
+        *,
+        follows: bool,
+        like_cuda: bool = False,
+    ) -> None:
         super().__init__()
         self._progress, self.follows, self._like_cuda = progress, follows, like_cuda
-        self.chance: Chance | None = chance  # None once the forward pass is over
+        self.chance = chance  # hears of each kernel of the forward pass
         # Gets each kernel, a function that runs it, and its arguments.
         self.listener: Callable[[Any, Callable[..., Any], Any, Any], Any] | None = None
         self.choices: weakref.WeakKeyDictionary[Any, Choices] = weakref.WeakKeyDictionary()
@@ -174,7 +182,7 @@ class Shadows(internals.DispatchMode):
         return result
 
     def _borrows(self, op: Any, inputs: list[Any], result: Any) -> bool:
-        if op is not aten._to_copy.default or result.dtype not in HALVES:
+        if op is not _CAST or result.dtype not in HALVES:
             return False
         (source,) = inputs
         storage = storage_of(source)

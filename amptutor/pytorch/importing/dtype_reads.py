@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from amptutor.formats.dtypes import DType
+from amptutor.pytorch import internals
 from amptutor.pytorch.importing.branches import statements_of
 from amptutor.pytorch.importing.exported import CAST_LIKE, READ_DTYPE
 from amptutor.pytorch.importing.notes import Notes, is_in_fix, is_torch, model_frames, our_dtype
@@ -99,7 +100,7 @@ class DtypeReads:
         with self.notes.step(CAST_LIKE, [tensor, like]):
             if tensor.dtype == like.dtype:
                 return torch.ops.aten.alias(tensor)
-            return torch.ops.aten._to_copy(tensor, dtype=like.dtype)
+            return internals.aten_op("_to_copy")(tensor, dtype=like.dtype)
 
 
 class DtypeOf:

@@ -190,6 +190,6 @@ class Notes:
         """The one op in this block becomes the step `op(*tensors, **kwargs)`, of the same type."""
         with self.noted(ARGUMENT):
             for tensor in tensors:
-                torch.ops.aten._assert_tensor_metadata(tensor)
+                internals.aten_op("_assert_tensor_metadata")(tensor)
         with self.noted(op, **kwargs):
             yield

@@ -17,14 +17,14 @@ from amptutor.pytorch.watching.ranges import Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampler
 from amptutor.pytorch.watching.step import WatchedStep
-from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
+from amptutor.pytorch.watching.tape import Call, Playback, calls_behind
 
 
 class Evidence:
     def __init__(
         self, model: Any, step: WatchedStep, place: int | None, dtype: Any, has_cuda_rules: bool
     ) -> None:
-        """`place` chooses among the step's passes. None is for a bad gradient, which any may give."""
+        """`place` chooses among the step's passes. None is all, as for a bad gradient."""
         self.model, self.step = model, step
         passes = step.passes[::-1] if place is None or not step.passes else [step.passes[place]]
         self.results = [each.result for each in passes if each.result is not None]

@@ -12,13 +12,21 @@ from typing import Any
 import torch
 
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.preserving import tensors_in
 from amptutor.pytorch.watching.hooks import FAILED
 from amptutor.pytorch.watching.monitor import Monitor
 from amptutor.pytorch.watching.naming import unwrapped
 from amptutor.pytorch.watching.readback import held, is_plain
 from amptutor.pytorch.watching.state import gradient_norms, norms
 from amptutor.pytorch.watching.step import WatchedStep
-from amptutor.pytorch.watching.tape import Call, Pass, Result, Tape, autocast_dtype, calls_behind, tensors_in
+from amptutor.pytorch.watching.tape import (
+    Call,
+    Pass,
+    Result,
+    Tape,
+    autocast_dtype,
+    calls_behind,
+)
 
 _FIRST_STEPS = 3  # in which the use of the scaler is checked
 _MOST_PASSES = 1024  # in one step; a loop that updates its weights by hand never ends one

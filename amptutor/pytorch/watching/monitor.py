@@ -161,7 +161,7 @@ class Monitor:
             self._mistake(step.number, self._vanishing.add(size))
 
     def check_output(self, step: int, call: Call, output: Any) -> None:
-        """For a call with no gradients: an evaluation, or a teacher's. A mask's -inf is no fault."""
+        """For a call with no gradients, such as a teacher's. A mask's -inf is no fault."""
         floats = (t for t in outputs_in(output) if is_plain(t) and t.dtype in _JUDGED and t.numel())
         # A loss and the logits come first. The rest may be a cache of every layer.
         peaks = {place: tensor.amax() for place, tensor in enumerate(itertools.islice(floats, 2))}
@@ -178,7 +178,9 @@ class Monitor:
         model = self.subject.model if is_watched else call.function
         step = WatchedStep(number, [Pass(Result(call, None), None)])
         call.is_watched, dtype = True, call.autocast or self.dtype
-        evidence = self.evidence = Evidence(model, step, 0, dtype, self.has_cuda_rules or follows_cuda())
+        evidence = self.evidence = Evidence(
+            model, step, 0, dtype, self.has_cuda_rules or follows_cuda()
+        )
         with torch.inference_mode(False):
             evidence.keep({}, {})
             fault = evidence.first_fault()
@@ -300,12 +302,14 @@ class Monitor:
 
     def _needs_evidence(self, number: int) -> bool:
         """That of the first trouble is kept. But a failed training matters more than an output."""
-        first = self.evidence and self.evidence.alert
+        first = self.evidence.alert if self.evidence else None
         return first is None or (first.kind == "output" and first.step < number)
 
     def _trouble(self, step: WatchedStep | None, alert: Alert, culprit: Peak | None = None) -> None:
         if step is not None and self._needs_evidence(alert.step):
-            self.evidence = self.collect(step, None if alert.kind == "scale" else -1, is_kept=True, as_it_is=True)
+            self.evidence = self.collect(
+                step, None if alert.kind == "scale" else -1, is_kept=True, as_it_is=True
+            )
             self.evidence.alert, self.evidence.culprit = alert, culprit
         self._alert(alert)
 

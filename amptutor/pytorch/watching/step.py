@@ -24,7 +24,9 @@ class WatchedStep:
     next_scale: Any = 1.0
     found_inf: list[Any] = field(default_factory=list)
     updates_in_autocast: bool = False
-    scaled_norms: dict[int, Any] = field(default_factory=dict)  # after `backward`, in the first steps
+    scaled_norms: dict[int, Any] = field(
+        default_factory=dict
+    )  # after `backward`, in the first steps
 
     def add_norms(self, optimizer: Any, norms: dict[int, Any], scale: Any = None) -> None:
         """`scale` is for an optimizer that unscales the gradients itself."""
@@ -45,7 +47,9 @@ class WatchedStep:
         shared = used.keys() & self.scaled_norms.keys()
         if self.scaler is not None or not shared:
             return False
-        now, before = (Readback({k: d[k] for k in shared}).read() for d in (used, self.scaled_norms))
+        now, before = (
+            Readback({k: d[k] for k in shared}).read() for d in (used, self.scaled_norms)
+        )
         return now == before and any(now.values())
 
     def checks(self) -> dict[Any, Any]:

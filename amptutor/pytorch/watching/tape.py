@@ -18,6 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.preserving import tensors_in
 from amptutor.pytorch.watching.naming import users_line
 from amptutor.pytorch.watching.readback import is_plain
 from amptutor.pytorch.watching.shield import Shield
@@ -86,15 +87,6 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
         copied.data = _mapped(function, tree.data)
         return copied
     return function(tree) if isinstance(tree, _LEAVES) else internals.tree_map(function, tree)
-
-
-def tensors_in(tree: Any) -> list[Any]:
-    if isinstance(tree, torch.Tensor):
-        return [tree]
-    if isinstance(tree, tuple | list | dict):
-        parts = tree.values() if isinstance(tree, dict) else tree
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return []
 
 
 def outputs_in(output: Any) -> list[Any]:

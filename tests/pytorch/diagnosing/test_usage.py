@@ -95,7 +95,7 @@ def test_inside_the_callers_own_autocast():
         report = flow.pytorch.diagnose(model, x, loss_fn=torch.sum, loss_scale=2**30)
         assert torch.equal(model(x), before)
     assert report.verdict == "scale_too_high"
-    with pytest.warns(UserWarning, match="belongs in your loop:\nscaler ="):
+    with pytest.warns(UserWarning, match="(?s)belongs in your loop:.*scaler ="):
         report.fix.apply(model)
 
 
