@@ -11,7 +11,7 @@ import amptutor as flow
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Demo:
     """A model for the digits, and how to train it."""
 
     build: Callable[[], flow.nn.Module]
@@ -30,13 +30,13 @@ def _resnet(kind: Callable[..., flow.nn.Module], last_norm: str) -> flow.nn.Modu
 
 
 _IMAGE = (1, 8, 8)
-RECIPES = {
-    "mlp": Recipe(lambda: flow.models.MLP([64, 64, 64, 10]), (64,), steps=1000, lr=0.05),
-    "cnn": Recipe(flow.models.SmallCNN, _IMAGE, steps=300, lr=0.05),
-    "maxout": Recipe(flow.models.MaxoutNet, _IMAGE, steps=300, lr=0.05),
-    "transformer": Recipe(flow.models.SmallTransformer, _IMAGE, steps=500, lr=0.05),
-    "resnet18": Recipe(lambda: _resnet(flow.models.ResNet18, "bn2"), _IMAGE, steps=100, lr=0.02),
-    "resnet50": Recipe(lambda: _resnet(flow.models.ResNet50, "bn3"), _IMAGE, steps=100, lr=0.01),
+DEMOS = {
+    "mlp": Demo(lambda: flow.models.MLP([64, 64, 64, 10]), (64,), steps=1000, lr=0.05),
+    "cnn": Demo(flow.models.SmallCNN, _IMAGE, steps=300, lr=0.05),
+    "maxout": Demo(flow.models.MaxoutNet, _IMAGE, steps=300, lr=0.05),
+    "transformer": Demo(flow.models.SmallTransformer, _IMAGE, steps=500, lr=0.05),
+    "resnet18": Demo(lambda: _resnet(flow.models.ResNet18, "bn2"), _IMAGE, steps=100, lr=0.02),
+    "resnet50": Demo(lambda: _resnet(flow.models.ResNet50, "bn3"), _IMAGE, steps=100, lr=0.01),
 }
 _BATCH_SIZE = 32
 
@@ -47,8 +47,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "Train a model on real handwritten digits, print its test accuracy, and write graph.svg "
         "(which ops run in half), curves.png and steps.csv."
     )
-    default_steps = ", ".join(f"{name} {recipe.steps}" for name, recipe in RECIPES.items())
-    parser.add_argument("--model", choices=RECIPES, default="mlp", help="(default: mlp)")
+    default_steps = ", ".join(f"{name} {demo.steps}" for name, demo in DEMOS.items())
+    parser.add_argument("--model", choices=DEMOS, default="mlp", help="(default: mlp)")
     parser.add_argument(
         "--steps", type=_positive, metavar="N", help=f"training steps (default: {default_steps})"
     )
@@ -72,16 +72,16 @@ def run(options: argparse.Namespace) -> int:
     """Train, report and save."""
     from tqdm import tqdm
 
-    recipe = RECIPES[options.model]
-    steps = options.steps or recipe.steps
+    demo = DEMOS[options.model]
+    steps = options.steps or demo.steps
     device = options.device or flow.default_device()
     train, test = (
-        flow.data.Dataset(part.x.reshape(-1, *recipe.example_shape), part.y)
+        flow.data.Dataset(part.x.reshape(-1, *demo.example_shape), part.y)
         for part in flow.data.digits()
     )
     flow.manual_seed(0)
-    model = recipe.build().to(device)
-    graph = _training_graph(model, options.dtype, lr=recipe.lr, steps=steps)
+    model = demo.build().to(device)
+    graph = _training_graph(model, options.dtype, lr=demo.lr, steps=steps)
     folder = _writable_folder(options.out)
 
     print(f"Training {options.model} in {options.dtype} on {device}", flush=True)

@@ -7,7 +7,7 @@ import pytest
 
 import amptutor as flow
 from amptutor.cli import main
-from amptutor.cli.demo import RECIPES
+from amptutor.cli.demo import DEMOS
 
 
 def demo(capsys, folder, *options):
@@ -47,11 +47,11 @@ def test_each_dtype_computes_in_its_own_precision(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [name for name in RECIPES if name != "mlp"])
+@pytest.mark.parametrize("model", [name for name in DEMOS if name != "mlp"])
 def test_each_model_learns(model, tmp_path, capsys):
     accuracy, rows = demo(capsys, tmp_path, "--model", model)
     assert accuracy > 90
-    assert len(rows) == RECIPES[model].steps
+    assert len(rows) == DEMOS[model].steps
 
 
 def test_a_run_that_ends_while_calibrating_says_so(tmp_path, capsys):
