@@ -58,7 +58,11 @@ def in_every_layout(a, b, a_swapped, b_swapped):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(47, 1301, 123), (251, 33, 64), (5, 9001, 64), (6, 1, 63)]
+    ("rows", "depth", "columns"),
+    [
+        (47, 1301, 123),
+        *(pytest.param(*sizes, marks=slow) for sizes in ((251, 33, 64), (5, 9001, 64), (6, 1, 63))),
+    ],
 )
 def test_bfloat16_matmuls(rows, depth, columns, bfloat16_path):
     # Small integers, so that every order of summation gives the same bits.
@@ -147,7 +151,7 @@ def test_bfloat16_convolutions_and_their_gradients(shape, settings, bfloat16_pat
     assert states[0] == states[1]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", [pytest.param(flow.float16, marks=slow), flow.bfloat16])
 def test_half_weights_are_shared_with_eager_code(dtype):
     states = []
     for kernels in ("numba", "numpy"):
