@@ -23,6 +23,7 @@ from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.fusing import fuse, kept_apart
 from amptutor.compiler.grad_calls import expand_grad_calls, without_idle_casts
 from amptutor.compiler.gradients import accumulate, differentiate
+from amptutor.compiler.peaks import add_peaks
 from amptutor.compiler.probe import add_statistics
 from amptutor.compiler.recipe import apply_recipe, layer_recipes, recipe_warnings
 from amptutor.compiler.reference import add_reference, drop_updates
@@ -105,6 +106,7 @@ STAGES = {
     "drop_updates": Pass(drop_updates, None, lambda c: c.setup.replay),
     "add_reference": Pass(add_reference, None, lambda c: c.setup.replay),
     "probe": Pass(add_statistics, "observed", lambda c: c.setup.with_statistics),
+    "peaks": Pass(add_peaks, None, lambda c: c.setup.with_peaks),
     "lower": Pass(_lower),
     # A replay runs too few times to repay it.
     "fuse": Pass(_fuse, None, lambda c: not c.setup.replay),

@@ -50,6 +50,7 @@ class Setup:
     accumulation_steps: int = 1
     place: Place | None = None  # None unless the graph is data-parallel
     with_statistics: bool = False  # for tensor hooks
+    with_peaks: bool = False  # for headroom hooks
     # A replay changes no state. It compares each tensor with the float32 reference, or it counts
     # the reference's magnitudes.
     replay: Literal["compare", "count"] | None = None

@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from amptutor.compiler.peaks import add_peaks
+from amptutor.compiler.pipeline import resume
 from amptutor.runtime.compiled_step import CompiledStep
 from amptutor.runtime.members import Members
 from amptutor.runtime.replica import SharedAt
@@ -16,10 +16,11 @@ def with_peaks(
 ) -> CompiledStep:
     """It goes on from `step`'s own compilation: `build` might not trace the same way twice."""
     if step not in _variants:
-        measured = add_peaks(step.compilation)
+        plain = step.compilation
+        measured = resume(plain.at(plain.stage, with_peaks=True), until="peaks")
         _variants[step] = (
             None
-            if measured is step.compilation
+            if measured.program is plain.program
             else CompiledStep(measured, members, step.signature, next_call, shared_at)
         )
     return _variants[step] or step
