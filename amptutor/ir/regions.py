@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,6 +34,9 @@ class RecipeScope(Protocol):
     def recipe(self) -> object: ...
 
     def run_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def inside_part(self, part: str) -> AbstractContextManager[None]:
+        """For an imported model, which plays its parts' ops and does not call the parts."""
 
     def linear(self, x: Any, weight: Any, bias: Any) -> Any: ...
 

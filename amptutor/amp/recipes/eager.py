@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -36,11 +37,11 @@ _histories: dict[int, dict[object, Tensor]] = {}
 
 
 class _Layer:
-    """One call of a linear layer. Its amax histories are those of `owner`'s call `number`."""
+    """One call of a linear layer. Its amax histories are those that `owner` has for `key`."""
 
-    def __init__(self, recipe: Recipe, path: str, owner: object, number: int) -> None:
+    def __init__(self, recipe: Recipe, path: str, owner: object, key: object) -> None:
         self.call, self.path = LayerCall(recipe, self._history), path
-        self._owner, self._key = owner, (number, recipe.history_length)
+        self._owner, self._key = owner, (key, recipe.history_length)
         self._recorded: set[str] = set()
 
     def _kept(self) -> dict[object, Tensor]:
@@ -110,6 +111,7 @@ class _ModelCall:
     def __init__(self, model: Any) -> None:
         self.paths = {id(module): path for path, module in model.named_modules("model")}
         self.module = model  # the innermost one that is running
+        self.part = ""  # the path within it, if that is a model imported from PyTorch
         self.linear_calls: Counter[str] = Counter()  # by path
 
 
@@ -135,20 +137,33 @@ class _Scope:
         finally:
             model_call.module, self.model_call = caller, outer
 
-    def _next_layer(self) -> tuple[Any, str, int]:
-        """The running module, its path, and how many linear layers it has called so far."""
+    @contextmanager
+    def inside_part(self, part: str) -> Iterator[None]:
         if (model_call := self.model_call) is None:
-            return None, "", 0
-        path = model_call.paths[id(model_call.module)]
+            yield
+            return
+        outer, model_call.part = model_call.part, part
+        try:
+            yield
+        finally:
+            model_call.part = outer
+
+    def _next_layer(self) -> tuple[Any, str, tuple[str, int]]:
+        """The running module, the layer's path, and which of that module's linear calls it is."""
+        if (model_call := self.model_call) is None:
+            return None, "", ("", 0)
+        module, part = model_call.module, model_call.part
+        path = ".".join(filter(None, (model_call.paths[id(module)], part)))
+        number = model_call.linear_calls[path]
         model_call.linear_calls[path] += 1
         self.layers[path] = None
-        return model_call.module, path, model_call.linear_calls[path] - 1
+        return module, path, (part, number)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         plain = partial(apply, linear_algebra.linear, x=x, weight=weight, bias=bias)
         if tracing.current.trace is not None:  # The compiler will quantize it.
             return plain(recipe=self.recipe)
-        module, path, number = self._next_layer()
+        module, path, (part, number) = self._next_layer()
         if self.recipe is None:
             return plain()
         paths = [f"{path}/linear_{number}", *enclosing_paths(path)]
@@ -162,7 +177,7 @@ class _Scope:
             return plain()  # It raises the op's own error.
         self.quantized.add((self.recipe, inputs[0].dtype))
         owner = given[1] if module is None and given[1].is_leaf else module
-        layer = _Layer(self.recipe, path, owner, number)
+        layer = _Layer(self.recipe, path, owner, (part, number))
         bias = None if bias is None else inputs[2]
         result: Tensor = QuantizedLinear.apply(inputs[0], inputs[1], bias, layer)
         return result

@@ -97,6 +97,8 @@ class Playback:
                 )
                 module = ".".join(filter(None, (self.path, step.module)))
                 stack.enter_context(trace.inside(module, metadata))
+            elif (scope := regions.current.recipe) is not None:
+                stack.enter_context(scope.inside_part(step.module))
             yield
 
     def play(self, step: ExportedOp) -> Any:
