@@ -83,6 +83,8 @@ def _left_unjudged(replayer: TorchReplayer) -> Iterator[str]:
             "The model is in training mode, but gave no loss that has gradients, so only its "
             "forward pass was judged. Pass loss_fn=, or backward=False if that is enough."
         )
+    if job.backward and not replayer.is_training:
+        yield "No weight of the model has a gradient, and those of other tensors are not judged."
     if replayer.is_training and job.optimizer is None and any(p.dtype in HALVES for p in trained):
         yield "Updates to half weights often round away. Pass optimizer= to have them judged."
     if reason := replayer.unchecked.get(replayer.settings):

@@ -109,6 +109,8 @@ def users_code(
     lines = _lines(job, patch, dtype, scale, names)
     if names.uses_stand_in:
         kind = type(job.model).__name__
+        if isinstance(job.model, torch.nn.ModuleDict):
+            kind += f" with the keys {list(job.model)}"
         lines.insert(0, f"# `{names.stand_in}` stands for the {kind} that was diagnosed.")
     return "\n".join(["import torch", *imports, "", *lines])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ from amptutor.pytorch.diagnosing.preserving import (
 )
 from amptutor.pytorch.diagnosing.progress import Progress
 from amptutor.pytorch.diagnosing.shadows import Shadows
+
+_FAR_BUFFER = 0.5  # a relative error
 
 
 class UsageError(ValueError):
@@ -144,8 +147,60 @@ def loss_of(job: Job, loss_fn: Any, output: Any) -> Any:
 
 def _results(output: Any) -> list[Any]:
     leaves = internals.tree_leaves(output)
-    fields = [vars(leaf) for leaf in leaves if hasattr(leaf, "__dataclass_fields__")]
-    return tensors_in([leaves, fields])
+    # Such as a dataclass or a distribution.
+    objects = (leaf for leaf in leaves if not isinstance(leaf, torch.Tensor | type))
+    return tensors_in([leaves, [getattr(each, "__dict__", {}) for each in objects]])
+
+
+def _is_spoiled(tensor: Any, shadows: Shadows, most_error: float = math.inf) -> bool:
+    """A mask's -inf does not count."""
+    if not tensor.is_floating_point() or not shadows.has_shadow(tensor):
+        return False
+    reference = shadows.reference(tensor)
+    is_finite = reference.isfinite()
+    if (is_finite & ~(tensor < math.inf)).any():
+        return True
+    if most_error == math.inf or not reference.numel():
+        return False
+    return comparing.compare(tensor, reference).error > most_error
+
+
+def _spoiled_buffers(model: Any, shadows: Shadows) -> dict[str, Any]:
+    """Float32 ones that took in a bad half value. Batch norm's means may be nothing but noise."""
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if buffer.dtype == torch.float32
+        and _is_spoiled(buffer, shadows, math.inf if "mean" in name else _FAR_BUFFER)
+    }
+
+
+def _add_results(job: Job, output: Any, loss: Any, run: Run) -> None:
+    """Beside a loss, the floating results and the buffers count only if they are plainly wrong."""
+    forward, shadows, results = run.forward, run.forward.shadows, _results(output)
+    judged = {}
+    if loss is not None:
+        floats = [r for r in results if r is not loss and _is_spoiled(r, shadows)]
+        results = [result for result in results if not result.is_floating_point()] + floats
+        run.losses = (forward.add_output(loss, "loss"),)
+        judged[run.losses[0]] = loss
+    elif not results:
+        raise UsageError(
+            f"The model's output, a {type(output).__name__}, holds no tensor to judge. "
+            "Pass loss_fn= to make a loss of it."
+        )
+    for name, buffer in _spoiled_buffers(job.model, shadows).items():
+        forward.warnings.append(f"The step spoils the buffer {name}, which counts as an output.")
+        results.append(buffer)
+    for place, result in enumerate(results):
+        name = forward.add_output(result, f"output_{place}", may_be_scores=not place)
+        run.outputs += (name,)
+        judged[name] = result
+    run.samples = {
+        name: comparing.sample(shadows.reference(value), 2**15)
+        for name, value in judged.items()
+        if name in forward.tensors and storage_of(value) is not None
+    }
 
 
 def _named_inputs(model: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
@@ -196,27 +251,9 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
             loss = loss_of(job, trial.patch.wrapped(job.loss_fn), output)
         shadows.listener = shadows.chance = None
         with internals.unobserved():
-            results = _results(output)
-            if loss is not None:
-                results = [result for result in results if not result.is_floating_point()]
-                run.losses = (forward.add_output(loss, "loss"),)
-            elif not results:
-                raise UsageError(
-                    f"The model's output, a {type(output).__name__}, holds no tensor to judge. "
-                    "Pass loss_fn= to make a loss of it."
-                )
-            run.outputs = tuple(
-                forward.add_output(result, f"output_{place}", may_be_scores=not place)
-                for place, result in enumerate(results)
-            )
-            named = zip((*run.outputs, *run.losses), (*results, loss), strict=False)
-            run.samples = {
-                name: comparing.sample(shadows.reference(value), 2**15)
-                for name, value in named
-                if trial.compares and name in forward.tensors and storage_of(value) is not None
-            }
+            _add_results(job, output, loss, run)
             run.state_faults += state.written_state(job.model, old, shadows)
-        del output, results, named
+        del output
         if job.stops_after_forward:
             return
         if job.backward and not loss.requires_grad:

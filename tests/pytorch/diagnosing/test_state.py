@@ -160,3 +160,38 @@ def test_a_poisoned_buffer():
     report = flow.pytorch.diagnose(model, x)
     assert (report.verdict, report.culprit.module) == ("state_poisoned", "1")
     assert report.fix.apply(model)(x).isfinite().all()
+
+
+class Statistics(nn.Module):
+    def __init__(self, statistic):
+        super().__init__()
+        self.layer, self.statistic = nn.Linear(4, 4), statistic
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        h = self.layer(x)
+        self.total += self.statistic(h.detach())
+        return h.float().tanh().mean()
+
+
+def squares(h):
+    return (h.T @ h).diagonal()
+
+
+def counts(h):
+    return h.new_zeros(4).index_add(0, torch.arange(len(h)) % 4, torch.ones_like(h[:, 0]))
+
+
+@pytest.mark.parametrize(
+    ("statistic", "dtype", "verdict"),
+    [(squares, torch.float16, "forward_overflow"), (counts, torch.bfloat16, "precision_loss")],
+)
+def test_a_float32_buffer_that_takes_in_a_bad_value(statistic, dtype, verdict):
+    model, x = Statistics(statistic), 40 * torch.randn(4096, 4)
+    report = flow.pytorch.diagnose(model, x, dtype=dtype, backward=False)
+    assert report.verdict == verdict
+    assert "buffer total" in report.warnings[0]
+    exact = statistic(model.layer(x).detach())
+    with flow.pytorch.cuda_autocast(dtype):
+        report.fix.apply(model)(x)
+    assert torch.allclose(model.total, exact, rtol=0.01)

@@ -152,3 +152,22 @@ def test_an_overflow_that_came_with_the_data():
     report = flow.pytorch.diagnose(linear(8, 8).eval(), torch.full((4, 8), 1e5).half())
     assert report.verdict == "not_amp"
     assert "half precision is the cause after all" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda layer, x: {"loss": x.mean(), "logits": layer(x)},
+        lambda layer, x: (x, torch.distributions.Normal(layer(x), 1.0, validate_args=False)),
+    ],
+    ids=["beside a loss", "in a distribution"],
+)
+def test_every_result_is_looked_at(function):
+    report = flow.pytorch.diagnose(Net(function, linear(8, 8)).eval(), 1e6 * torch.randn(4, 8))
+    assert (report.verdict, report.culprit.module) == ("forward_overflow", "layer")
+    assert report.fix is not None
+
+
+def test_healthy_says_when_only_an_input_has_a_gradient():
+    model, x = linear(8, 1).requires_grad_(False), torch.randn(1, 8, requires_grad=True)
+    assert "are not judged" in flow.pytorch.diagnose(model, x, backward=True).warnings[0]
