@@ -536,3 +536,23 @@ def test_guards_keep_no_graph_alive():
     remains = weakref.ref(graph)
     del graph
     assert remains() is None
+
+
+def test_a_format_string_an_arrays_shape_and_a_patched_tensor_method_are_followed(monkeypatch):
+    class Config:
+        kind = 1
+
+    config, table, gain = Config(), np.ones((1, 2), "f"), [1.0]
+    monkeypatch.setattr(flow.Tensor, "amplified", lambda self: self * gain[0], raising=False)
+
+    def forward(self, x):
+        return x.amplified() * int("{0.kind}".format(config)) * table.shape[0]  # noqa: UP030, UP032
+
+    graph = Run(module(forward))
+    assert graph(X).item() == 1
+    config.kind = 2
+    assert graph(X).item() == 2
+    table.shape = (2, 1)
+    assert graph(X).item() == 4
+    gain[0] = 2.0
+    assert graph(X).item() == 8

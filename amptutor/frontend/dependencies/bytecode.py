@@ -35,6 +35,7 @@ _FILLERS = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
 
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _REPORTERS = re.compile(r"print|.*log(ger|ging)?\.(debug|info|warning)", re.IGNORECASE)
+_FORMAT_FIELD = re.compile(r"\.(\w+)(?=[^{}]*\})")  # the "kind" of "{0.kind}".format(config)
 _SEEDABLE = {"default_rng", "RandomState", "Random"}
 _NEVER_SEEDED = {"SystemRandom", "urandom", "secrets"}
 
@@ -113,6 +114,8 @@ def _read_line(names: Names, line: Line, source: Source) -> None:
             names.imports[name] = None
         elif step.opname in _CONSTANTS and isinstance(name, str):
             names.texts.add(name)
+            for attribute in _FORMAT_FIELD.findall(name):
+                names.load(attribute, None, source)
         elif step.opname in _LOADS and not _only_updates_itself(line, at):
             names.load(name, _keys_read(line, at), source)
             names.reflects |= name in _REFLECTION

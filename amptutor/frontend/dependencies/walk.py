@@ -33,6 +33,7 @@ from amptutor.frontend.dependencies.journal import MISSING, Journal, attribute_o
 from amptutor.frontend.dependencies.members import Use, may_use, slots, use_of
 from amptutor.frontend.dependencies.randomness import is_generator
 from amptutor.frontend.dependencies.watchlist import Watchlist
+from amptutor.frontend.tensor import Tensor
 from amptutor.frontend.tensor_base import is_tensor
 from amptutor.support.source import Source
 
@@ -154,6 +155,9 @@ class Dependencies:
         self._visited: set[int] = set()
         self._kept: list[object] = []  # alive, so that their ids are not used again
         self._waiting = deque(Route(path, value) for path, value in roots.items())
+        for name in filter(vars(Tensor).__contains__, list(self.names.loads)):  # Users patch these.
+            self.watchlist.add_lookup(vars(Tensor).get, name)
+            self._reach_name(Route("Tensor", Tensor), name, vars(Tensor)[name])
         while self._waiting:
             route = self._waiting.popleft()
             if (key := (id(route.value), route.keys)) not in self._seen:
@@ -261,6 +265,9 @@ class Dependencies:
 
     def _visit_array(self, route: Route) -> None:
         values = route.value
+        if isinstance(values, np.ndarray):  # `table.shape = (2, 3)` changes no byte.
+            self.facts.append((route.path, values.shape))
+            self.watchlist.add_contents(functools.partial(np.shape, values), values.shape)
         if route.keys is not None and route.keys <= {*_READ_NO_ELEMENT, Attribute("__len__")}:
             return
         if not isinstance(values, np.ndarray):
