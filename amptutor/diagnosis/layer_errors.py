@@ -148,5 +148,5 @@ def measure_layer(layer: LayerOperands, recipe: Recipe) -> list[MatmulError]:
 
 
 def excess(entry: MatmulError) -> float:
-    """Orders errors that have different limits."""
-    return entry.error / entry.limit
+    """Orders errors that have different limits. At 100% all is lost, so more counts no more."""
+    return min(entry.error, 1) / entry.limit

@@ -29,7 +29,7 @@ class Assessment(NamedTuple):
 
     @property
     def over_limit(self) -> list[MatmulError]:
-        """The worst first. An error of 100% has lost all, so beyond that the earliest counts."""
+        """The worst first. Of those that are about as bad, the earliest harms the later ones."""
         over = [entry for entry in self.errors if entry.is_over_limit]
         forward = [entry for entry in over if entry.matmul == "output"]
         backward = [entry for entry in over[::-1] if entry.matmul != "output"]

@@ -94,3 +94,10 @@ def test_a_running_sum_sticks_and_a_sum_op_rounds_once(lesson):
 
 def test_a_half_norm_is_finite_and_wrong(lesson):
     assert (lesson.in_half.tolist(), lesson.fixed.tolist()) == ([0, 0], [1, -1])
+
+
+def test_tf32_has_the_precision_of_float16_and_the_range_of_bfloat16(lesson):
+    single, tf32, half, brain = lesson.matmul_errors.values()
+    assert max(single) < 1e-6 and 1e-4 < min(tf32) <= max(tf32) < 5e-4
+    assert half[0] / 2 < tf32[0] < half[0] < brain[0] / 4
+    assert not math.isfinite(half[1]) and brain[1] < 0.01

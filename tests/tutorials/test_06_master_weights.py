@@ -108,3 +108,14 @@ def test_amp_saves_memory_only_at_a_large_batch(lesson):
     small, large = lesson.costs.values()
     assert small.with_amp.total > small.without_amp.total
     assert large.with_amp.total < large.without_amp.total
+
+
+def test_kahan_hugs_the_true_path_and_stochastic_rounding_wanders_around_it(lesson):
+    nearest, stochastic, kahan = (abs(path - lesson.true_path) for path in lesson.paths.values())
+    assert nearest[-1] == pytest.approx(0.09)
+    assert kahan.max() < 2**-8 < stochastic.max() < 0.045
+
+
+def test_both_learn_as_float32_does_with_no_master(lesson):
+    for way in ("stochastic", "kahan"):
+        assert lesson.without_master[way] == pytest.approx(lesson.accuracy["float32"], abs=0.02)

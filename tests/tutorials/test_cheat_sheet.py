@@ -25,8 +25,9 @@ def test_the_code_takes_a_step():
 
 
 def test_the_limits_are_the_formats():
-    for name in ("float16", "bfloat16"):
-        info = ml_dtypes.finfo(name)
+    narrow = {"E4M3": "float8_e4m3fn", "E5M2": "float8_e5m2", "E2M1": "float4_e2m1fn"}
+    for name in ("float16", "bfloat16", *narrow):
+        info = ml_dtypes.finfo(narrow.get(name, name))
         shown = [float(cell.replace(",", "")) for cell in row(name)[:3]]
         limits = [info.max, info.smallest_subnormal, info.eps]
         assert [f"{n:.2g}" for n in shown] == [f"{float(n):.2g}" for n in limits]

@@ -1,0 +1,36 @@
+"""What the checks of a learner's own quantizer share."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import amptutor as flow
+from amptutor.formats.dtypes import HostArray
+from amptutor.lessons.checking import require, returned_tensor
+
+
+def gaussian(*shape: int) -> HostArray:
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def relative_error(result: HostArray, exact: HostArray) -> float:
+    return float(np.linalg.norm(result.astype(np.float64) - exact) / np.linalg.norm(exact))
+
+
+def tried(round_trip: Callable[..., flow.Tensor], values: HostArray) -> HostArray:
+    try:
+        result = returned_tensor(round_trip(flow.tensor(values)), "round_trip").float().numpy()
+    except ZeroDivisionError:  # A scale in Python raises where one in a tensor gives NaN.
+        return np.full_like(values, np.nan)
+    require(result.shape == values.shape, f"The shape {values.shape} became {result.shape}.")
+    return result
+
+
+def require_e4m3(blocks: HostArray) -> None:
+    """Each row shares a scale, so it can hold only eight magnitudes in each octave."""
+    for block in np.abs(blocks):
+        require(
+            len(np.unique(block[block > 0.51 * block.max()])) <= 8,
+            "The result has more different values than E4M3 has under one scale. Round with "
+            "`to_e4m3`, between scaling and scaling back.",
+        )
