@@ -53,18 +53,6 @@ def linear_layers(program: Program) -> list[Node]:
     return [node for node in program.nodes if node.definition is linear and node.is_user_op]
 
 
-def layer_operands(program: Program) -> dict[tuple[str, str], str]:
-    """The nodes that a recipe would quantize, by layer and by the recipe's name for the operand."""
-    layers = {layer.name for layer in linear_layers(program)}
-    return {
-        (layer, operand): name
-        for node in program.nodes
-        if node.definition in _OPERANDS and (layer := node.origin or node.name) in layers
-        for role, name in zip(node.roles, node.inputs, strict=True)
-        if (operand := _OPERANDS[node.definition].get(role))
-    }
-
-
 def _recipe_asked_for(layer: Node, recipe: Recipe | None) -> Recipe | None:
     asked: Recipe | None = dict(layer.attributes).get("recipe", recipe)
     return asked

@@ -63,6 +63,11 @@ def calls_of(args: tuple[Any, ...], kwargs: dict[str, Any], more_batches: Any) -
     return calls
 
 
+def _without_recipe(replayer: Replayer) -> Settings:
+    settings = replayer.settings
+    return settings.without_recipes() if replayer.recipes(settings) else settings
+
+
 def _scale_range(replayer: Replayer, finding: Finding) -> scales.ScaleRange | None:
     """None where the scale plays no part: the gradients are lost already, or are all float32."""
     if not replayer.can_scale or finding.verdict in _BEFORE_GRADIENTS:
@@ -70,13 +75,13 @@ def _scale_range(replayer: Replayer, finding: Finding) -> scales.ScaleRange | No
     nodes = finding.replay.program.nodes
     if finding.verdict == "healthy" and not any(n.dtype.is_half for n in nodes):
         return None
-    return scales.find_scales(replayer, finding.replay.settings)
+    return scales.find_scales(replayer, _without_recipe(replayer))
 
 
-def _scale_evidence(replayer: Replayer, settings: Settings, span: scales.ScaleRange) -> list[str]:
+def _scale_evidence(replayer: Replayer, span: scales.ScaleRange) -> list[str]:
     below = None
     if not span.usable and span.highest >= span.floor:
-        highest = replayer.replays(settings._replace(scale=2.0**span.highest))
+        highest = replayer.replays(_without_recipe(replayer)._replace(scale=2.0**span.highest))
         below = next(filter(scales.starved_parameters, highest), None)
     return wording.scale_range(span, below)
 
@@ -94,17 +99,17 @@ def _about_half(
     evidence = _which_batch(replayer, replay) * (finding.verdict != "healthy")
     evidence += wording.evidence(finding)
     if span is not None:
-        evidence += _scale_evidence(replayer, replay.settings, span)
+        evidence += _scale_evidence(replayer, span)
     if replayer.is_training and finding.verdict != "raises" and not finding.faults:
         evidence += wording.scaler_reaction(finding, replayer, span)
     found = _Conclusion(finding.verdict, replay, finding.culprit, evidence, span)
     if finding.verdict == "healthy":
         return found._replace(evidence=evidence + wording.notes(finding))
-    if replay.settings != replayer.settings:
+    if replayer.recipes(replayer.settings):
         evidence.append("The recipe is not the cause: these numbers are from a replay without it.")
     if finding.verdict == "not_amp":
         return found
-    if (candidate := find_fix(replayer, replay.settings)) is None:
+    if (candidate := find_fix(replayer, _without_recipe(replayer))) is None:
         return found._replace(evidence=evidence + wording.own_casts(finding))
     if replayer.explores and (rounding := rounding_op(finding, candidate)):
         evidence.insert(
@@ -128,7 +133,7 @@ def _about_recipe(
     if worst.is_healthy:
         is_free = not depends_on_loss_scale(replayer.recipes(settings))
         if span := _scale_range(replayer, without) if is_free else None:
-            evidence += _scale_evidence(replayer, without.replay.settings, span)
+            evidence += _scale_evidence(replayer, span)
         return found._replace(span=span, warnings=quantization_wording.warnings(worst))
     culprit = next((entry.op for entry in worst.suspects), None)
     found = found._replace(verdict="quantization_loss", culprit=culprit)
@@ -146,7 +151,7 @@ def make_report(
     """`ranges` gives those of a batch, by its number."""
     settings = replayer.settings
     has_recipe = bool(replayer.recipes(settings))
-    finding = judge(replayer, settings.without_recipes() if has_recipe else settings)
+    finding = judge(replayer, _without_recipe(replayer))
     conclude = _about_recipe if has_recipe and finding.verdict == "healthy" else _about_half
     found = conclude(replayer, finding, functools.partial(describe, replayer))
     replay = found.replay

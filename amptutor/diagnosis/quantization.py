@@ -50,7 +50,7 @@ class Assessment(NamedTuple):
         )
 
 
-def _spoiled(replay: Replay, limit: float) -> str | None:
+def spoiled_result(replay: Replay, limit: float) -> str | None:
     results = trails.results(replay)
     for name in (*results, *trails.predictions(replay)):
         tensor, is_scalar = replay.tensors[name], replay.program.by_name[name].type.size == 1
@@ -83,7 +83,7 @@ class RecipeJudge:
             limits = max(map(limits_of, self.replayer.recipes(settings)))
             is_new = any(not h.any() for layer in layers for h in layer.histories.values())
             self._assessments[batch, settings] = Assessment(
-                replay, tuple(errors), limits, _spoiled(replay, limits.output), is_new
+                replay, tuple(errors), limits, spoiled_result(replay, limits.output), is_new
             )
         return self._assessments[batch, settings]
 

@@ -2,7 +2,7 @@
 
 from amptutor.diagnosis import trails
 from amptutor.diagnosis.layer_errors import MatmulError, excess
-from amptutor.diagnosis.quantization import Assessment
+from amptutor.diagnosis.quantization import Assessment, spoiled_result
 from amptutor.diagnosis.wording import counted, distance, number, percent, subject
 
 _FIRST_STEP = (
@@ -67,10 +67,11 @@ def evidence(found: Assessment) -> list[str]:
 def warnings(found: Assessment) -> list[str]:
     """For a healthy step that loses more than rounding does."""
     worst = max(found.errors, key=lambda entry: entry.error, default=None)
-    if worst is None or worst.error <= found.limits.usual:
-        return []
     usual = f"Rounding alone usually stays under {percent(found.limits.usual)}."
-    return [f"{describe_error(worst)} {usual} {describe_loss(worst)}"]
+    if worst is not None and worst.error > found.limits.usual:
+        return [f"{describe_error(worst)} {usual} {describe_loss(worst)}"]
+    result = spoiled_result(found.replay, found.limits.usual)
+    return [f"{_spoiled(found, result)} {usual}"] if result else []
 
 
 def use_recipe_note(preset: str | None) -> str:

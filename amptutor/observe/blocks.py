@@ -45,11 +45,6 @@ class Losses(NamedTuple):
     total: int  # the values that could be lost: all but zeros, inf and NaN
 
 
-def as_matrix(array: HostArray) -> HostArray:
-    with np.errstate(over="ignore"):
-        return np.array(array, np.float32).reshape(-1, array.shape[-1] if array.ndim else 1)
-
-
 def _run(op: Op, x: HostArray, **arguments: Any) -> HostArray:
     with tracing.outside_regions():
         return apply(op, x=creation.tensor(x, float32), **arguments).numpy()

@@ -25,8 +25,10 @@ class LayerOperands:
 
 
 def as_matrix(array: HostArray) -> HostArray:
-    """In float32, with all leading axes as rows."""
-    return np.asarray(array, np.float32).reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    """A float32 copy, with all leading axes as rows."""
+    *leading, columns = array.shape or (1,)
+    with np.errstate(over="ignore"):
+        return np.array(array, np.float32).reshape(math.prod(leading), columns)
 
 
 def layer_names(paths: Sequence[Sequence[str]]) -> list[str]:

@@ -15,7 +15,8 @@ from amptutor.amp.recipes.recipe import OPERANDS, Recipe, as_recipe
 from amptutor.formats.dtypes import HostArray, float32
 from amptutor.formats.quantizer import Quantizer
 from amptutor.frontend import conversion
-from amptutor.observe.blocks import LayerOperand, Outlier, QuantizedOperand, as_matrix
+from amptutor.observe.blocks import LayerOperand, Outlier, QuantizedOperand
+from amptutor.observe.operands import as_matrix
 from amptutor.observe.sources import source_of
 from amptutor.support.checks import check_choice, check_integer, check_number
 from amptutor.viz import blocks as view

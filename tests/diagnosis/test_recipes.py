@@ -154,6 +154,8 @@ def test_an_error_that_a_later_op_amplifies_is_not_healthy():
     report = flow.diagnose(graph, gaussian(32, 8, seed=2))
     assert report.verdict == "quantization_loss" and "amplify" in str(report.evidence)
     assert report.fix.recipe.exclude == ("linear_0",) and report.culprit.name == "linear_0"
+    milder = flow.diagnose(graph, 0.08 * gaussian(32, 8, seed=2))
+    assert milder.verdict == "healthy" and "the output is" in milder.warnings[0]
 
 
 def test_four_bits_that_fail_everywhere_become_eight():
@@ -165,6 +167,11 @@ def test_a_fault_of_half_precision_is_found_first_and_one_fix_covers_both():
     graph = mlp("fp8_tensorwise", amp=flow.float16, scale=1024.0)
     report = diagnosed(graph, *digits(32, 1e6), verdict="backward_overflow", culprit=FIRST)
     assert report.fix.kept and report.fix.recipe.name == "fp8_rowwise"
+
+
+def test_a_graph_with_no_recipe_hears_of_none():
+    report = flow.diagnose(mlp(None, amp=flow.float16, scale=1024.0), *digits(8, 1e6))
+    assert report.verdict == "backward_overflow" and "recipe" not in str(report)
 
 
 def test_a_recipe_does_not_loosen_the_limits_of_half_precision():

@@ -22,7 +22,7 @@ _MATMULS = ("mm", "addmm", "bmm")
 
 def _on_host(tensor: Any) -> HostArray:
     with internals.unobserved():
-        return as_matrix(tensor.detach().to("cpu", torch.float32, copy=True).numpy())
+        return as_matrix(tensor.detach().to("cpu", torch.float32).numpy())
 
 
 @dataclass
