@@ -13,12 +13,12 @@ from amptutor.lessons.round_trips import gaussian, relative_error, require_e4m3,
 @exercise
 def check_round_trip(round_trip: Callable[..., flow.Tensor]) -> str:
     """Current scaling in E4M3, with one scale for the tensor."""
-    x = gaussian(32, 32)
+    x = np.abs(gaussian(32, 32))
     cases = {
-        "values near 1": (x, "Divide by the same scale that you multiplied by."),
+        "values near 1": (x, "Take the amax to 448, round, and divide by the same scale."),
         "values near 0.00001": (x * 1e-5, "Scale them up into the window before rounding."),
         "values near 10,000": (x * 1e4, "The amax must land on 448, and not above it."),
-        "negative values": (-np.abs(x), "The amax is the largest magnitude, whatever its sign."),
+        "negative values": (-x, "The amax is the largest magnitude, whatever its sign."),
     }
     for kind, (values, advice) in cases.items():
         result = tried(round_trip, values)

@@ -154,7 +154,7 @@ def test_an_error_that_a_later_op_amplifies_is_not_healthy():
     report = flow.diagnose(graph, gaussian(32, 8, seed=2))
     assert report.verdict == "quantization_loss" and "amplify" in str(report.evidence)
     assert report.fix.recipe.exclude == ("linear_0",) and report.culprit.name == "linear_0"
-    milder = flow.diagnose(graph, 0.08 * gaussian(32, 8, seed=2))
+    milder = flow.diagnose(graph, 0.11 * gaussian(32, 8, seed=2))
     assert milder.verdict == "healthy" and "the output is" in milder.warnings[0]
 
 

@@ -29,7 +29,7 @@ RIGHT_ANSWERS = {
 WRONG_ANSWERS = {
     "check_round_trip": [
         ("", "Scale them up"),
-        (scaled(f"448 / {AMAX}", "to_e4m3(x * scale)"), "Divide by the same scale"),
+        (scaled(f"448 / {AMAX}", "to_e4m3(x * scale)"), "divide by the same scale"),
         (scaled(f"448 / {AMAX}", "x * scale / scale"), "more different values"),
         (scaled(f"1 / {AMAX}"), "Put the amax at its top"),
         (scaled("448 / x.max().clamp(min=1e-12)"), "whatever its sign"),
