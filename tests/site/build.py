@@ -7,7 +7,7 @@ that works there works on the site. docs/site/ has the settings, the front page 
 import re
 import shutil
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 from sphinx.cmd.build import build_main
 
@@ -25,9 +25,15 @@ _REFERENCE = ["glossary", "api", "command_line", "op_classes", "differences"]
 def run_notebooks():
     """Those that have not run since their code, or amptutor's, last changed."""
     stale = [path for path in find_notebooks() if not runs.is_kept(path)]
+    if stale:
+        print(f"Running {len(stale)} of the notebooks. All of them take some minutes.", flush=True)
     with ProcessPoolExecutor(max_workers=2) as pool:
-        for path, _ in zip(stale, pool.map(execute, stale), strict=True):
-            print(f"Ran {path.name}", flush=True)
+        running = {pool.submit(execute, path): path.name for path in stale}
+        for run in as_completed(running):
+            print(f"{'Failed:' if run.exception() else 'Ran'} {running[run]}", flush=True)
+    failures = [f"{name}: {run.exception()}" for run, name in running.items() if run.exception()]
+    if failures:
+        sys.exit("\n".join([*failures, "The site is not built. The other runs are kept."]))
 
 
 def _contents():

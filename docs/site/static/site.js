@@ -16,8 +16,12 @@ function shareTheme() {
 function markTable(table) {
   const titles = [...table.querySelectorAll("th")].map((cell) => cell.textContent);
   const cells = [...table.querySelectorAll("td")];
-  for (const cell of cells) cell.dataset.title = titles[cell.cellIndex] ?? "";
-  const isWordy = cells.filter((cell) => cell.textContent.length > 28).length > cells.length / 8;
+  for (const cell of cells) {
+    cell.dataset.title = titles[cell.cellIndex] ?? "";
+    cell.classList.toggle("brief", cell.textContent.trim().length <= 16); // Such as `--device` or 6e-8.
+  }
+  const long = cells.filter((cell) => cell.textContent.length > 28);
+  const isWordy = long.length > cells.length / 8 || long.some((cell) => cell.cellIndex > 0);
   table.classList.toggle("wordy", isWordy);
   table.classList.toggle("labeled", titles.length > 2);
 }
