@@ -57,10 +57,10 @@ class LessonPage:
         code = fenced("python", cell.source)
         if "exercise" in tags:
             return [code, raw(f'<p class="needs-python">{_EXERCISE_NOTE}</p>')]
-        if "setup" in tags and len(cell.source.splitlines()) > _LONGEST_OPEN_SETUP:
-            summary = "<summary>Imports and helpers for this lesson</summary>"
-            code = f"<details>{summary}\n\n{code}\n\n</details>"
         shown = list(filter(None, map(self._output, outputs)))
+        if "setup" in tags and len(cell.source.splitlines()) > _LONGEST_OPEN_SETUP:
+            summary = "Imports, and the code for this output" if shown else "Imports and helpers"
+            code = f"<details><summary>{summary}</summary>\n\n{code}\n\n</details>"
         return shown if cell.source.startswith("SourceFile(") else [code, *shown]
 
     def _output(self, output):

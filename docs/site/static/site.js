@@ -23,7 +23,9 @@ function markTable(table) {
   const long = cells.filter((cell) => cell.textContent.length > 28);
   const isWordy = long.length > cells.length / 8 || long.some((cell) => cell.cellIndex > 0);
   table.classList.toggle("wordy", isWordy);
-  table.classList.toggle("labeled", titles.length > 2);
+  const isNumbered = cells.every((cell) => cell.cellIndex > 0 || /^\d*$/.test(cell.textContent.trim()));
+  table.classList.toggle("numbered", isNumbered);
+  table.classList.toggle("labeled", titles.length - isNumbered > 2);
 }
 
 addEventListener("message", ({ source, data }) => {
