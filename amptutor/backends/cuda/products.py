@@ -18,9 +18,11 @@ from amptutor.backends.cuda.maps import load, plan_map
 from amptutor.backends.cuda.reductions import add_parts
 from amptutor.formats.dtypes import DType, bfloat16, float16, float64
 from amptutor.kernels.formulas import epilogue_map
+from amptutor.kernels.fusion.spaces import as_loaded, substitute
 from amptutor.kernels.primitives import (
     Buffer,
     FusedEpilogue,
+    Instruction,
     Map,
     Matmul,
     Operand,
@@ -32,6 +34,7 @@ UsesTensorCores = Callable[[DType], bool]
 
 _WANTED_BLOCKS = 256  # about two for each multiprocessor of an H100
 _SHORTEST_SPLIT = 256
+_FEW_SPLITS = 4  # `add_parts` sums this many one after another, so a map gives the same bits.
 _SLICE_DEPTH = 32  # a multiple of both engines'
 _LONGEST_AXIS = 2**31 - 256  # Positions in a tile that overhangs it still fit a `Divisor`.
 
@@ -177,6 +180,18 @@ def _tile_size(product: Product) -> int:
     return 128 if fills_gpu and is_lean and fits and min(product.rows, product.columns) > 64 else 64
 
 
+def _adding_parts(epilogue: Map, parts: Buffer) -> Map:
+    """The epilogue on the sum of the parts, which saves a launch."""
+    ((result, target),) = epilogue.stores
+    steps = [Instruction("constant", parts.dtype, bits=bytes(parts.dtype.itemsize))]
+    for start in range(0, parts.size, target.buffer.size):
+        total = Instruction("add", parts.dtype, (len(steps) - 1, len(steps)))
+        steps += [load(Operand(parts, (1,), start)), total]
+    value = as_loaded(tuple(steps), len(steps) - 1, target.buffer)
+    formula, moved = substitute(epilogue.formula, {target: value})
+    return Map(epilogue.shape, formula, (Store(moved[result], target),))
+
+
 def choose_engine(dtype: DType, tile: int, uses_tensor_cores: UsesTensorCores) -> tuple[str, str]:
     """The line that names a kernel's `Engine`, and the file that has it."""
     name, file = ("TensorCore", "tensor_cores") if uses_tensor_cores(dtype) else ("Fma", "fma")
@@ -230,7 +245,10 @@ def plan_product(
         written = Address(Buffer(splits * target.buffer.size, dtype.compute))
         afterward = add_parts(written.buffer, target.buffer)
         if finished is not None:  # Only whole sums can be finished.
-            afterward, finished = afterward + plan_map(epilogue_map(finished)), None
+            epilogue_alone, finished = epilogue_map(finished), None
+            if splits <= _FEW_SPLITS:
+                epilogue_alone, afterward = _adding_parts(epilogue_alone, written.buffer), []
+            afterward += plan_map(epilogue_alone)
 
     signature = KernelInterface()
     left = product.left.loader(signature, "left", "product.rows")
