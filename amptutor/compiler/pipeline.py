@@ -18,6 +18,7 @@ from amptutor.amp.casts import insert_casts, remove_markers
 from amptutor.amp.coloring import color
 from amptutor.amp.markers import insert_markers
 from amptutor.amp.policy import idle_policy_warning
+from amptutor.compiler.amaxes import delayed_operands, report_amaxes
 from amptutor.compiler.averaging import average_over_ranks
 from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.fusing import fuse, kept_apart
@@ -102,6 +103,9 @@ STAGES = {
     "update": Pass(append_update, "train_step", _updates),
     "count_calls": Pass(
         append_call_count, "inference_step", lambda c: not (c.setup.optimizers or c.setup.replay)
+    ),
+    "report_amaxes": Pass(
+        report_amaxes, None, lambda c: _updates(c) and delayed_operands(c.program)
     ),
     "drop_updates": Pass(drop_updates, None, lambda c: c.setup.replay),
     "add_reference": Pass(add_reference, None, lambda c: c.setup.replay),

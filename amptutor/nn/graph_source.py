@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from amptutor.amp.policy_code import Names
 from amptutor.formats.dtypes import float16, float32
 from amptutor.frontend import tracing
 from amptutor.inspection.operands import capture_operands
@@ -16,9 +17,10 @@ from amptutor.nn.debugging import needs_arguments
 from amptutor.observe.blocks import LayerOperand
 from amptutor.observe.events import HookHandle, StepEvent
 from amptutor.observe.ranges import Ranges
-from amptutor.observe.sources import Arguments, HeadroomHook, StepSource
+from amptutor.observe.sources import Arguments, DelayedScaleHook, HeadroomHook, StepSource
 from amptutor.runtime.events import Hook
 from amptutor.support.errors import GraphError
+from amptutor.support.names import user_namespaces
 
 if TYPE_CHECKING:
     from amptutor.nn.graph import Graph
@@ -35,15 +37,29 @@ class GraphSource(StepSource):
     @property
     def precision(self) -> str:
         dtype, scaler = self.graph.config.amp_dtype or float32, self.graph.grad_scaler
+        parts = [str(dtype)]
         if scaler is not None and scaler.is_enabled():
-            return f"{dtype}, scaled"
-        return f"{dtype}, unscaled" if dtype is float16 else str(dtype)
+            parts.append("scaled")
+        elif dtype is float16:
+            parts.append("unscaled")
+        if (recipe := self.graph.config.recipe) is not None:
+            parts.append(recipe.name)
+        return ", ".join(parts)
+
+    @property
+    def diagnose_call(self) -> str:
+        names = Names.around(lambda value: value is self.graph, user_namespaces())
+        return f"{names.flow}.diagnose({names.graph}, *batch)"
 
     def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle:
         return self.graph.register_step_hook(fn)
 
     def register_headroom_hook(self, fn: HeadroomHook) -> HookHandle:
         hooks = self.graph._parts.executor.events.headroom_hooks
+        return self.graph._register(hooks, Hook(fn))
+
+    def register_delayed_scale_hook(self, fn: DelayedScaleHook) -> HookHandle:
+        hooks = self.graph._parts.executor.events.delayed_scale_hooks
         return self.graph._register(hooks, Hook(fn))
 
     def register_reset_hook(self, fn: Callable[[int], object]) -> HookHandle:

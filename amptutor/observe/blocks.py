@@ -15,10 +15,8 @@ from amptutor.formats.quantizer import Quantizer, block_shape, depends_on_axis, 
 from amptutor.frontend import creation, tracing
 from amptutor.frontend.dispatch import apply
 from amptutor.ir.op import Op
+from amptutor.observe.delayed_scales import CLIPS_ABOVE
 from amptutor.ops import quantizing
-
-# An amax times largest / amax may come out a float32 step above the largest number.
-_ROUNDING_SLACK = 1 + 4 * float32.format.epsilon
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +160,7 @@ class QuantizedOperand:
         """Times their scale, these lie beyond the format's largest number."""
         if self.quantizer is None:
             return np.zeros(self.values.shape, bool)
-        limits = self.quantizer.elements.largest * _ROUNDING_SLACK / self.scales.astype(np.float64)
+        limits = self.quantizer.elements.largest * CLIPS_ABOVE / self.scales.astype(np.float64)
         return _finite_magnitudes(self.values) > self._spread(limits)
 
     def losses(self, within: HostArray | bool = True) -> Losses:

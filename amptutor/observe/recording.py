@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import os
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from amptutor.formats.dtypes import HostArray
 from amptutor.observe import display
+from amptutor.observe.delayed_scales import DelayedScales, ScaleLog
 from amptutor.observe.events import HookHandle, InjectedStepEvent, Repeatable, StepEvent
 from amptutor.observe.sources import StepSource
 from amptutor.support.files import replacing
@@ -51,10 +53,12 @@ class Recording:
         self._columns: dict[str, array[Any]] = {n: array(_TYPE_CODES.get(n, "d")) for n in _SCALARS}
         self._lrs: list[array[float]] = []
         self._injected: set[int] = set()  # rows
+        self._delayed: dict[int, DelayedScales] = {}  # by row
         self._finished: tuple[int, StepEvent | None] = (0, None)  # whole rows, and the last one
         self._handles = [graph.register_step_hook(Repeatable(self._append))]
         if isinstance(source := getattr(graph, "_step_source", graph), StepSource):
             self._handles.append(source.register_reset_hook(self._forget_from))
+            self._handles.append(source.register_delayed_scale_hook(Repeatable(self._add_scales)))
 
     step, updates, loss = _column("step"), _column("updates"), _column("loss")
     loss_scale, next_loss_scale = _column("loss_scale"), _column("next_loss_scale")
@@ -69,6 +73,34 @@ class Recording:
     def injected(self) -> HostArray:
         """`StepEvent.injected` of each recorded step, as a NumPy array."""
         return np.isin(np.arange(len(self)), [*self._injected])
+
+    @property
+    def amaxes(self) -> dict[str, HostArray]:
+        """Under delayed scaling, each tensor's largest magnitude in each step; NaN on a skip."""
+        return self._by_tensor("amaxes")
+
+    @property
+    def delayed_scales(self) -> dict[str, HostArray]:
+        """The scale that each step gave each tensor of `amaxes`."""
+        return self._by_tensor("scales")
+
+    def _by_tensor(self, field: str) -> dict[str, HostArray]:
+        count = len(self)
+        columns: defaultdict[str, HostArray] = defaultdict(lambda: np.full(count, np.nan))
+        for row, sample in self._delayed.items():
+            for tensor, value in zip(sample.tensors, getattr(sample, field).tolist(), strict=True):
+                columns[tensor][row] = value
+        return dict(columns)
+
+    def _add_scales(self, step: int, sample: DelayedScales) -> None:
+        self._delayed[self._finished[0] - 1] = sample
+
+    def _scale_log(self) -> ScaleLog:
+        log, standing = ScaleLog(), self._standing()
+        for row, sample in self._delayed.items():
+            if standing[row]:
+                log.add(self._columns["step"][row], sample)
+        return log
 
     def events(self) -> Iterator[StepEvent]:
         """The recorded steps, as a step hook got them."""
@@ -101,6 +133,7 @@ class Recording:
         for column in (*self._columns.values(), *self._lrs):
             del column[count:]
         self._injected = {row for row in self._injected if row < count}
+        self._delayed = {row: sample for row, sample in self._delayed.items() if row < count}
         self._finished = (count, None)
 
     def _standing(self) -> HostArray:
@@ -126,7 +159,7 @@ class Recording:
         self.stop()
 
     def plot(self) -> Figure:
-        """The loss, the loss scale with its skips, and the learning rate."""
+        """The loss, the loss scale with its skips, the learning rate, and any delayed scales."""
         return display.plot(self)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:

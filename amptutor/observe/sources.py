@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from amptutor.observe.blocks import LayerOperand
+from amptutor.observe.delayed_scales import DelayedScales
 from amptutor.observe.events import HookHandle, StepEvent
 from amptutor.observe.headroom import HeadroomLog
 from amptutor.observe.ranges import Ranges
@@ -13,6 +14,7 @@ from amptutor.observe.replays import Replayer
 from amptutor.observe.steps import ObservedStep
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of one call: positional, and by keyword
+DelayedScaleHook = Callable[[int, DelayedScales], object]
 HeadroomHook = Callable[[int, Mapping[str, float]], object]
 
 
@@ -38,7 +40,10 @@ class Trainable(Protocol):
 class StepSource(ABC):
     """Every source gives events and observed steps. One that can do more overrides the rest."""
 
-    diagnose_call = "flow.diagnose(graph, *batch)"  # What views advise when a step goes wrong.
+    @property
+    def diagnose_call(self) -> str:
+        """What views advise when a step goes wrong."""
+        return "flow.diagnose(graph, *batch)"
 
     @property
     @abstractmethod
@@ -67,6 +72,10 @@ class StepSource(ABC):
         forward pass: 0 if that holds inf or NaN. Modules with no half tensor are left out, and a
         source that measures no ranges never calls the hook.
         """
+        return HookHandle(lambda: None)
+
+    def register_delayed_scale_hook(self, fn: DelayedScaleHook) -> HookHandle:
+        """Under delayed scaling, calls `fn(step, scales)` after each applied step's event."""
         return HookHandle(lambda: None)
 
     def register_reset_hook(self, fn: Callable[[int], object]) -> HookHandle:

@@ -27,6 +27,7 @@ class ObservedStep:
     trains: bool = False  # whether `whole()` has the stage "train_step"
     recipe: Recipe | None = None  # the graph's; `use_recipe` may give a layer another
     layer_recipes: Mapping[str, Recipe] = field(default_factory=dict)  # by quantized op
+    module_classes: Mapping[str, str] = field(default_factory=dict)  # by path, if they are known
 
     @property
     def uncast(self) -> Program:

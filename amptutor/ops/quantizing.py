@@ -138,11 +138,15 @@ def _rotate(x: Lazy) -> Lazy:
 rotate = Op("hadamard", _rotate, dtype=lambda call: call.types[0].dtype.compute)
 
 
+def amax_of(x: Lazy) -> Lazy:
+    return _finite_magnitudes(x.to(float32)).max()
+
+
 def _record_amax(x: Lazy, history: Lazy) -> Lazy:
     """The latest comes first. A tensor of zeros says nothing of the scale, and is not recorded."""
     if not x.size:
         return history
-    amax = _finite_magnitudes(x.to(float32)).max()
+    amax = amax_of(x)
     shifted = join([amax.reshape((1,)), history.narrow(0, 0, history.size - 1)], axis=0)
     return where(amax > 0, shifted, history)
 

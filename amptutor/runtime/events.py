@@ -8,11 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from amptutor.backends.base import Readback, call_atomically
-from amptutor.compiler import peaks, probe
+from amptutor.compiler import amaxes, peaks, probe
 from amptutor.formats.dtypes import HostArray
 from amptutor.ir.program import Program
 from amptutor.kernels.primitives import raise_failed_check
+from amptutor.observe.delayed_scales import DelayedScales
 from amptutor.observe.events import InjectedStepEvent, Repeatable, StepEvent
 from amptutor.runtime.members import Members
 
@@ -43,6 +46,28 @@ class ReportLayout:
             for label, place in places.items()
             if label.startswith(peaks.LABEL)
         ]
+        operands = [
+            o for o in amaxes.delayed_operands(program) if amaxes.AMAX + o.node.name in self.at
+        ]
+        self.delayed_tensors = tuple(dict.fromkeys(operand.tensor for operand in operands))
+        numbers = {tensor: number for number, tensor in enumerate(self.delayed_tensors)}
+        self._delayed_places = np.array(
+            [
+                [self.at[label + o.node.name] for o in operands]
+                for label in (amaxes.AMAX, amaxes.SCALE)
+            ],
+            int,
+        )
+        self._largest = np.array([operand.largest for operand in operands])
+        self._tensor_numbers = np.array([numbers[operand.tensor] for operand in operands], int)
+        self._last_of_each = np.bincount(self._tensor_numbers).cumsum() - 1
+
+    def delayed_scales(self, report: HostArray) -> DelayedScales:
+        """A tensor is quantized once for each micro-batch. The fullest stands for them."""
+        amax, scale = report[self._delayed_places]
+        fills = amax * scale / self._largest
+        chosen = np.lexsort((fills, self._tensor_numbers))[self._last_of_each]
+        return DelayedScales(self.delayed_tensors, amax[chosen], scale[chosen], fills[chosen])
 
     def headrooms(self, report: HostArray) -> dict[str, float]:
         """The least of each module's half activations."""
@@ -79,6 +104,7 @@ class EventQueue:
         self.step_hooks: dict[object, Hook] = {}
         self.tensor_hooks: dict[object, Hook] = {}
         self.headroom_hooks: dict[object, Hook] = {}
+        self.delayed_scale_hooks: dict[object, Hook] = {}
         self.reset_hooks: dict[object, Hook] = {}
         self.calls_seen = 0
         # If one hook raises, the others still get the event, on the next delivery.
@@ -136,6 +162,10 @@ class EventQueue:
         if layout.is_training:
             event = layout.event(values)
             owed += [(hook.function, (event,)) for hook in self.step_hooks.values()]
+            # A skipped step's amaxes enter no history.
+            if self.delayed_scale_hooks and layout.delayed_tensors and not event.skipped:
+                arguments = (step, layout.delayed_scales(values))
+                owed += [(hook.function, arguments) for hook in self.delayed_scale_hooks.values()]
             if layout.scaler is not None:
                 owed.append((layout.scaler._observe, (event.loss_scale, event.skipped)))
         if layout.peaks:  # After the event, which tells a view if the run has gone back.

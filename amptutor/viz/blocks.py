@@ -53,7 +53,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Map:
+class HeatMap:
     title: str
     color: str
     levels: HostArray
@@ -80,7 +80,7 @@ def _shades(position: HostArray) -> HostArray:
     return levels.astype(np.uint8)
 
 
-def _magnitudes(shown: QuantizedOperand, window: Window) -> Map:
+def _magnitudes(shown: QuantizedOperand, window: Window) -> HeatMap:
     """The shades are fitted without the outlier, so adding one changes no other cell."""
     others = np.abs((shown.values if shown.is_rotated else shown.operand.matrix).astype(np.float64))
     others = others[np.isfinite(others) & (others > 0)]
@@ -92,7 +92,7 @@ def _magnitudes(shown: QuantizedOperand, window: Window) -> Map:
     levels[~np.isfinite(values)] = NONFINITE
     title = "Magnitudes" + ", after the Hadamard rotation" * shown.is_rotated
     marks = (NONFINITE,) * bool((levels == NONFINITE).any())
-    return Map(title, "blue", levels, (number(low), number(high)), marks)
+    return HeatMap(title, "blue", levels, (number(low), number(high)), marks)
 
 
 def edges(part: slice, size: int) -> list[int]:
@@ -106,7 +106,7 @@ def blocks_in(shown: QuantizedOperand, window: Window) -> Window:
     return Window(*(slice(p.start // size, (p.stop - 1) // size + 1) for p, size in parts))
 
 
-def _scales(shown: QuantizedOperand, window: Window) -> Map:
+def _scales(shown: QuantizedOperand, window: Window) -> HeatMap:
     """A block with a larger amax gets a smaller scale, and a darker shade."""
     # The scale of a block of zeros means nothing, and is far from all others.
     used = shown.scales[shown.amaxes > 0] if shown.amaxes.any() else shown.scales
@@ -135,10 +135,10 @@ def _scales(shown: QuantizedOperand, window: Window) -> Map:
     if shown.quantizer is None or shown.quantizer.scale is None:
         title = "No scale"
     ends = (scale_text(high), scale_text(low)) if high > low else ("", "")
-    return Map(title, "green", levels.repeat(np.diff(across), 1), ends, labels=tuple(labels))
+    return HeatMap(title, "green", levels.repeat(np.diff(across), 1), ends, labels=tuple(labels))
 
 
-def _losses(shown: QuantizedOperand, window: Window) -> Map:
+def _losses(shown: QuantizedOperand, window: Window) -> HeatMap:
     values, quantized = (
         each[window].astype(np.float64) for each in (shown.values, shown.quantized)
     )
@@ -147,10 +147,10 @@ def _losses(shown: QuantizedOperand, window: Window) -> Map:
     levels = _shades(errors / _DARKEST_ERROR) * (errors > 0)
     levels[shown.flushed[window]], levels[shown.clipped[window]] = FLUSHED, CLIPPED
     ends = ("rounded by 0%", f"{_DARKEST_ERROR:.0%}")
-    return Map("What is lost", "gray", levels, ends, (FLUSHED, CLIPPED))
+    return HeatMap("What is lost", "gray", levels, ends, (FLUSHED, CLIPPED))
 
 
-def maps(shown: QuantizedOperand, window: Window) -> list[Map]:
+def maps(shown: QuantizedOperand, window: Window) -> list[HeatMap]:
     return [_magnitudes(shown, window), _scales(shown, window), _losses(shown, window)]
 
 
@@ -264,7 +264,7 @@ def plot_blocks(
     return figure
 
 
-def _draw_map(axes: Axes, shades: Map, shown: QuantizedOperand, window: Window) -> None:
+def _draw_map(axes: Axes, shades: HeatMap, shown: QuantizedOperand, window: Window) -> None:
     colors = np.zeros((NONFINITE + 1, 4))
     colors[:, :3], colors[: SHADES + 1, 3] = (
         to_rgb(getattr(LIGHT, shades.color)),

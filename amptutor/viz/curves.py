@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.gridspec import SubplotSpec
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from amptutor.observe.headroom import HeadroomLog
-from amptutor.viz import headroom, series
+from amptutor.viz import delayed_scales, headroom, series
 from amptutor.viz.figures import literal, new_figure, style_axes
 from amptutor.viz.series import Curve, Outline, Panel
 from amptutor.viz.theme import LIGHT, SERIES
@@ -30,9 +31,16 @@ def plot_recording(recording: "Recording") -> Figure:
 
     In a notebook the figure appears once, wherever in the cell this is called.
     """
-    figure = new_figure(8, 6, show=True)
-    figure.subplots(3, 1, sharex=True, height_ratios=(3, 3, 2))
+    scales = delayed_scales.view([recording._scale_log()], [""])
+    heights = (3, 3, 2, 3, 3, 2) if scales else (3, 3, 2)
+    figure = new_figure(8, 11 if scales else 6, show=True)
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    for row in range(3):
+        figure.add_subplot(grid[row], sharex=figure.axes[0] if row else None).label_outer()
     _draw(figure, [series.LOSS, series.SCALE, series.RATE], [_outline_of(recording)])
+    if scales:
+        _draw_scales(figure, scales, [grid[3], grid[4]], key=grid[5])
+        figure.axes[3].label_outer()
     return figure
 
 
@@ -44,12 +52,17 @@ def plot_run(recording: "Recording", headrooms: HeadroomLog, *, title: str) -> F
 
 
 def plot_outlines(
-    outlines: Sequence[Outline], *, title: str, room: headroom.HeadroomView | None = None
+    outlines: Sequence[Outline],
+    *,
+    title: str,
+    room: headroom.HeadroomView | None = None,
+    scales: delayed_scales.ScalesView | None = None,
 ) -> Figure:
     """All the panels for any number of runs, laid out as the dashboard is."""
-    figure = new_figure(9, 5.2 if room is None else 7.2)
+    figure = new_figure(9, 5.2 + 2 * bool(room) + 3.6 * bool(scales))
     figure.suptitle(literal(title), x=0.01, ha="left", fontsize=11, color=LIGHT.ink)
-    grid = figure.add_gridspec(2 if room is None else 3, 2)
+    heights = [3] * (2 + bool(room)) + [3, 2] * bool(scales)
+    grid = figure.add_gridspec(len(heights), 2, height_ratios=heights)
     for place in range(len(series.PANELS)):
         figure.add_subplot(grid[place], sharex=figure.axes[0] if place else None)
     _draw(figure, series.PANELS, outlines)
@@ -57,7 +70,22 @@ def plot_outlines(
         axes = figure.add_subplot(grid[2, 0], sharex=figure.axes[0])
         headroom.draw(room, axes, key=figure.add_subplot(grid[2, 1]))
         _label_steps(axes)
+    if scales is not None:
+        _draw_scales(figure, scales, [grid[-2, 0], grid[-2, 1]], key=grid[-1, :])
     return figure
+
+
+def _draw_scales(
+    figure: Figure,
+    scales: delayed_scales.ScalesView,
+    places: Sequence[SubplotSpec],
+    *,
+    key: SubplotSpec,
+) -> None:
+    panels = [figure.add_subplot(place, sharex=figure.axes[0]) for place in places]
+    delayed_scales.draw(scales, panels, key=figure.add_subplot(key))
+    for axes in panels:
+        axes.set_xlabel("Step", color=LIGHT.muted, fontsize=9)
 
 
 def _outline_of(recording: "Recording") -> Outline:

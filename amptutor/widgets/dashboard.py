@@ -14,11 +14,12 @@ from typing import Any
 import anywidget
 import traitlets
 
+from amptutor.observe.delayed_scales import DelayedScales
 from amptutor.observe.events import StepEvent
 from amptutor.observe.sources import StepSource, source_of
 from amptutor.support.checks import check_flag, check_number
+from amptutor.viz import delayed_scales, series
 from amptutor.viz import headroom as headroom_panel
-from amptutor.viz import series
 from amptutor.viz.curves import plot_outlines
 from amptutor.viz.figures import display_width, to_png
 from amptutor.viz.notebook import (
@@ -29,7 +30,12 @@ from amptutor.viz.notebook import (
 )
 from amptutor.viz.theme import SERIES
 from amptutor.widgets.base import StaticPicture, script, stylesheet
-from amptutor.widgets.dashboard_frames import encode_curve, encode_headroom, encode_legend
+from amptutor.widgets.dashboard_frames import (
+    encode_curve,
+    encode_headroom,
+    encode_legend,
+    encode_scales,
+)
 from amptutor.widgets.frame_budget import FrameBudget
 from amptutor.widgets.history import History
 from amptutor.widgets.saving.replies import Saved, on_trial
@@ -46,9 +52,12 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
 
     `names` labels the graphs in the legend; by default each is named for its precision. For
     `headroom`, a half-precision graph compiles a second step, which measures some of the calls.
+    Under delayed scaling there are two more panels, for each tensor's amax and scale.
     """
 
-    _esm = script("dom.js", "axes.js", "chart.js", "headroom.js", "dashboard.js")
+    _esm = script(
+        "dom.js", "axes.js", "chart.js", "headroom.js", "delayed_scales.js", "dashboard.js"
+    )
     _css = stylesheet("dashboard.css")
 
     _legend = traitlets.Dict().tag(sync=True)
@@ -75,6 +84,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
             handles = [
                 source.register_step_hook(partial(self._on_step, history)),
                 source.register_reset_hook(partial(self._on_reset, history)),
+                source.register_delayed_scale_hook(partial(self._on_scales, history)),
             ]
             if headroom:
                 handles.append(source.register_headroom_hook(partial(self._on_headroom, history)))
@@ -167,6 +177,10 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         history.headroom.add(step, headrooms)
         self._picture_is_stale = True
 
+    def _on_scales(self, history: History, step: int, sample: DelayedScales) -> None:
+        history.scales.add(step, sample)
+        self._picture_is_stale = True
+
     def _on_reset(self, history: History, step: int) -> None:
         history.forget_from(step)
         self._picture_is_stale = True
@@ -190,7 +204,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
             self._frame = self._make_frame()
 
     def _make_frame(self) -> dict[str, Any]:
-        trainer, room = self._trainer, self._headroom()
+        trainer, room, scales = self._trainer, self._headroom(), self._scales()
         return {
             "state": trainer.state if trainer else self._outcome,
             "overflowWanted": trainer is not None and trainer.overflow_wanted,
@@ -202,6 +216,7 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
                 for index, outline in enumerate(self._outlines())
             ],
             "headroom": room and encode_headroom(room),
+            "delayedScales": scales and encode_scales(scales),
         }
 
     def _outlines(self) -> list[series.Outline]:
@@ -210,6 +225,9 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
 
     def _headroom(self) -> headroom_panel.HeadroomView | None:
         return headroom_panel.view([history.headroom for history in self._histories], self._names())
+
+    def _scales(self) -> delayed_scales.ScalesView | None:
+        return delayed_scales.view([history.scales for history in self._histories], self._names())
 
     def _names(self) -> list[str]:
         # Asked anew each time: a PyTorch run's precision is not known before its first step.
@@ -228,7 +246,10 @@ class TrainingDashboard(StaticPicture, anywidget.AnyWidget):
         if not any(len(outline.curve) for outline in outlines):
             return None
         figure = plot_outlines(
-            outlines, title=f"Training on {self._devices()}", room=self._headroom()
+            outlines,
+            title=f"Training on {self._devices()}",
+            room=self._headroom(),
+            scales=self._scales(),
         )
         self._picture_width = display_width(figure)
         return to_png(figure)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from amptutor.observe.sources import StepSource
-from amptutor.viz import headroom, series
+from amptutor.viz import delayed_scales, headroom, series
 
 
 def _packed(columns: dict[str, NDArray[Any]]) -> dict[str, bytes]:
@@ -52,6 +52,23 @@ def encode_headroom(room: headroom.HeadroomView) -> dict[str, Any]:
     }
 
 
+def encode_scales(shown: delayed_scales.ScalesView) -> dict[str, Any]:
+    fields = {"step": "steps", "amaxes": "amaxes", "scales": "scales", "fills": "fills"}
+    return {
+        "lines": [
+            {"label": label, "color": color, "summary": summary, "length": len(samples.steps)}
+            for label, color, samples, summary in shown.lines
+        ],
+        "rows": _packed(
+            {
+                name: np.concatenate([getattr(line.samples, field) for line in shown.lines])
+                for name, field in fields.items()
+            }
+        ),
+        "note": shown.note,
+    }
+
+
 def encode_legend(sources: Sequence[StepSource]) -> dict[str, Any]:
     diagnose = " or ".join(dict.fromkeys(source.diagnose_call for source in sources))
     return {
@@ -61,4 +78,10 @@ def encode_legend(sources: Sequence[StepSource]) -> dict[str, Any]:
         },
         "nonfinite": f"marked along a panel's top edge; normal on a skip, else try {diagnose}",
         "headroom": headroom.MEANING,
+        "delayedScales": {
+            "titles": delayed_scales.TITLES,
+            "meaning": delayed_scales.MEANING,
+            "markedAbove": delayed_scales.MARKED_ABOVE,
+            "markMeaning": delayed_scales.MARK_MEANING,
+        },
     }

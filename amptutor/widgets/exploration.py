@@ -206,7 +206,7 @@ class Exploration:
 
     @cached_property
     def matches(self) -> list[Unit]:
-        return find(self.query, self._units, self.hierarchy, self.step.coloring)
+        return find(self.query, self._units, self.hierarchy, self.step)
 
     @property
     def _units(self) -> list[Unit]:

@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 
+from amptutor.observe.delayed_scales import ScaleLog
 from amptutor.observe.events import StepEvent
 from amptutor.observe.headroom import HeadroomLog
 from amptutor.viz.series import FIELDS, Curve
@@ -20,6 +21,7 @@ class History:
 
     def __init__(self) -> None:
         self.headroom = HeadroomLog()
+        self.scales = ScaleLog()
         self._table = np.empty((len(FIELDS), 0))
         self._length = 0
         self._waiting: list[tuple[float, ...]] = []
@@ -40,6 +42,7 @@ class History:
         self._length = int(np.searchsorted(self.curve()["step"], step))
         self._injected = [earlier for earlier in self._injected if earlier < step]
         self.headroom.forget_from(step)
+        self.scales.forget_from(step)
         self.next_step = step
 
     def curve(self, name: str = "") -> Curve:

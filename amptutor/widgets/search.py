@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from amptutor.ir.decisions import Coloring
+from amptutor.amp.policy import paths_of
+from amptutor.observe.steps import ObservedStep
 from amptutor.viz.hierarchy import Hierarchy, Unit
 from amptutor.viz.scene import decision_for
 
@@ -27,8 +28,8 @@ def _spellings(word: str) -> set[str]:
     return {word, SPELLINGS.get(word, word), re.sub(r"(?<=norm)[123]d$", "", word)}
 
 
-def texts(units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> dict[Unit, str]:
-    """What a search looks through: each unit's name, op type, class, dtype and quantizations."""
+def texts(units: Iterable[Unit], hierarchy: Hierarchy, step: ObservedStep) -> dict[Unit, str]:
+    """What a search looks through: names, op types, classes, dtypes and quantizations."""
     after_casts = {wire.target for wire in hierarchy.wires if wire.casts}
 
     def text(unit: Unit) -> str:
@@ -37,21 +38,22 @@ def texts(units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> di
             parts.append("cast")
         parts += [f"quantization quantized {each.text}" for each in unit.quantizations]
         for node in unit.nodes:
-            decision = decision_for(node, coloring)
+            decision = decision_for(node, step.coloring)
             parts += [node.name, node.op, str(node.dtype), "half" * node.dtype.is_half]
             parts.append(decision.op_class if decision else "")
+            parts += [step.module_classes.get(path, "") for path in paths_of(node)[1:]]
         return _plain(" ".join(parts))
 
     return {unit: text(unit) for unit in units if unit.nodes}
 
 
-def find(query: str, units: Iterable[Unit], hierarchy: Hierarchy, coloring: Coloring) -> list[Unit]:
+def find(query: str, units: Iterable[Unit], hierarchy: Hierarchy, step: ObservedStep) -> list[Unit]:
     """The units whose text has each word of the query."""
     words = [_spellings(word) for word in query.split()]
     if not words:
         return []
     return [
         unit
-        for unit, text in texts(units, hierarchy, coloring).items()
+        for unit, text in texts(units, hierarchy, step).items()
         if all(any(spelling in text for spelling in word) for word in words)
     ]

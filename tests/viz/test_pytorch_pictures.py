@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
+import torch
 
+import amptutor as flow
 from amptutor.widgets import ColoringExplorer, RangeExplorer
 from tests.viz.torch_models import overflow_report, rounding_report
 
@@ -39,3 +41,15 @@ def test_ranges_that_all_fit_do_not_hide_a_bad_verdict(report):
     text = RangeExplorer(rounding_report())._picture_text()
     assert "No activation overflows" in text
     assert re.search(r"The diagnosis is forward_overflow, at \S+ These ranges do not show", text)
+
+
+def test_the_search_knows_a_module_s_class():
+    class T5LayerNorm(torch.nn.Module):
+        def forward(self, x):
+            return x * x.pow(2).mean(-1, keepdim=True).rsqrt()
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), T5LayerNorm())
+    explorer = ColoringExplorer(flow.pytorch.diagnose(model, torch.ones(2, 4)))
+    explorer._act("search", query="T5LayerNorm")
+    found = [unit.nodes[0] for unit in explorer._exploration.matches]
+    assert len(found) == 4 and {node.module for node in found} == {"1"}

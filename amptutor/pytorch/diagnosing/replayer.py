@@ -165,7 +165,9 @@ class TorchReplayer(Replayer):
         nodes = tuple(node for node in run.forward.nodes.values() if node.phase == "forward")
         dtype = settings.dtype if any(node.dtype.is_half for node in nodes) else None
         coloring = Coloring(dtype, "per_op", run.forward.decisions, warnings=run.warnings)
-        return ObservedStep({"colored": Program(nodes, run.outputs, run.losses)}, coloring)
+        classes = {path: type(each).__name__ for path, each in self.job.model.named_modules()}
+        stages = {"colored": Program(nodes, run.outputs, run.losses)}
+        return ObservedStep(stages, coloring, module_classes=classes)
 
     def step(self, batch: Batch, settings: Settings) -> ObservedStep:
         return self._run(batch, settings, compares=False)[1]

@@ -96,7 +96,7 @@ def _foldings(view: Exploration) -> Iterator[Exploration]:
 def _outline(view: Exploration) -> dict[str, Any]:
     """What does not depend on folding: what lies in what, and what a search looks through."""
     hierarchy = view.hierarchy
-    texts = search.texts(view._units, hierarchy, view.step.coloring)
+    texts = search.texts(view._units, hierarchy, view.step)
     return {
         "groups": [
             {

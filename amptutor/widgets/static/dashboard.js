@@ -23,6 +23,16 @@ function unpack(columns) {
   return Object.fromEntries(Object.entries(columns).map(([field, view]) => [field, numbers(view)]));
 }
 
+/** Gives each line its own part of the columns that all share. */
+function splitLines({ lines, rows }) {
+  const columns = Object.entries(unpack(rows));
+  let end = 0;
+  return lines.map((line) => {
+    end += line.length;
+    return { ...line, rows: Object.fromEntries(columns.map(([field, all]) => [field, all.subarray(end - line.length, end)])) };
+  });
+}
+
 function decode(curve, index, all) {
   const color = `var(--amp-${curve.color})`;
   return {
@@ -63,6 +73,7 @@ class Dashboard {
     this.skipKinds = Object.keys(this.skipMeanings);
     this.charts = this.panels.map((panel) => new Chart(panel, this.skipKinds));
     this.headroom = new HeadroomPanel(legend.headroom);
+    this.delayed = new DelayedScalePanels(legend.delayedScales);
     this.pointed = null; // The chart and the step under the pointer or the keyboard's cursor.
 
     this.status = html("span", { class: "amp-status" });
@@ -80,6 +91,7 @@ class Dashboard {
       },
       ...this.charts.map((chart) => chart.element),
       ...this.headroom.elements,
+      ...this.delayed.elements,
       this.tooltip,
     );
     this.summary = html("div", { class: "amp-summary" });
@@ -94,7 +106,7 @@ class Dashboard {
       this.key,
     );
 
-    for (const chart of this.charts) {
+    for (const chart of [...this.charts, ...this.delayed.charts]) {
       chart.plot.addEventListener("pointermove", (event) => {
         const x = event.clientX - chart.plot.getBoundingClientRect().left;
         if (chart.stepAt) this.point({ chart, step: chart.stepAt(x) });
@@ -126,6 +138,7 @@ class Dashboard {
       const last = Math.max(steps, first + 10);
       for (const chart of this.charts) chart.draw(this.curves, first, last, width);
       this.headroom.draw(frame.headroom, first, last, width);
+      this.delayed.draw(frame.delayedScales, first, last, width);
       this.point(this.pointed);
     }
     this.drawHeader(frame, steps);
@@ -207,6 +220,7 @@ class Dashboard {
   point(pointed) {
     this.pointed = this.started?.length ? pointed : null;
     this.tooltip.hidden = !this.pointed;
+    if (!this.pointed) this.delayed.point(null);
     if (!this.pointed) return this.charts.forEach((chart) => chart.point(null));
 
     const hits = this.started.map((curve) => [curve, nearestRow(curve.rows.step, pointed.step)]);
@@ -215,6 +229,7 @@ class Dashboard {
       .map(([curve, row]) => curve.rows.step[row])
       .reduce((best, next) => (distance(next) < distance(best) ? next : best));
     for (const chart of this.charts) chart.point(step, hits);
+    this.delayed.point(step);
     this.tooltip.replaceChildren(
       this.table("", hits, "Update", (curve, row) => {
         const kind = this.skipKinds[curve.rows.kind[row] - 1];

@@ -1,4 +1,4 @@
-// The dashboard's last row: each module's headroom against the step, and the names of the tightest.
+// The dashboard's row for headroom: each module's headroom against the step, and the names of the tightest.
 
 class HeadroomPanel {
   constructor(meaning) {
@@ -12,14 +12,10 @@ class HeadroomPanel {
   draw(room, firstStep, lastStep, width) {
     for (const element of this.elements) element.hidden = !room;
     if (!room) return;
-    const rows = unpack(room.rows);
-    let end = 0;
-    const lines = room.lines.map((line) => {
-      const part = (column) => column.subarray(end - line.length, end);
-      end += line.length;
+    const lines = splitLines(room).map((line) => {
       const faint = line.label ? "stroke-linecap: round" : "stroke-width: 1; opacity: 0.35";
       const lineStyle = `stroke: var(--amp-${line.color}); ${faint}`;
-      return { ...line, lineStyle, rows: { step: part(rows.step), headroom: part(rows.headroom) } };
+      return { ...line, lineStyle };
     });
 
     const { chart } = this;
