@@ -2,11 +2,10 @@
 
 import glob
 import math
-import re
 from collections.abc import Sequence
 
 from amptutor.amp.policy import Policy
-from amptutor.amp.policy_code import Names, amp_code
+from amptutor.amp.policy_code import Names, amp_code, recipe_code
 from amptutor.amp.scaler import Scaler
 from amptutor.observe.replays import Settings
 from amptutor.runtime.members import Members
@@ -48,11 +47,5 @@ def fix_code(
     if new.scale != old.scale:
         lines.append(_scaler_code(members.scaler, new.scale, names))
     if new.recipe != old.recipe:
-        # A recipe prints as the code that makes it.
-        recipe = re.sub(
-            r"""(?<![\w'".])(Recipe|Quantizer)(?=\(|\.preset)""",
-            rf"{names.flow}.amp.\1",
-            repr(new.recipe),
-        )
-        lines.append(f"{names.graph}.config.set_recipe({recipe})")
+        lines.append(recipe_code(new.recipe, names))
     return "\n".join(lines)

@@ -65,7 +65,7 @@ for x, y in train.batches(batch_size=32, steps=307):
     expect(board).to_contain_text("Training on cpu")
     skips = marks(board, "calibrating") + marks(board, "probing")
     assert skips == notebook.evaluate("int(run.skipped.sum())")
-    for chart in board.locator('.amp-chart:not([data-field="headroom"])').all():
+    for chart in board.locator('.amp-chart:not([data-field="headroom"], [hidden])').all():
         box = chart.locator(".amp-line").bounding_box()
         assert box["width"] > 350 and box["height"] > 40
     saved, _ = notebook.content().cells[1].outputs

@@ -1,4 +1,4 @@
-"""The range, schedule and float explorers in real JupyterLab: each control, by mouse and by key."""
+"""The range, schedule, float and block explorers in real JupyterLab, by mouse and by key."""
 
 import pytest
 from playwright.sync_api import expect
@@ -30,12 +30,16 @@ class Inference(flow.nn.Graph):
         return self.model(x)
 
 RangeExplorer(Inference(), train.x[:8] * 1e6)""",
+    "blocks": """
+from amptutor.widgets import BlockExplorer
+blocks = BlockExplorer(graph, train.x[:96], train.y[:96])
+blocks""",
 }
 
 
 @pytest.fixture(scope="module")
 def notebook(shared_lab):
-    """One kernel for all three widgets, as starting it takes longer than working them."""
+    """One kernel for all the widgets, as starting it takes longer than working them."""
     notebook = shared_lab.open(*CELLS.values())
     notebook.run_all()
     yield notebook
@@ -223,6 +227,41 @@ def test_each_control_of_the_floats(notebook):
 
     floats.get_by_role("button", name="1e-8").press("Enter")
     expect(half).to_contain_text("flushed to zero")
+
+
+def test_the_floats_gain_and_lose_a_format(notebook):
+    floats = widget(notebook, "floats")
+    floats.get_by_role("checkbox", name="e4m3").click()
+    floats.get_by_role("button", name="500", exact=True).click()
+    expect(floats.locator('[data-format="e4m3"] .amp-stored')).to_have_text("448")
+    floats.get_by_role("checkbox", name="e4m3").click()
+    expect(floats.locator("[data-format]")).to_have_count(3)
+
+
+def test_each_control_of_the_blocks(notebook):
+    blocks = widget(notebook, "blocks")
+    verdict, lost = blocks.locator(".amp-verdict"), blocks.locator(".amp-area").last
+    blocks.get_by_label("Layer").select_option("model.fc2/linear_0")
+    expect(blocks.locator(".amp-across").first).to_have_text("in_features 0 to 31")
+    blocks.get_by_label("From row").fill("32")
+    blocks.get_by_label("From row").press("Enter")
+    expect(blocks.locator(".amp-down").first).to_have_text("batch 32 to 95")
+    for key in ("ArrowDown", "ArrowDown", "ArrowRight", "Enter"):
+        lost.press(key)
+    expect(blocks.locator(".amp-readout")).to_contain_text("[33, 1] 10000 ×")
+    blocks.get_by_role("slider").press("End")
+    expect(verdict).to_contain_text("1e6 sets the scale for 3,071 nonzero values: 100% are flushed")
+
+    # What is painted as flushed shrinks from the whole map to one row, and then to one column.
+    flushed, area = lost.locator('[data-level="17"]'), lost.bounding_box()
+    assert flushed.bounding_box() == pytest.approx(area, abs=1)
+    blocks.get_by_role("radio", name="fp8_rowwise").click()
+    expect(verdict).to_contain_text("the 31 nonzero values in its block")
+    assert flushed.bounding_box()["height"] == pytest.approx(area["height"] / 64, abs=1)
+    blocks.get_by_label("Operand").select_option("input_for_grad_weight")
+    expect(verdict).to_contain_text("the 95 nonzero values in its block")
+    assert flushed.bounding_box()["width"] == pytest.approx(area["width"] / 32, abs=1)
+    assert notebook.evaluate("[blocks.recipe.name, *blocks.outlier_at]") == ["fp8_rowwise", 33, 1]
 
 
 def test_each_explorer_is_saved_with_a_picture(notebook):

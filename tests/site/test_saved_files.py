@@ -10,7 +10,7 @@ import traitlets
 from playwright.sync_api import expect
 
 import amptutor as flow
-from amptutor.widgets import ColoringExplorer, RangeExplorer, TrainingDashboard
+from amptutor.widgets import BlockExplorer, ColoringExplorer, RangeExplorer, TrainingDashboard
 from amptutor.widgets.base import StaticPicture, script
 from amptutor.widgets.saving import explorer_views
 from amptutor.widgets.saving.explorer_views import without_paths
@@ -151,3 +151,27 @@ def test_any_widget_can_be_saved(page, tmp_path):
     page.get_by_label("asks").press("ArrowRight")
     expect(page.locator(".amp-refusal")).to_be_visible()
     expect(page.locator(".amp-slider b")).to_have_text(["2", "2"])
+
+
+def test_a_saved_block_explorer_switches_recipes_and_sizes_its_outlier(page, tmp_path):
+    opened(page, BlockExplorer(flow.ones(4, 64)), tmp_path)
+    verdict = page.locator(".amp-verdict")
+    page.get_by_label("Outlier", exact=True).press("End")
+    expect(verdict).to_contain_text("1e7 sets the scale for 255 nonzero values: 100% are flushed")
+    page.get_by_role("radio", name="mxfp8").click()
+    expect(verdict).to_contain_text("the 31 nonzero values in its block")
+    page.locator(".amp-area").first.click()
+    expect(page.locator(".amp-refusal")).to_be_visible()
+
+
+def test_a_dashboard_marks_a_clipped_step_and_reads_its_scale(page, tmp_path):
+    graph = training(flow.nn.Linear(4, 4))
+    graph.config.set_recipe("fp8_delayed")
+    dashboard = TrainingDashboard(graph, headroom=False)
+    for size in (1, 1, 32):
+        graph(size * flow.ones(2, 4), flow.zeros(2, 4))
+    opened(page, dashboard, tmp_path)
+    expect(page.locator(".amp-tensors")).to_contain_text("32× too large at step 2")
+    expect(page.locator('[data-kind="clipped"]').first).to_be_visible()
+    page.locator(".amp-charts").press("End")
+    expect(page.locator(".amp-tensors")).to_contain_text("step 2: amax 32, scale 448")
