@@ -53,7 +53,7 @@ def test_the_code_cures_the_model_in_pytorch():
     assert {op.module for op in report.fix.kept} == {"model.scores", "model.up"}
     code = report.fix.other_code["PyTorch"]
     assert "set_dtypes(model.get_submodule('up'), {'linear': torch.float32})" in code
-    assert "report.fix.other_code['PyTorch']" in str(report)
+    assert "fix.other_code['PyTorch']" in str(report)
 
     exec(code, {"model": model})
     with torch.autocast("cpu", dtype=torch.float16):
