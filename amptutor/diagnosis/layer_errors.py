@@ -26,9 +26,10 @@ class Limits(NamedTuple):
     gradient: float
 
 
-def limits_of(recipe: Recipe) -> Limits:
-    """By the recipe's coarsest format."""
-    bits = min(quantizer.elements.bits for quantizer in quantizers_of(recipe).values())
+def limits_of(recipe: Recipe, matmul: str) -> Limits:
+    """By the coarser format of that matmul's operands."""
+    own = (q for name, q in quantizers_of(recipe).items() if OPERANDS[name].matmul == matmul)
+    bits = min((quantizer.elements.bits for quantizer in own), default=32)
     if bits <= 4:
         return Limits(usual=0.4, output=0.5, gradient=0.7)
     if bits <= 8:
@@ -45,6 +46,7 @@ class MatmulError:
     matmul: str  # "output", "grad_input" or "grad_weight"
     error: float  # relative to the same matmul of unquantized operands
     limit: float  # what the recipe's format is allowed
+    usual: float  # what its rounding alone stays under
     operand: str  # the field of `Recipe` whose quantization costs the most
     flushed: float  # the share of that operand's nonzero values that become zero
     clipped: float  # the share of them that lie above the largest value that is kept
@@ -121,13 +123,14 @@ def _measure(layer: LayerOperands, matmul: str, recipe: Recipe) -> MatmulError:
     before, after = pairs[worse]
     sizes, kept = np.abs(before[before != 0]), np.abs(after[before != 0])
     top = kept.max(initial=0) * (1 + getattr(recipe, names[worse]).elements.epsilon) or math.inf
-    limits, count = limits_of(recipe), sizes.size or 1
+    limits, count = limits_of(recipe, matmul), sizes.size or 1
     return MatmulError(
         layer=layer.name,
         op=layer.paths[0],
         matmul=matmul,
         error=error,
         limit=limits.output if is_forward else limits.gradient,
+        usual=limits.usual,
         operand=names[worse],
         flushed=int(np.count_nonzero(kept == 0)) / count,
         clipped=int(np.count_nonzero(sizes > top)) / count,

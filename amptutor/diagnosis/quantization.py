@@ -23,7 +23,7 @@ class Assessment(NamedTuple):
 
     replay: Replay
     errors: tuple[MatmulError, ...]  # in the order of the layers
-    limits: Limits
+    limits: Limits  # for the step's results
     spoiled: str | None  # a result that is too far off, or a parameter whose gradient is not finite
     without_history: bool  # whether delayed scaling is at its first step
 
@@ -80,7 +80,7 @@ class RecipeJudge:
                 self.replayer.replay(batch, settings),
             )
             errors = (e for each in layers if each.recipe for e in measure_layer(each, each.recipe))
-            limits = max(map(limits_of, self.replayer.recipes(settings)))
+            limits = max(limits_of(each, "output") for each in self.replayer.recipes(settings))
             is_new = any(not h.any() for layer in layers for h in layer.histories.values())
             self._assessments[batch, settings] = Assessment(
                 replay, tuple(errors), limits, spoiled_result(replay, limits.output), is_new

@@ -64,14 +64,17 @@ def evidence(found: Assessment) -> list[str]:
     return sentences + [_FIRST_STEP] * found.without_history
 
 
+def _usually(error: float) -> str:
+    return f"Rounding alone usually stays under {percent(error)}."
+
+
 def warnings(found: Assessment) -> list[str]:
     """For a healthy step that loses more than rounding does."""
-    worst = max(found.errors, key=lambda entry: entry.error, default=None)
-    usual = f"Rounding alone usually stays under {percent(found.limits.usual)}."
-    if worst is not None and worst.error > found.limits.usual:
-        return [f"{describe_error(worst)} {usual} {describe_loss(worst)}"]
+    worst = max(found.errors, key=lambda entry: entry.error / entry.usual, default=None)
+    if worst is not None and worst.error > worst.usual:
+        return [f"{describe_error(worst)} {_usually(worst.usual)} {describe_loss(worst)}"]
     result = spoiled_result(found.replay, found.limits.usual)
-    return [f"{_spoiled(found, result)} {usual}"] if result else []
+    return [f"{_spoiled(found, result)} {_usually(found.limits.usual)}"] if result else []
 
 
 def use_recipe_note(preset: str | None) -> str:

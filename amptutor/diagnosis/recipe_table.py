@@ -26,6 +26,7 @@ from amptutor.support.tables import format_table
 Recipes = Iterable[Recipe | str] | Mapping[str, Recipe | str] | Recipe | str | None
 # One batch cannot judge delayed scaling, whose trouble lies between steps.
 _USUAL = tuple(name for name in PRESETS if name != "fp8_delayed")
+_CELL = "padding: 3px 10px; text-align: right; white-space: nowrap;"
 _OVER = "background: #f2ab63; color: #1f2328; font-weight: 600"
 
 
@@ -74,14 +75,17 @@ class RecipeTable:
     def _repr_html_(self) -> str:
         def cell(entry: MatmulError | None) -> str:
             if entry is None:
-                return "<td>-</td>"
+                return f'<td style="{_CELL}">-</td>'
             hint = html.escape(f"{describe_error(entry)} {describe_loss(entry)}")
-            return f'<td title="{hint}" style="{_OVER * entry.is_over_limit}">{_cell(entry)}</td>'
+            style = _CELL + _OVER * entry.is_over_limit
+            return f'<td title="{hint}" style="{style}">{_cell(entry)}</td>'
 
-        heading = "".join(f"<th>{html.escape(name)}</th>" for name in ("layer", *self.errors))
+        def title(name: str) -> str:
+            return f'<th style="{_CELL}">{html.escape(name)}</th>'
+
+        heading = "".join(map(title, ("layer", *self.errors)))
         rows = "".join(
-            f"<tr><th>{html.escape(name)}</th>{''.join(map(cell, entries))}</tr>"
-            for name, entries in self._rows()
+            f"<tr>{title(name)}{''.join(map(cell, entries))}</tr>" for name, entries in self._rows()
         )
         findings = "".join(f"<li>{html.escape(text)}</li>" for text in self._findings())
         table = f"<table><thead><tr>{heading}</tr></thead><tbody>{rows}</tbody></table>"

@@ -127,6 +127,13 @@ def test_the_limits_fit_the_format():
     assert 0.04 < report.matmuls[0].error < 0.3 and report.fix.removes_recipe
 
 
+def test_four_bit_gradients_do_not_loosen_the_limit_of_an_eight_bit_output():
+    recipe = Recipe.uniform(Quantizer("e4m3"), Quantizer("e2m1", (1, 16), "two_level"))
+    table = flow.compare_recipes(mlp(None), *digits(16), recipes=recipe)
+    limits = {(entry.matmul, entry.limit) for entry in table.errors["custom"]}
+    assert limits == {("output", 0.3), ("grad_input", 0.7), ("grad_weight", 0.7)}
+
+
 def three_layers(recipe):
     """Only the second is ill-conditioned: it subtracts two inputs that are nearly equal."""
 
