@@ -244,7 +244,6 @@ def test_each_control_of_the_blocks(notebook):
     blocks.get_by_label("Layer").select_option("model.fc2/linear_0")
     expect(blocks.locator(".amp-across").first).to_have_text("in_features 0 to 31")
     blocks.get_by_label("From row").fill("32")
-    blocks.get_by_label("From row").press("Enter")
     expect(blocks.locator(".amp-down").first).to_have_text("batch 32 to 95")
     for key in ("ArrowDown", "ArrowDown", "ArrowRight", "Enter"):
         lost.press(key)

@@ -142,7 +142,8 @@ function render({ model, el }) {
   const outlier = slider("Outlier", { min: 0, max: 1, format: (stop) => frame.stops[stop][1] }, (stop) => ask({ outlier: frame.stops[stop][0] }));
   const corners = ["From row", "From column"].map((name, axis) => {
     const input = html("input", { class: "amp-input", type: "number", min: 0 });
-    input.addEventListener("change", () => ask({ corner: choices.corner.with(axis, Math.max(0, Math.floor(input.valueAsNumber) || 0)) }));
+    input.addEventListener("blur", () => (input.value = frame.window[axis][0]));
+    input.addEventListener("input", () => ask({ corner: choices.corner.with(axis, Math.max(0, Math.floor(input.valueAsNumber) || 0)) }));
     return { input, element: html("label", { class: "amp-labeled" }, name, input) };
   });
   const explanation = html("p", { class: "amp-muted" });
@@ -180,7 +181,9 @@ function render({ model, el }) {
     corners.forEach(({ input, element }, axis) => {
       const [start, stop] = frame.window[axis];
       element.hidden = stop - start >= frame.shape[axis];
-      Object.assign(input, { value: start, max: frame.shape[axis] - 1, step: 16 });
+      input.max = frame.shape[axis] - (stop - start);
+      // A frame may answer an earlier keystroke, and must not undo the later ones.
+      if (!input.matches(":focus")) input.value = start;
     });
     maps.forEach((map, index) => map.draw(frame.maps[index], frame));
     table.draw(frame.table, choices.recipe);
