@@ -197,7 +197,17 @@ class QuantizedOperand:
     @cached_property
     def error(self) -> float:
         """The L2 distance from the given values, relative to their norm."""
-        is_counted = np.isfinite(self.read_back)
+        return self._error(np.isfinite(self.read_back))
+
+    @property
+    def error_of_mixed(self) -> float:
+        """That of the values which a rotation mixes with the outlier."""
+        (row, column), size = self.peak, quantizing.HADAMARD_SIZE
+        is_mixed = np.zeros(self.given.shape, bool)
+        is_mixed[row - row % size :][:size, column] = True
+        return self._error(is_mixed & np.isfinite(self.read_back))
+
+    def _error(self, is_counted: HostArray) -> float:
         if self.outlier is not None:
             is_counted[self.outlier[:2]] = False
         given = self.given[is_counted].astype(np.float64)

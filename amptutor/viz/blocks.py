@@ -63,10 +63,14 @@ class HeatMap:
 
 
 def number(value: float) -> str:
-    if 1e3 <= abs(value) < 1e5:
+    if 999.5 <= abs(value) < 1e5:
         return f"{value:,.0f}"
     mantissa, _, exponent = f"{value:.3g}".partition("e")
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
+
+
+def _percent(error: float) -> str:
+    return f"{number(100 * error)}%" if error >= 0.1 else f"{100 * error:.2g}%"
 
 
 def scale_text(scale: float) -> str:
@@ -178,7 +182,7 @@ def table_row(name: str, shown: QuantizedOperand) -> tuple[str, ...]:
         "" if bits is None else f"{round(bits, 2):g}",
         share(lost.flushed, lost.total),
         share(lost.clipped, lost.total),
-        f"{number(100 * shown.error) if shown.error >= 0.1 else f'{100 * shown.error:.2g}'}%",
+        _percent(shown.error),
         number(float(shown.read_back[shown.peak])) if shown.outlier else "",
     )
 
@@ -214,9 +218,16 @@ def verdict(shown: QuantizedOperand) -> str:
     everywhere = shown.losses()
     if not everywhere.total:
         return "There is no finite value but zero here, so nothing can be lost."
+    if shown.outlier is not None and shown.is_rotated:
+        # Its neighbors are then not flushed, but may vanish in the rounding of the larger sums.
+        return (
+            f"The outlier of {number(shown.outlier.value)} is spread over 16 rows. Rotated back, "
+            f"the values that it was mixed with have an error of {_percent(shown.error_of_mixed)}. "
+            f"Of all {everywhere.total:,} rotated values, {_harm(everywhere)}."
+        )
     if shown.outlier is not None:
         fate = ""
-        if not shown.is_rotated and shown.clipped[shown.peak]:
+        if shown.clipped[shown.peak]:
             fate = f" is clipped to {number(float(shown.quantized[shown.peak]))}. It"
         subject = f"The outlier of {number(shown.outlier.value)}{fate}"
     else:
@@ -252,7 +263,7 @@ def plot_blocks(
     listing.set_axis_off()
     for index, cells in enumerate(rows):
         style = {"color": LIGHT.blue, "weight": "bold"} if cells[0] == chosen else {}
-        for x, cell in zip((-0.08, 0.17, 0.52, 0.645, 0.77, 0.88, 1), cells, strict=False):
+        for x, cell in zip((-0.08, 0.17, 0.51, 0.63, 0.75, 0.88, 1), cells, strict=False):
             listing.text(
                 x,
                 1 - (index + 0.5) / len(rows),

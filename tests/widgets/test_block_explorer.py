@@ -73,6 +73,11 @@ def test_a_rotation_is_undone_for_the_error():
     assert 0 < explorer.error < 1e-3 and table_of(explorer)["custom"]["outlier"] == "100"
 
 
+def test_a_rotation_does_not_save_an_outlier_s_neighbors():
+    explorer = BlockExplorer(GAUSSIAN, recipe="nvfp4", operand="input_for_grad_weight", outlier=1e3)
+    assert "mixed with have an error of 100%" in explorer._frame["verdict"]
+
+
 def test_a_graph_s_operands_make_its_next_update():
     """Dropout masks and the loss scale included. The explorer itself changes nothing."""
     model, graph = make_graph(nn.Dropout, scaler=flow.amp.StaticGradScaler(8.0))
