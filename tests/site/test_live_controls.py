@@ -125,3 +125,18 @@ def test_schedules(page, site):
     slider.click()
     expect(view.locator(".amp-refusal")).to_be_visible()
     expect(slider).to_have_value(before)
+
+
+def test_recipes_and_the_outlier(page, site):
+    view = widget(page, site, "16", "BlockExplorer")
+    verdict = view.locator(".amp-verdict")
+    wiped_out = verdict.text_content()
+    view.get_by_label("mxfp8").check()
+    expect(verdict).not_to_have_text(wiped_out)
+    view.get_by_label("fp8_tensorwise").check()
+    expect(verdict).to_have_text(wiped_out)
+    view.get_by_label("Outlier", exact=True).fill("0")
+    expect(verdict).to_contain_text("The largest value")
+    view.get_by_label("Operand").select_option("weight")
+    expect(view.locator(".amp-refusal")).to_be_visible()
+    expect(view.get_by_label("Operand")).to_have_value("input")
