@@ -152,9 +152,11 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
 
         if not self._film["steps"]:  # With no Graphviz, there is only a table.
             return Saved()
+        controls = "The controls under “What if”"
+        if self._panels["recipes"]:
+            controls = "Other recipes, and the controls under “What if”,"
         return Saved(
-            needs_python="Other recipes, and the controls under “What if”, need Python."
-            * self._exploration.can_change,
+            needs_python=f"{controls} need Python." * self._exploration.can_change,
             responder="saved_coloring.js",
             responder_data=explorer_views(self._exploration, code_of),
             state={"_panels": without_paths(self._panels)},

@@ -44,7 +44,7 @@ function overview(panels, act) {
     ),
     panels.recipes.length > 0 && html(
       "label",
-      { class: "amp-setting" },
+      { class: "amp-setting amp-recipe" },
       "Recipe",
       menu("Recipe", recipes, panels.recipe, (name) => act("set_recipe", { name })),
     ),
