@@ -26,7 +26,7 @@ function overview(panels, act) {
   const presets = panels.presets.map((name) => [name, name]);
   const own = ["", `the graph's own (${panels.ownPolicy})`];
   const backward = panels.backwardCasts ? `, ${panels.backwardCasts}\u00a0backward` : "";
-  const recipes = [["", `the graph's own (${panels.ownRecipe})`], ...panels.recipes.map((name) => [name, name])];
+  const recipes = [["", `its own (${panels.ownRecipe})`], ...panels.recipes.map((name) => [name, name])];
   const [forward, inBackward] = panels.quantizations;
   const quantizations = `${forward} forward ${forward === 1 ? "quantization" : "quantizations"}${inBackward ? `, ${inBackward} backward` : ""}`;
   return [
