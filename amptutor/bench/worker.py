@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib
+import platform
 import sys
 import time
 from contextlib import suppress
@@ -14,6 +15,8 @@ from amptutor.bench import contenders
 from amptutor.bench.workloads import WORKLOADS
 from amptutor.formats.dtypes import DType
 from amptutor.support.config import config, has_numba
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class Contestant(NamedTuple):
@@ -67,6 +70,13 @@ def _forget_resident_peak() -> None:
             Path("/proc/self/clear_refs").write_text("5")
 
 
+def _keep_freed_memory() -> None:
+    """Else glibc returns large activations to the system, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+
+
 def serve(connection: Connection, name: str, entry: Contestant, device: str) -> None:
     """Sends its first step, then the time of each number of steps asked for, then its memory."""
     try:
@@ -99,6 +109,8 @@ def serve(connection: Connection, name: str, entry: Contestant, device: str) -> 
         first = FirstStep(time.perf_counter() - start, result, contender.describe())
         contender.forget_peak()
         _forget_resident_peak()
+        if entry.library == "PyTorch":  # Our step keeps its arena anyway.
+            _keep_freed_memory()
         connection.send(first)
         while count := connection.recv():
             start = time.perf_counter()

@@ -1,6 +1,9 @@
 """Who races, with which settings, and what the headline makes of their times."""
 
 import json
+import platform
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -43,6 +46,29 @@ def test_pytorch_has_channels_last_and_its_fused_optimizer():
     ):
         contender.step()
     assert list(seen.values()) == [(1, 1, torch.bfloat16)] * 2 + [True]
+
+
+FAULTS_AFTER_A_RACE = """
+import multiprocessing, resource, torch
+from amptutor.bench.worker import Contestant, serve
+
+ours, theirs = multiprocessing.Pipe()
+ours.send(0)
+serve(theirs, "mlp", Contestant("PyTorch", "float32"), "cpu")
+faults = []
+for _ in range(20):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(10_000_000)
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(min(faults))
+"""
+
+
+@pytest.mark.slow
+def test_pytorch_keeps_the_pages_of_freed_activations():
+    """By default, glibc maps these 40 MB anew each time. Other C libraries are left as they are."""
+    faults = int(subprocess.check_output([sys.executable, "-c", FAULTS_AFTER_A_RACE]))
+    assert faults == 0 or platform.libc_ver()[0] != "glibc"
 
 
 @pytest.mark.parametrize(("capability", "halves"), [((7, 5), 1), ((8, 0), 2)])
