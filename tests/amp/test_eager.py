@@ -31,11 +31,11 @@ def test_a_hand_written_loop_equals_the_graph_bit_for_bit(half, device):
         return adam, warmup, GradScaler(init_scale=2.0**18, growth_interval=3)
 
     model = Network().to(device)
-    twin = copy.deepcopy(model)
-    adam, warmup, scaler = parts(twin, clip_grad_max_norm=0.5)
+    counterpart = copy.deepcopy(model)
+    adam, warmup, scaler = parts(counterpart, clip_grad_max_norm=0.5)
     loss_fn = nn.functional.cross_entropy
     graph = nn.TrainGraph(
-        twin, loss_fn, adam, lr_sch=warmup, scaler=scaler, amp=half, policy="pytorch"
+        counterpart, loss_fn, adam, lr_sch=warmup, scaler=scaler, amp=half, policy="pytorch"
     )
     run = flow.record(graph)
     adam, warmup, scaler = parts(model)
@@ -53,7 +53,7 @@ def test_a_hand_written_loop_equals_the_graph_bit_for_bit(half, device):
         if scaler.get_scale() >= scale:
             warmup.step()
         assert bits(graph(x, y)) == bits(loss)
-        assert bits(list(twin.parameters())) == bits(list(model.parameters()))
+        assert bits(list(counterpart.parameters())) == bits(list(model.parameters()))
     assert scaler.state_dict() == graph.grad_scaler.state_dict()
     assert run.updates[-1] > 4 and run.skipped.any() == (half is flow.float16)
 

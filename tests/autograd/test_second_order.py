@@ -11,7 +11,7 @@ from tests.ops import running
 from tests.ops.graphs import FunctionGraph
 from tests.ops.table import ROWS
 
-# Where no second derivative exists, PyTorch's stand-in for it is not always ours.
+# Where no second derivative exists, PyTorch's value for it is not always ours.
 WITHOUT_A_REFERENCE = {
     "pow-to the 0.5": "the square root of -inf",
     "var-var 0-dim": "the variance of one number is NaN",

@@ -16,9 +16,9 @@ from tests.distributed.jobs import needs_mpi
 @pytest.mark.parametrize("name", ["mlp", "cnn", "transformer"])
 def test_pytorch_runs_the_same_model(name):
     model, x, _ = WORKLOADS[name].set_up()
-    twin = copy_model(model)
-    assert all(isinstance(module, torch.nn.Module) for module in twin.modules())
-    expected = twin(torch.from_numpy(x[:4])).detach().numpy()
+    counterpart = copy_model(model)
+    assert all(isinstance(module, torch.nn.Module) for module in counterpart.modules())
+    expected = counterpart(torch.from_numpy(x[:4])).detach().numpy()
     np.testing.assert_allclose(model(flow.tensor(x[:4])).numpy(), expected, atol=1e-4)
 
 

@@ -155,7 +155,7 @@ def test_accumulation_sums_in_float32_and_updates_once(device):
 
 
 def test_each_micro_batch_moves_batch_norm_and_has_its_own_mask():
-    norm, twin = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    norm, counterpart = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
 
     def build(x):
         norm(x).sum().backward()
@@ -168,8 +168,8 @@ def test_each_micro_batch_moves_batch_norm_and_has_its_own_mask():
     masks = [half.tobytes() for _ in range(2) for half in np.split(graph(x).numpy(), 2)]
     assert len(set(masks)) == 4
     for part in [x[:8], x[8:]] * 2:
-        twin(part)
-    for one, other in zip(norm.buffers(), twin.buffers(), strict=True):
+        counterpart(part)
+    for one, other in zip(norm.buffers(), counterpart.buffers(), strict=True):
         np.testing.assert_allclose(one.numpy(), other.numpy(), rtol=1e-6)
 
 

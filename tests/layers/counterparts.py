@@ -1,4 +1,4 @@
-"""Compares a module with its PyTorch twin, given the same weights."""
+"""Compares a module with its PyTorch counterpart, given the same weights."""
 
 import numpy as np
 import torch

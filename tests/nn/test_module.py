@@ -51,11 +51,11 @@ def test_loading_is_all_or_nothing():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_a_model_of_its_own_with_its_ties(duplicate, device):
     model = tree(flow).to(device, flow.bfloat16)
-    twin = duplicate(model)
-    assert bits(twin.state_dict()) == bits(model.state_dict())
-    assert twin.blocks[1].weight is twin.blocks[0][0].weight and twin.gain.requires_grad
-    nn.init.zeros_(twin.gain)
-    assert (twin.gain + model.gain).item() == 1 and twin.gain.device == device
+    counterpart = duplicate(model)
+    assert bits(counterpart.state_dict()) == bits(model.state_dict())
+    assert counterpart.blocks[1].weight is counterpart.blocks[0][0].weight and counterpart.gain.requires_grad
+    nn.init.zeros_(counterpart.gain)
+    assert (counterpart.gain + model.gain).item() == 1 and counterpart.gain.device == device
 
 
 def test_modes_and_dtypes_reach_the_whole_tree():

@@ -136,8 +136,8 @@ def test_two_threads_each_train_their_own_graph(device):
             graph(*batch(seed=step, rows=8 + step // 6))  # Both compile twice, at the same time.
 
     alone, together = ([full_graph(device, width=width) for width in (8, 6)] for _ in range(2))
-    for graph, twin in zip(alone, together, strict=True):
-        twin.load_state_dict(graph.state_dict())
+    for graph, counterpart in zip(alone, together, strict=True):
+        counterpart.load_state_dict(graph.state_dict())
         train(graph)
     barrier, interval = threading.Barrier(2), sys.getswitchinterval()
     threads = [threading.Thread(target=train, args=(graph, barrier)) for graph in together]

@@ -16,7 +16,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 # We say fix, float32 reference, tracer, learning rate and matmul. Released names are spared.
 NOT_OUR_WORDS = re.compile(
-    r"\b(?:mend(?:s|ed)?|cure[sd]?|twins?|stand-ins?|(?<!\.)products?(?!\()"
+    r"\b(?:mend(?:s|ed)?|cure[sd]?|twins?|stand-ins?|(?<!\.)(?<!dot[ -])products?(?!\()"
     r"|(?:the|a|base|full|which|same) rates?)\b",
     flags=re.IGNORECASE,
 )

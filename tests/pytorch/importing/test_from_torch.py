@@ -85,8 +85,8 @@ def test_other_shapes_arguments_and_modes_are_exported_again():
     first, second = (imported(ids, keep=keep).scores.numpy() for _ in range(2))
     assert not np.array_equal(first, second)
 
-    twin, (ids, keep) = copy.deepcopy(imported).eval(), tagger_inputs(rows=2)
-    result = twin(ids.numpy(), gain=3.0, keep=keep.numpy())
+    counterpart, (ids, keep) = copy.deepcopy(imported).eval(), tagger_inputs(rows=2)
+    result = counterpart(ids.numpy(), gain=3.0, keep=keep.numpy())
     assert model.training and result.label == "tags" and result[0] is result["scores"]
     assert_close(result.scores, model.eval()(ids, keep=keep, gain=3.0).scores)
 
