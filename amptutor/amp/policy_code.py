@@ -19,7 +19,7 @@ from amptutor.support.names import Namespaces, find_name, free_name, package_nam
 _MOST_MOVES = 12  # A policy further from every preset is shorter when it is spelled out.
 
 
-class Names(NamedTuple):
+class UserNames(NamedTuple):
     """What pasted code calls things, and the lines that it must start with."""
 
     graph: str = "graph"
@@ -28,13 +28,13 @@ class Names(NamedTuple):
     preamble: tuple[str, ...] = ()
 
     @staticmethod
-    def around(is_graph: Callable[[object], bool], namespaces: Namespaces) -> "Names":
+    def around(is_graph: Callable[[object], bool], namespaces: Namespaces) -> "UserNames":
         name, (flow, importing) = find_name(is_graph, namespaces), package_name(namespaces)
         preamble = [importing] if importing else []
         if name is None:
             name = free_name("graph", namespaces)
             preamble.append(f"# No variable holds this graph. Assign it to `{name}` first.")
-        return Names(
+        return UserNames(
             name, flow, free_name("policy", namespaces, may_replace=Policy), tuple(preamble)
         )
 
@@ -53,7 +53,7 @@ def _moves(start: Policy, goal: Policy) -> Mapping[str, str] | None:
     return moves if start.algorithm == goal.algorithm and len(moves) <= _MOST_MOVES else None
 
 
-def _class_lines(policy: Policy, names: Names) -> list[str]:
+def _class_lines(policy: Policy, names: UserNames) -> list[str]:
     routes = {name: _moves(Policy.preset(name), policy) for name in PRESETS}
     near = {name: moves for name, moves in routes.items() if moves is not None}
     variable = names.policy
@@ -71,7 +71,7 @@ def _class_lines(policy: Policy, names: Names) -> list[str]:
 
 
 def amp_code(
-    policy: Policy, dtype: DType, names: Names, notes: Mapping[object, str] | None = None
+    policy: Policy, dtype: DType, names: UserNames, notes: Mapping[object, str] | None = None
 ) -> list[str]:
     """`notes` are comments for entries of `keep_fp32`. A marker's says what it stands for."""
 
@@ -92,7 +92,7 @@ def amp_code(
     return [*lines, f"{names.graph}.config.enable_amp({arguments})"]
 
 
-def recipe_code(recipe: Recipe | None, names: Names) -> str:
+def recipe_code(recipe: Recipe | None, names: UserNames) -> str:
     """A recipe prints as the code that makes it. The user's names are kept from the rewriting."""
     text = "None"
     if recipe is not None and recipe.name != "custom" and recipe == Recipe.preset(recipe.name):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from amptutor.amp.policy import Policy
 from amptutor.amp.recipes.recipe import Recipe
 from amptutor.diagnosis.search import Candidate
-from amptutor.diagnosis.wording import counted, listed, scale_text
+from amptutor.diagnosis.wording import listed, scale_text
 from amptutor.formats.dtypes import DType
 from amptutor.observe.plan import Plan, PlannedOp
 from amptutor.observe.replays import Replay, Replayer
+from amptutor.support.tables import counted
 
 _MOST_LINES = 40
 

@@ -3,7 +3,8 @@
 from amptutor.diagnosis import trails
 from amptutor.diagnosis.layer_errors import MatmulError, excess
 from amptutor.diagnosis.quantization import Assessment, spoiled_result
-from amptutor.diagnosis.wording import counted, distance, number, percent, subject
+from amptutor.diagnosis.wording import distance, number, percent, subject
+from amptutor.support.tables import counted
 
 _FIRST_STEP = (
     "Delayed scaling has no amax on record for some tensors, so their scale is 1, as in its first "

@@ -17,11 +17,11 @@ from amptutor.amp.recipes.recipe import (
 )
 from amptutor.diagnosis.layer_errors import MatmulError, excess, measure_layer
 from amptutor.diagnosis.quantization_wording import describe_error, describe_loss, error_text
-from amptutor.diagnosis.wording import counted, wrapped
+from amptutor.diagnosis.wording import wrapped
 from amptutor.observe.operands import LayerOperands
 from amptutor.observe.sources import source_of
 from amptutor.support.source import warn
-from amptutor.support.tables import format_table
+from amptutor.support.tables import counted, format_table
 
 Recipes = Iterable[Recipe | str] | Mapping[str, Recipe | str] | Recipe | str | None
 # One batch cannot judge delayed scaling, whose trouble lies between steps.

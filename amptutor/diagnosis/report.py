@@ -14,7 +14,7 @@ from amptutor.diagnosis.fix import Fix
 from amptutor.diagnosis.layer_errors import MatmulError, excess
 from amptutor.diagnosis.quantization_wording import error_text
 from amptutor.diagnosis.verdicts import Verdict
-from amptutor.diagnosis.wording import SUMMARIES, counted, number, percent, wrapped
+from amptutor.diagnosis.wording import SUMMARIES, number, percent, wrapped
 from amptutor.formats.dtypes import DType
 from amptutor.ir.program import OUTPUT
 from amptutor.observe import display
@@ -23,7 +23,7 @@ from amptutor.observe.replays import Replay
 from amptutor.observe.sources import StepSource
 from amptutor.support.files import replacing
 from amptutor.support.source import Source
-from amptutor.support.tables import format_table
+from amptutor.support.tables import counted, format_table
 
 COLUMNS = ("tensor", "dtype", "float32 peak", "headroom", "error", "inf/NaN")
 MATMUL_COLUMNS = ("layer", "matmul", "error", "limit", "worse operand", "flushed")

@@ -9,6 +9,7 @@ from amptutor.diagnosis.verdicts import Finding
 from amptutor.ir.op import Trait
 from amptutor.ir.program import OUTPUT, PARAMETER, Node
 from amptutor.observe.replays import Replay, Replayer, StateFault
+from amptutor.support.tables import counted
 
 SUMMARIES = {
     "healthy": "No harm comes from overflow or underflow, and no op loses precision.",
@@ -37,10 +38,6 @@ def percent(share: float) -> str:
 def scale_text(scale: float) -> str:
     exponent = math.log2(scale)
     return f"2^{exponent:.0f}" if exponent.is_integer() and scale != 1 else number(scale)
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from amptutor.amp.policy import Policy
-from amptutor.amp.policy_code import Names, amp_code, recipe_code
+from amptutor.amp.policy_code import UserNames, amp_code, recipe_code
 from amptutor.amp.scaler import Scaler
 from amptutor.observe.replays import Settings
 from amptutor.runtime.members import Members
@@ -19,7 +19,7 @@ _SCALER_DEFAULTS = {
 }
 
 
-def _scaler_code(scaler: Scaler | None, scale: float, names: Names) -> str:
+def _scaler_code(scaler: Scaler | None, scale: float, names: UserNames) -> str:
     """The scaler that the graph has, with another scale. With none, a dynamic one."""
     number = f"2.0**{math.log2(scale):.0f}"
     setting = f"{names.graph}.set_grad_scaler({names.flow}.amp."
@@ -39,7 +39,7 @@ def fix_code(
         parts = stored_attributes(value).get("_graph_parts")
         return parts is not None and parts.counters is members.setup.counters
 
-    names = Names.around(is_graph, user_namespaces())
+    names = UserNames.around(is_graph, user_namespaces())
     lines = list(names.preamble)
     if new.dtype is not None and (new.kept or new.dtype is not old.dtype):
         notes: dict[object, str] = {glob.escape(name): "close to overflow" for name in close}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from amptutor.amp.policy_code import Names
+from amptutor.amp.policy_code import UserNames
 from amptutor.formats.dtypes import float16, float32
 from amptutor.frontend import tracing
 from amptutor.inspection.operands import capture_operands
@@ -48,7 +48,7 @@ class GraphSource(StepSource):
 
     @property
     def diagnose_call(self) -> str:
-        names = Names.around(lambda value: value is self.graph, user_namespaces())
+        names = UserNames.around(lambda value: value is self.graph, user_namespaces())
         return f"{names.flow}.diagnose({names.graph}, *batch)"
 
     def register_step_hook(self, fn: Callable[[StepEvent], object]) -> HookHandle:

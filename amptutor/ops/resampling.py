@@ -23,7 +23,7 @@ class Resizing(NamedTuple):
     antialias: bool
 
 
-class Taps(NamedTuple):
+class SourcePixels(NamedTuple):
     axis: int
     places: Lazy  # (taps, new length); or just (new length,), with no weights
     weights: Lazy | None
@@ -77,7 +77,7 @@ def _step(old: int, new: int, factor: float | None, how: Resizing) -> float:
     return old / new if factor is None or is_copied or is_doubled else 1 / factor
 
 
-def _all_taps(anchor: Lazy, shape: Shape, how: Resizing) -> Iterator[Taps]:
+def _all_taps(anchor: Lazy, shape: Shape, how: Resizing) -> Iterator[SourcePixels]:
     for number, (old, new) in enumerate(zip(shape[2:], how.size, strict=True)):
         step = _step(old, new, how.scale_factor[number] if how.scale_factor else None, how)
         if old == new and (step == 1 or old == 1):
@@ -93,7 +93,9 @@ def _all_taps(anchor: Lazy, shape: Shape, how: Resizing) -> Iterator[Taps]:
                 else _interpolating(anchor, new, step, how)
             )
             weights = weights.stored().reshape(weights.shape + (1,) * (len(how.size) - number - 1))
-        yield Taps(number + 2, places.to(int64).maximum(0).minimum(old - 1).stored(), weights)
+        yield SourcePixels(
+            number + 2, places.to(int64).maximum(0).minimum(old - 1).stored(), weights
+        )
 
 
 def _gradient(grad: Lazy, input_shape: Shape, how: Resizing) -> Lazy:

@@ -1,4 +1,4 @@
-"""Plain-text tables."""
+"""Plain text: tables, and counts with their nouns."""
 
 from collections.abc import Sequence
 
@@ -8,3 +8,7 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * len(title) for title in header])
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"

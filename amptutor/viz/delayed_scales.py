@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from amptutor.observe.delayed_scales import ScaleLine, ScaleLog
+from amptutor.support.tables import counted
 from amptutor.viz.figures import literal, style_axes
-from amptutor.viz.scene import counted, shortened
+from amptutor.viz.scene import shortened
 from amptutor.viz.theme import LIGHT, SERIES
 
 TITLES = {"amaxes": "amax", "scales": "Delayed scale"}

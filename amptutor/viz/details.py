@@ -8,8 +8,9 @@ from amptutor.ir.decisions import colored_inputs
 from amptutor.ir.program import Node
 from amptutor.observe.steps import ObservedStep
 from amptutor.support.source import Source, cell_name
+from amptutor.support.tables import counted
 from amptutor.viz.hierarchy import Hierarchy
-from amptutor.viz.scene import Card, conversion, counted, forward_name, printable, shape_text
+from amptutor.viz.scene import Card, conversion, forward_name, printable, shape_text
 
 _CANDIDATES, _HALF = 3, 4  # The numbers of two sweeps.
 

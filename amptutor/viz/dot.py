@@ -8,6 +8,7 @@ import graphviz
 from amptutor.ir.decisions import Coloring
 from amptutor.ir.program import Node
 from amptutor.observe.steps import ObservedStep
+from amptutor.support.tables import counted
 from amptutor.viz import labels
 from amptutor.viz.hierarchy import Group, Unit, ancestors
 from amptutor.viz.labels import CAST, FILLS, REGION, STROKES, Overlay, Paint
@@ -19,7 +20,6 @@ from amptutor.viz.scene import (
     Scene,
     Tone,
     conversion,
-    counted,
     decision_for,
     shortened,
     tone_of,

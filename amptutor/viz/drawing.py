@@ -29,12 +29,13 @@ import graphviz
 from amptutor.observe.steps import ObservedStep
 from amptutor.support.checks import check_choice, check_integer
 from amptutor.support.files import replacing
+from amptutor.support.tables import counted
 from amptutor.viz import engine
 from amptutor.viz.dot import to_digraph
 from amptutor.viz.hierarchy import Hierarchy
 from amptutor.viz.labels import SAME_IN_THE_DARK, Overlay, Paint
 from amptutor.viz.lettering import FONT_FAMILY, lettered
-from amptutor.viz.scene import Scene, counted, opened_around, opened_at_first, opened_to
+from amptutor.viz.scene import Scene, opened_around, opened_at_first, opened_to
 from amptutor.viz.theme import darkened
 
 __all__ = ["Drawing", "Overlay", "Paint"]

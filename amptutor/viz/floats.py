@@ -14,9 +14,9 @@ from matplotlib.patches import Rectangle
 
 from amptutor.formats.dtypes import float32
 from amptutor.formats.floats import Float, Rounding
+from amptutor.support.tables import counted
 from amptutor.viz.figures import literal, new_figure
 from amptutor.viz.numbers import decimal, power_of_two
-from amptutor.viz.scene import counted
 from amptutor.viz.theme import LIGHT
 
 FIELD_COLORS = {"sign": "purple", "exponent": "orange", "fraction": "blue"}

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amptutor.ir.decisions import Coloring
-from amptutor.viz.scene import Card, CardRow, Tone, counted, printable, shape_text, tone_of
+from amptutor.support.tables import counted
+from amptutor.viz.scene import Card, CardRow, Tone, printable, shape_text, tone_of
 from amptutor.viz.theme import LIGHT
 
 

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from amptutor.formats.dtypes import DType, Shape, float32
 from amptutor.ir.decisions import Coloring, Decision
 from amptutor.ir.program import Node, Phase
+from amptutor.support.tables import counted
 from amptutor.viz.hierarchy import Group, Hierarchy, Row, Unit, ancestors, walk
 from amptutor.viz.quantizers import Quantization, short_name
 
@@ -48,10 +49,6 @@ _WITHOUT_SKIPS = {
 
 def tone_of(dtype: DType) -> Tone:
     return "half" if dtype.is_half else "float32" if dtype is float32 else "other"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shortened(text: str) -> str:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from amptutor.ir.decisions import Coloring
 from amptutor.observe.steps import ObservedStep
+from amptutor.support.tables import counted
 from amptutor.viz.geometry import frame_title, lay_out
 from amptutor.viz.labels import Overlay
 from amptutor.viz.quantizers import recipe_names
-from amptutor.viz.scene import Card, Link, Scene, conversion, counted, forward_name, tone_of
+from amptutor.viz.scene import Card, Link, Scene, conversion, forward_name, tone_of
 from amptutor.viz.theme import darkened
 
 # The set that each sweep grows, and the sets that still matter when it ends. The first one wins.

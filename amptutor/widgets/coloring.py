@@ -11,7 +11,7 @@ import anywidget
 import traitlets
 
 from amptutor.amp.policy import Policy
-from amptutor.amp.policy_code import Names
+from amptutor.amp.policy_code import UserNames
 from amptutor.amp.recipes.recipe import Recipe
 from amptutor.diagnosis.report import Report
 from amptutor.observe.plan import Plan
@@ -100,7 +100,7 @@ class ColoringExplorer(StaticPicture, anywidget.AnyWidget):
         if not self._exploration.can_change or not (policy or recipe):
             return ""
         # Looked up each time, since a later cell may have given the name to another graph.
-        names = Names.around(lambda value: value is self._subject, self._namespaces)
+        names = UserNames.around(lambda value: value is self._subject, self._namespaces)
         return changes.code(base, names, policy=policy, recipe=recipe)
 
     def _act(self, action: str, **arguments: Any) -> None:

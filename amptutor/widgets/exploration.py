@@ -18,10 +18,11 @@ from amptutor.amp.recipes.presets import PRESETS as RECIPE_PRESETS
 from amptutor.amp.recipes.recipe import excluding_entries
 from amptutor.ir.decisions import colored_inputs
 from amptutor.observe.steps import ObservedStep
+from amptutor.support.tables import counted
 from amptutor.viz.details import describe
 from amptutor.viz.hierarchy import Group, Hierarchy, Unit, ancestors, walk
 from amptutor.viz.labels import BAR_MEANING, QUANTIZATION_MEANING, Overlay, class_meanings
-from amptutor.viz.scene import Card, Scene, counted, opened_around, opened_at_first
+from amptutor.viz.scene import Card, Scene, opened_around, opened_at_first
 from amptutor.widgets.search import find
 from amptutor.widgets.what_if import NO_RECIPE, RESULT, WhatIf
 

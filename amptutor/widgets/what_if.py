@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from amptutor.amp.markers import Marked, Place, insert_markers
 from amptutor.amp.policy import Policy
-from amptutor.amp.policy_code import Names, amp_code, recipe_code
+from amptutor.amp.policy_code import UserNames, amp_code, recipe_code
 from amptutor.amp.recipes.recipe import Recipe
 from amptutor.formats.dtypes import DType, float16
 from amptutor.ir.program import drop_dead_nodes
@@ -77,7 +77,7 @@ class WhatIf:
             self.policy(base), self.dtype(base), self.marked(base).program, self.recipe(base)
         )
 
-    def code(self, base: ObservedStep, names: Names, *, policy: bool, recipe: bool) -> str:
+    def code(self, base: ObservedStep, names: UserNames, *, policy: bool, recipe: bool) -> str:
         """Python that gives a graph this `policy`, this `recipe` or both, whatever it has now."""
         lines = [*names.preamble]
         if policy and (dtype := self.dtype(base)):

@@ -53,7 +53,10 @@ def test_a_copy_is_a_model_of_its_own_with_its_ties(duplicate, device):
     model = tree(flow).to(device, flow.bfloat16)
     counterpart = duplicate(model)
     assert bits(counterpart.state_dict()) == bits(model.state_dict())
-    assert counterpart.blocks[1].weight is counterpart.blocks[0][0].weight and counterpart.gain.requires_grad
+    assert (
+        counterpart.blocks[1].weight is counterpart.blocks[0][0].weight
+        and counterpart.gain.requires_grad
+    )
     nn.init.zeros_(counterpart.gain)
     assert (counterpart.gain + model.gain).item() == 1 and counterpart.gain.device == device
 

@@ -14,7 +14,7 @@ import numpy as np
 from amptutor.backends.cuda.launches import (
     THREADS,
     Address,
-    Function,
+    EntryPoint,
     KernelInterface,
     Launch,
     ceil_divide,
@@ -30,17 +30,17 @@ _MOST_KINDS = 12
 _SHARED_BYTES = 32 * 1024
 
 
-def _words(function: Function) -> list[int]:
+def _words(function: EntryPoint) -> list[int]:
     return [ceil_divide(parameter_bytes(c_type), 8) for c_type, _ in function.parameters]
 
 
-def _shared_bytes(function: Function) -> int:
+def _shared_bytes(function: EntryPoint) -> int:
     """At most what `combine_team` declares."""
     totals = re.search(r"^ *([\w ]+) totals\[(\d+)\];", function.text, re.MULTILINE)
     return parameter_bytes(totals[1]) * int(totals[2]) * THREADS if totals else 0
 
 
-def _kinds(members: Iterable[Launch]) -> list[Function]:
+def _kinds(members: Iterable[Launch]) -> list[EntryPoint]:
     return sorted({member.function for member in members})
 
 
@@ -48,13 +48,13 @@ def plan_batch(plans: Iterable[list[Launch]]) -> list[Launch]:
     """All the plans' first launches together, then all their second ones."""
     launches = []
     for stage in itertools.zip_longest(*plans):
-        by_kind: dict[Function, list[Launch]] = {}
+        by_kind: dict[EntryPoint, list[Launch]] = {}
         for launch in filter(None, stage):
             if len(launch.function.parameters) > _MOST_PARAMETERS:
                 launches.append(launch)
             else:
                 by_kind.setdefault(launch.function, []).append(launch)
-        groups: list[list[Function]] = []
+        groups: list[list[EntryPoint]] = []
         for kind in by_kind:
             joined = [*groups[-1], kind] if groups else []
             if 0 < len(joined) <= _MOST_KINDS and sum(map(_shared_bytes, joined)) <= _SHARED_BYTES:
@@ -65,7 +65,7 @@ def plan_batch(plans: Iterable[list[Launch]]) -> list[Launch]:
     return launches
 
 
-def _case(number: int, function: Function) -> str:
+def _case(number: int, function: EntryPoint) -> str:
     """The kernel as a lambda, which is told its own block and grid."""
     starts = itertools.accumulate(_words(function), initial=0)
     arguments = "".join(

@@ -14,7 +14,7 @@ import cupy
 from cupy.cuda import runtime
 
 from amptutor.backends.cuda.discovery import Capability, nvrtc_command
-from amptutor.backends.cuda.launches import COMPILER_OPTIONS, Function, Launch, module_source
+from amptutor.backends.cuda.launches import COMPILER_OPTIONS, EntryPoint, Launch, module_source
 from amptutor.backends.cuda.usage import Ledger
 from amptutor.kernels.primitives import Buffer
 from amptutor.support.errors import DeviceError
@@ -83,7 +83,7 @@ class Gpu:
             runtime.memcpyAsync, target, source, nbytes, runtime.memcpyDefault, self.stream.ptr
         )
 
-    def compile(self, functions: Iterable[Function]) -> None:
+    def compile(self, functions: Iterable[EntryPoint]) -> None:
         """Loads those that are new. CuPy keeps each module on disk, under a digest of its text."""
         new = {f.name: f for f in functions if f.name not in self._kernels}.values()
         # Small kernels share a module, to parse the headers once. A product takes long enough to

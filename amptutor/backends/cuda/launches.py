@@ -1,7 +1,7 @@
 """A kernel's source, and one call of it that has been checked against its signature.
 
 CuPy passes on whatever it is given: a missing argument reads garbage, a Python float arrives in
-a `float` as 0, and an empty grid runs one block. So a `Launch` is made only by `Function.call`,
+a `float` as 0, and an empty grid runs one block. So a `Launch` is made only by `EntryPoint.call`,
 which converts each argument to the type that the source declares, or refuses.
 """
 
@@ -158,8 +158,8 @@ class KernelParameter(NamedTuple):
     name: str
 
 
-class Function(NamedTuple):
-    """An entry point. Its name is a digest of its text, so equal kernels compile once."""
+class EntryPoint(NamedTuple):
+    """A kernel as CUDA C++. Its name is a digest of its text, so equal kernels compile once."""
 
     name: str
     text: str
@@ -195,7 +195,7 @@ class Function(NamedTuple):
 
 
 class Launch(NamedTuple):
-    function: Function
+    function: EntryPoint
     grid: tuple[int, int]
     block: int
     values: tuple[Any, ...]
@@ -225,7 +225,7 @@ def define(
     body: str,
     files: tuple[str, ...],
     bounds: Bounds,
-) -> Function:
+) -> EntryPoint:
     layout = np.dtype([(name, _numpy_type(c_type)) for c_type, name in parameters], align=True)
     if layout.itemsize > MAX_PARAMETER_BYTES:
         raise TooManyParametersError(f"The parameters of a {kind} take {layout.itemsize} bytes.")
@@ -239,7 +239,7 @@ def define(
     rest = f"(\n{declarations}) {{\n{checks}{textwrap.indent(body, '  ')}\n}}\n"
     name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
     opening = f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))})'
-    return Function(name, f"{opening} {name}{rest}", parameters, files, bounds[0])
+    return EntryPoint(name, f"{opening} {name}{rest}", parameters, files, bounds[0])
 
 
 class KernelInterface:
@@ -268,7 +268,7 @@ class KernelInterface:
         return function.call(grid, block, self._arguments)
 
 
-def module_source(functions: Iterable[Function]) -> str:
+def module_source(functions: Iterable[EntryPoint]) -> str:
     """One translation unit. The order is fixed, so that the disk cache finds it again."""
     distinct = sorted({function.name: function for function in functions}.values())
     needed = {"common", *(file for function in distinct for file in function.files)}

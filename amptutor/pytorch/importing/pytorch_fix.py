@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Collection, Iterable
 
 from amptutor.amp.policy import Policy, matches
-from amptutor.diagnosis.wording import counted
 from amptutor.formats.dtypes import DType, float32
 from amptutor.inspection.imported import follows_pytorch
 from amptutor.ir.op import Trait
 from amptutor.ir.program import Node, Program
 from amptutor.pytorch.importing.exported import CallSource
 from amptutor.pytorch.patch_code import OpKey, definitions, op_dtypes_calls
+from amptutor.support.tables import counted
 
 _OUTSIDE = 'Outside the model, use .float() and torch.autocast("cuda", enabled=False) for the'
 
