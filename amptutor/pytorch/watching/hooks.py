@@ -26,9 +26,8 @@ FAILED: Any = object()  # the output of a call that raised
 
 class Listener(Protocol):
     modules: list[Any]  # those whose call is in progress, the outermost first
+    is_sampling: bool  # in the outermost one
 
-    @property
-    def is_sampling(self) -> bool: ...
     def without_sampler(self) -> contextlib.AbstractContextManager[None]: ...
     def before_call(self, module: Any, args: Any, kwargs: Any) -> Any: ...
     def after_call(self, token: Any, output: Any) -> None: ...
@@ -233,7 +232,7 @@ class Hooks:
         self._update_frame = _frame_of_step()
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._tell("before_update", optimizer)
+            self._call_listener("before_update", optimizer)  # The compiler is off already.
             return None
 
         def first_closure() -> Any:
@@ -254,7 +253,7 @@ class Hooks:
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if _frame_of_step() is self._update_frame:
             self._update_frame = None
-            self._tell("after_update", optimizer)
+            self._call_listener("after_update", optimizer)
 
 
 def _frame_of_step() -> FrameType | None:

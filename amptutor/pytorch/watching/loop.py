@@ -46,6 +46,7 @@ class Loop:
     def __init__(self, monitor: Monitor, optimizers: list[Any]) -> None:
         self._monitor, self._subject, self._sampling = monitor, monitor.subject, monitor.sampling
         self.modules = self._sampling.modules
+        self.is_sampling = False  # Every module's call reads it, so it is no property.
         self._given = optimizers
         self._known = weakref.WeakKeyDictionary(dict.fromkeys(optimizers))  # an ordered set
         self._expected = weakref.WeakSet(optimizers)  # in each step
@@ -59,10 +60,6 @@ class Loop:
         self._updated: list[Any] = []  # the optimizers that have finished this step
         self.has_trained = bool(optimizers)
         self.backward_passes = 0
-
-    @property
-    def is_sampling(self) -> bool:
-        return self._sampling.is_open
 
     def without_sampler(self) -> AbstractContextManager[None]:
         return self._sampling.suspended()
@@ -86,6 +83,7 @@ class Loop:
             self._monitor.close_sample(before=self._step.number)
         if not is_training and next(module.parameters(), None) is not None:
             evaluation = call or self.tape.begin(module, args, kwargs)
+        self.is_sampling = self._sampling.is_open
         self._sampling.turn(True, in_forward=True)
         return call, evaluation, was_taping
 

@@ -20,7 +20,7 @@ from amptutor.pytorch.watching.ranges import HALF, Peak, dtype_name
 from amptutor.pytorch.watching.readback import Readback, is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampling, Schedule
 from amptutor.pytorch.watching.state import Buffers, HalfWeights, WeightGuard
-from amptutor.pytorch.watching.step import WatchedStep, numbers_named
+from amptutor.pytorch.watching.step import WatchedStep, by_name
 from amptutor.pytorch.watching.tape import Call, Pass, Result, outputs_in
 from amptutor.pytorch.watching.updates import LostUpdates
 
@@ -216,9 +216,9 @@ class Monitor:
             self._is_delivering = False
 
     def _event(self, step: WatchedStep, values: dict[Any, float]) -> StepEvent:
-        losses, norms, lrs = (numbers_named(name, values) for name in ("loss", "norm", "lrs"))
-        scale, next_scale = numbers_named("scale", values)
-        skipped = any(numbers_named("found_inf", values))
+        numbers = by_name(values)
+        losses, norms, lrs = numbers["loss"], numbers["norm"], numbers["lrs"]
+        (scale, next_scale), skipped = numbers["scale"], any(numbers["found_inf"])
         self._updates += not skipped
         self._groups = max(self._groups, len(lrs))  # An optimizer may be gone by now.
         self.next_scale = next_scale if step.scaler is not None else None

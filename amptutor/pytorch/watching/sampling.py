@@ -158,8 +158,9 @@ class Sampling:
         return self._sampler.weight_casts
 
     def turn(self, on: bool, *, in_forward: bool = False) -> None:
-        self._sampler.is_in_forward = in_forward
-        self._sampler.turn(on and self.is_open)
+        if self.step is not None or self._sampler.is_on:
+            self._sampler.is_in_forward = in_forward
+            self._sampler.turn(on and self.is_open)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:

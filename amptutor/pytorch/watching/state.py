@@ -31,11 +31,11 @@ def norms(tensors: list[Any]) -> list[Any]:
     """Each is a number, or a tensor where a number would need a wait."""
     if not tensors:
         return []
-    with torch.no_grad():
-        try:
-            parts = internals.float32_norms(tensors)
-        except RuntimeError:  # It will not narrow float64 or complex values.
-            parts = internals.float32_norms([tensor.abs().float() for tensor in tensors])
+    tensors = [t.detach() if t.requires_grad else t for t in tensors]  # `no_grad` takes longer.
+    try:
+        parts = internals.float32_norms(tensors)
+    except RuntimeError:  # It will not narrow float64 or complex values.
+        parts = internals.float32_norms([tensor.abs().float() for tensor in tensors])
     is_late = readback.is_asynchronous(parts[0].device)
     return parts if is_late else [part.item() for part in parts]
 

@@ -1,6 +1,7 @@
 """What one step of the user's loop did, while its numbers are still on the device."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,5 +72,8 @@ class WatchedStep:
         return Readback(values | checks)
 
 
-def numbers_named(name: str, values: dict[Any, float]) -> list[float]:
-    return [float(value) for (key, _), value in values.items() if key == name]
+def by_name(values: dict[Any, float]) -> defaultdict[str, list[float]]:
+    numbers = defaultdict(list)
+    for (name, _), value in values.items():
+        numbers[name].append(float(value))
+    return numbers

@@ -26,6 +26,7 @@ from amptutor.support.source import Source
 
 _MOST_CALLS = 20_000  # between two steps: an evaluation that forgot `no_grad` has no end
 _HAS_ACCELERATOR = torch.accelerator.current_accelerator() is not None
+_CPU = torch.device("cpu")
 _numbers = itertools.count()
 
 
@@ -82,11 +83,13 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
         return type(tree)([_mapped(function, part) for part in tree])
     if type(tree) is dict:
         return {key: _mapped(function, part) for key, part in tree.items()}
+    if isinstance(tree, _LEAVES):
+        return function(tree)
     if isinstance(tree, UserDict):  # such as a tokenizer's output
         copied = copy.copy(tree)
         copied.data = _mapped(function, tree.data)
         return copied
-    return function(tree) if isinstance(tree, _LEAVES) else internals.tree_map(function, tree)
+    return internals.tree_map(function, tree)
 
 
 def outputs_in(output: Any) -> list[Any]:
@@ -145,7 +148,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         return None if tensor.grad_fn else replace(result, requires_grad=tensor.requires_grad)
 
     def follows(self, arguments: Any) -> bool:
-        return any(id(tensor) in self._results for tensor in tensors_in(arguments))
+        return not self._results.keys().isdisjoint(map(id, tensors_in(arguments)))
 
     def begin(self, function: Any, args: Any, kwargs: Any) -> Call:
         """Before the call, which may write into its arguments."""
@@ -168,7 +171,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         arguments = _mapped(note, args), _mapped(note, kwargs)
         if isinstance(function, torch.nn.Module) and (_HAS_ACCELERATOR or not devices):
             devices += [weight.device for weight in itertools.islice(function.parameters(), 1)]
-        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        device = next((d for d in devices if d.type != "cpu"), _CPU)
         call = Call(function, arguments, needs, users_line(), device, autocast_dtype(device))
         call.is_watched, call.has_gap = any(need.is_watched for need in needs), any(gaps)
         if call.is_module:

@@ -1,7 +1,9 @@
 """What is recorded of loops of every shape, and that watching leaves no trace."""
 
 import copy
+import cProfile
 import gc
+import os
 import pickle
 
 import numpy as np
@@ -229,6 +231,20 @@ def test_a_long_run_and_an_evaluation_with_no_no_grad_hold_no_more_tensors():
     trained = set_up()
     with watch(*trained, every=10):
         assert work() >= work()
+
+
+def test_an_inner_module_costs_an_unsampled_step_one_call_of_ours():
+    def our_calls(depth):
+        model = nn.Sequential(nn.Linear(8, 4), *[nn.Identity() for _ in range(depth)])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with watch(model, optimizer, every=100):
+            train(model, optimizer, steps=2, dtype=None)
+            with cProfile.Profile() as profile:
+                train(model, optimizer, steps=1, dtype=None)
+        folder = os.path.dirname(readback.__file__)
+        return sum(each.callcount for each in profile.getstats() if folder in str(each.code))
+
+    assert our_calls(depth=10) - our_calls(depth=0) == 10
 
 
 class Late:
