@@ -7,7 +7,13 @@ import numpy as np
 import amptutor as flow
 from amptutor.formats.dtypes import HostArray
 from amptutor.lessons.checking import exercise, given_as, require
-from amptutor.lessons.round_trips import gaussian, relative_error, require_e4m3, tried
+from amptutor.lessons.round_trips import (
+    gaussian,
+    relative_error,
+    require_e4m3,
+    require_full_window,
+    tried,
+)
 
 
 @exercise
@@ -17,20 +23,17 @@ def check_round_trip(round_trip: Callable[..., flow.Tensor]) -> str:
     cases = {
         "values near 1": (x, "Take the amax to 448, round, and divide by the same scale."),
         "values near 0.00001": (x * 1e-5, "Scale them up into the window before rounding."),
+        "values near 0.000000001": (x * 1e-9, "Keep the floor under the amax as low as 1e-12."),
         "values near 10,000": (x * 1e4, "The amax must land on 448, and not above it."),
         "negative values": (-x, "The amax is the largest magnitude, whatever its sign."),
+        "values from 3 to 7": (x + 3, "The amax is measured from zero."),
     }
     for kind, (values, advice) in cases.items():
         result = tried(round_trip, values)
         error = relative_error(result, values)
         require(error < 0.04, f"For {kind}, the result is {error:.0%} off, and not 3%. {advice}")
         require_e4m3(result.reshape(1, -1))
-    wide = np.geomspace(1, 1 / 8000, 256, dtype=np.float32).reshape(16, 16)
-    require(
-        np.abs(tried(round_trip, wide) / wide - 1).max() < 0.07,
-        "Values 8,000 times smaller than the amax lose digits, though the window has room for "
-        "them. Put the amax at its top, 448.",
-    )
+    require_full_window(round_trip)
     require(
         not tried(round_trip, np.zeros_like(x)).any(),
         "A tensor of zeros does not come back as zeros. Its amax is 0: keep the scale finite.",
@@ -43,8 +46,9 @@ def check_spike(recipe: flow.amp.Recipe | str) -> str:
     """Delayed scaling that bears a step with 30 times the usual input."""
     recipe = flow.amp.Recipe.preset(recipe) if isinstance(recipe, str) else recipe
     recipe = given_as(recipe, flow.amp.Recipe, "a `Recipe`")
+    quantizer = recipe.input or flow.amp.Quantizer("e4m3", scale=None)
     require(
-        recipe.input is not None and recipe.input.scale == "delayed" and not recipe.exclude,
+        quantizer.scale == "delayed" and not recipe.exclude,
         "Keep delayed scaling for the layer's input: the task is to make it safe.",
     )
     weight = flow.tensor(np.eye(64, dtype=np.float32))
@@ -55,8 +59,10 @@ def check_spike(recipe: flow.amp.Recipe | str) -> str:
 
     x = gaussian(64, 64)
     _, ordinary, spike = error_in_step(x), error_in_step(x), error_in_step(30 * x)
+    at_best = flow.amp.Quantizer(quantizer.format)
+    rounding = relative_error(flow.amp.quantize(flow.tensor(x), at_best).numpy(), x)
     require(
-        ordinary < 0.06,
+        ordinary < min(1.25 * rounding, 0.06),
         f"An ordinary step is now {ordinary:.0%} off. Room at the top of the window is taken from "
         "its bottom, where values are flushed.",
     )

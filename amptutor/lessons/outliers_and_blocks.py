@@ -7,7 +7,13 @@ import numpy as np
 import amptutor as flow
 from amptutor.formats.quantizer import block_shape, stored_bytes
 from amptutor.lessons.checking import exercise, given_as, require
-from amptutor.lessons.round_trips import gaussian, relative_error, require_e4m3, tried
+from amptutor.lessons.round_trips import (
+    gaussian,
+    relative_error,
+    require_e4m3,
+    require_full_window,
+    tried,
+)
 
 
 @exercise
@@ -16,7 +22,11 @@ def check_rowwise(round_trip: Callable[..., flow.Tensor]) -> str:
     x = gaussian(256, 256)  # Square, so that a scale on the wrong axis runs, and can be told why.
     result = tried(round_trip, x)
     error = relative_error(result, x)
-    require(error < 0.04, f"Ordinary values come back {error:.0%} off, and not 3%. Scale back.")
+    require(
+        error < 0.04,
+        f"Ordinary values come back {error:.0%} off, and not 3%. Take each row's amax to 448, and "
+        "round. Scale back by the same number.",
+    )
     x[0, 0] = -1e8
     result = tried(round_trip, x)
     require(
@@ -33,6 +43,13 @@ def check_rowwise(round_trip: Callable[..., flow.Tensor]) -> str:
         "A negative outlier is clipped. The amax is the largest magnitude, whatever its sign.",
     )
     require_e4m3(result)
+    require_full_window(round_trip)
+    x[1] *= 1e-9
+    require(
+        relative_error(tried(round_trip, x)[1], x[1]) < 0.04,
+        "A row of tiny values is flushed. Scale it up too: keep the floor under the amax as low "
+        "as 1e-12.",
+    )
     x[1] = 0
     require(
         not tried(round_trip, x)[1].any(),

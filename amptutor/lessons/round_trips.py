@@ -34,3 +34,16 @@ def require_e4m3(blocks: HostArray) -> None:
             "The result has more different values than E4M3 has under one scale. Round with "
             "`to_e4m3`, between scaling and scaling back.",
         )
+
+
+def require_full_window(round_trip: Callable[..., flow.Tensor]) -> None:
+    """Only a scale made from the amax suits both many values near it and one alone."""
+    for large in (np.s_[0, 0], np.s_[:, ::2]):
+        values = np.tile(np.geomspace(1 / 4000, 1 / 8000, 256, dtype=np.float32), (256, 1))
+        values[large] = 1
+        result = tried(round_trip, values)
+        require(
+            np.abs(result / values - 1).max() < 0.07,
+            "Values 8,000 times smaller than the amax lose digits, or the largest are clipped, "
+            "though the window has room for both. Put the amax at its top, 448.",
+        )

@@ -16,6 +16,7 @@ def scaled(scale, result="to_e4m3(x * scale) / scale"):
 RIGHT_ANSWERS = {
     "check_round_trip": [
         scaled("448 / (x.abs().max().item() or 1)"),
+        scaled("448 / (x.abs().max() + 1e-6)"),
         scaled("x.abs().amax() / 448 + 1e-30", "to_e4m3(x / scale) * scale"),
         scaled(f"2 ** np.floor(np.log2(448 / {AMAX}.item())).item()"),
         scaled("None", "flow.amp.quantize(x, 'fp8_tensorwise')"),
@@ -32,6 +33,10 @@ WRONG_ANSWERS = {
         (scaled(f"448 / {AMAX}", "to_e4m3(x * scale)"), "divide by the same scale"),
         (scaled(f"448 / {AMAX}", "x * scale / scale"), "more different values"),
         (scaled(f"1 / {AMAX}"), "Put the amax at its top"),
+        (scaled("448 / (x.norm() + 1e-12)"), "Put the amax at its top"),
+        (scaled("448 / (8 * x.std() + 1e-12)"), "measured from zero"),
+        (scaled("448 / (x.abs().max() + 0.01)"), "floor under the amax"),
+        (scaled("448 / (x.max() - x.min() + 1e-12)"), "measured from zero"),
         (scaled("448 / x.max().clamp(min=1e-12)"), "whatever its sign"),
         (scaled("448 / x.abs().max()"), "tensor of zeros"),
         (scaled("448 / x.abs().max().item()"), "tensor of zeros"),
@@ -41,6 +46,7 @@ WRONG_ANSWERS = {
         ("", "still clipped"),
         (f"{DELAYED}(margin=4)", "still clipped"),
         (f"{DELAYED}(history_length=4096)", "still clipped"),
+        (f"{DELAYED}(margin=13)", "An ordinary step is now"),
         (f"{DELAYED}(margin=30)", "An ordinary step is now"),
         ("careful = 'fp8_tensorwise'", "Keep delayed scaling"),
         ("careful = 5", "a `Recipe`"),
