@@ -17,6 +17,10 @@ from amptutor.frontend.dispatch import apply
 from amptutor.observe.operands import LayerOperands
 from amptutor.ops import quantizing
 
+# A result's column is huge from this many times the median norm. Units that seldom fire spread a
+# gradient's columns widely in any run.
+_HUGE_IN_OUTPUT, _HUGE_IN_GRADIENT = 30, 1000
+
 
 class Limits(NamedTuple):
     """Relative errors. Training averages a gradient's noise over steps, and so bears more of it."""
@@ -63,7 +67,7 @@ def _row_squares(matrix: HostArray) -> HostArray:
     return squares
 
 
-def _error(result: HostArray, exact: HostArray, *, by_sample: bool) -> float:
+def _distance(result: HostArray, exact: HostArray, *, by_sample: bool) -> float:
     """The L2 distance from `exact`, relative to its norm.
 
     One huge sample would hide that all others are lost. So `by_sample` also measures with each row
@@ -77,6 +81,18 @@ def _error(result: HostArray, exact: HostArray, *, by_sample: bool) -> float:
         weights = 1 / np.maximum(sizes, np.quantile(sizes[sizes > 0], 0.25))
         error = max(error, errors @ weights / (sizes @ weights))
     return math.sqrt(error)
+
+
+def _error(result: HostArray, exact: HostArray, *, is_forward: bool) -> float:
+    """One huge feature would hide the others too. So this also measures without such columns."""
+    error, sizes = _distance(result, exact, by_sample=is_forward), _row_squares(exact.T)
+    if not sizes.any():
+        return error
+    factor = _HUGE_IN_OUTPUT if is_forward else _HUGE_IN_GRADIENT
+    usual = sizes <= factor**2 * np.median(sizes[sizes > 0])
+    if usual.all():
+        return error
+    return max(error, _distance(result[:, usual], exact[:, usual], by_sample=is_forward))
 
 
 def _quantized(x: Tensor, operand: str, recipe: Recipe, history: HostArray | None) -> Tensor:
@@ -116,7 +132,7 @@ def _measure(layer: LayerOperands, matmul: str, recipe: Recipe) -> MatmulError:
     (left, narrow_left), (right, narrow_right) = pairs
     exact, is_forward = left @ right.T, matmul == "output"
     error, *alone = (
-        _error(a @ b.T, exact, by_sample=is_forward)
+        _error(a @ b.T, exact, is_forward=is_forward)
         for a, b in ((narrow_left, narrow_right), (narrow_left, right), (left, narrow_right))
     )
     worse = int(alone[1] > alone[0] or getattr(recipe, names[0]) is None)

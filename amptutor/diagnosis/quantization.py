@@ -6,11 +6,13 @@ Here each layer's matmuls are judged alone, and then the step's results, which m
 
 import glob
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from amptutor.amp.recipes.recipe import Recipe, quantizers_of
 from amptutor.diagnosis import scales, trails, verdicts
 from amptutor.diagnosis.layer_errors import Limits, MatmulError, excess, limits_of, measure_layer
+from amptutor.observe.operands import LayerOperands
 from amptutor.observe.replays import Batch, Replay, Replayer, Settings
 
 # From coarse to fine. A scale that is made anew, and for fewer values, loses fewer of them.
@@ -68,6 +70,18 @@ def depends_on_loss_scale(recipes: Sequence[Recipe]) -> bool:
     return any(q.scale in (None, "delayed") and q.elements.exponent_bits < 8 for q in gradients)
 
 
+def _measure(layer: LayerOperands) -> list[MatmulError]:
+    """An empty history means the scale 1, for one step. That must not hide the steps after it."""
+    if layer.recipe is None:
+        return []
+    errors = measure_layer(layer, layer.recipe)
+    filled = {operand: history for operand, history in layer.histories.items() if history.any()}
+    if len(filled) == len(layer.histories):
+        return errors
+    later = measure_layer(replace(layer, histories=filled), layer.recipe)
+    return [max(pair, key=excess) for pair in zip(errors, later, strict=True)]
+
+
 class RecipeJudge:
     def __init__(self, replayer: Replayer) -> None:
         self.replayer = replayer
@@ -79,7 +93,7 @@ class RecipeJudge:
                 self.replayer.operands(batch, settings),
                 self.replayer.replay(batch, settings),
             )
-            errors = (e for each in layers if each.recipe for e in measure_layer(each, each.recipe))
+            errors = (entry for layer in layers for entry in _measure(layer))
             limits = max(limits_of(each, "output") for each in self.replayer.recipes(settings))
             is_new = any(not h.any() for layer in layers for h in layer.histories.values())
             self._assessments[batch, settings] = Assessment(

@@ -8,7 +8,8 @@ from amptutor.support.tables import counted
 
 _FIRST_STEP = (
     "Delayed scaling has no amax on record for some tensors, so their scale is 1, as in its first "
-    "step. To judge the later steps, diagnose again after one."
+    "step. Their matmuls are also measured with this batch's amax, and the larger error counts. "
+    "To judge the later steps in full, diagnose again after one."
 )
 
 

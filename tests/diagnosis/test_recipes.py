@@ -63,6 +63,32 @@ def test_an_outlier_in_a_later_batch_flushes_the_other_samples():
     assert next(tensor for tensor in report.tensors if tensor.name == FIRST).error < 0.1
 
 
+def test_a_huge_feature_does_not_hide_that_the_others_are_lost():
+    """A unit that the ReLU always turns off has weights that flush those of the other units."""
+    graph, batch = mlp("fp8_tensorwise"), digits(32)
+    weight = graph.model.fc1.weight.numpy().copy()
+    weight[0] = -1e6
+    graph.model.load_state_dict({**graph.model.state_dict(), "fc1.weight": flow.tensor(weight)})
+    table = flow.compare_recipes(graph, *batch, recipes=["fp8_tensorwise", "fp8_rowwise"])
+    assert (table.over_limit("fp8_tensorwise"), table.over_limit("fp8_rowwise")) == (
+        ["model.fc1"],
+        [],
+    )
+    assert "operand weight loses most" in lost(graph, *batch, culprit=FIRST).evidence[1]
+
+
+def test_a_huge_input_feature_does_not_hide_that_the_other_weights_get_no_gradient():
+    x, y = digits(32)
+    x[:, 0] = 1e6
+    worst = flow.compare_recipes(mlp(None), x, y, recipes="fp8_tensorwise").worst("fp8_tensorwise")
+    assert (worst.op, worst.operand, worst.is_over_limit) == (FIRST, "input_for_grad_weight", True)
+
+
+def test_a_margin_that_would_flush_every_later_step_is_found_before_the_first():
+    graph = mlp(Recipe.preset("fp8_delayed").replace(margin=30))
+    assert lost(graph, *digits(16), culprit=FIRST).fix.recipe.name == "fp8_tensorwise"
+
+
 def test_a_milder_outlier_trains_and_gets_a_warning():
     report = flow.diagnose(mlp("fp8_tensorwise"), *digits(64, outlier=1e5))
     assert report.verdict == "healthy" and "become zero" in report.warnings[0]
