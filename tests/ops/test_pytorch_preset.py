@@ -20,6 +20,7 @@ CALLS = {
     "mm": (flow.mm, MATRIX, MATRIX),
     "bmm": (flow.bmm, (2, 4, 4), (2, 4, 4)),
     "mv": (flow.matmul, MATRIX, VECTOR),
+    "einsum": (lambda x, y: flow.einsum("ij,jk->ik", x, y), MATRIX, MATRIX),
     "linear": (F.linear, MATRIX, MATRIX, VECTOR),
     "conv2d": (F.conv2d, IMAGES, (4, 4, 3, 3), VECTOR),
     "conv1d": (F.conv1d, (2, 4, 4), (4, 4, 3), VECTOR),
@@ -68,7 +69,7 @@ for name in CASES.keys() - CALLS.keys():
     if function := getattr(F, name, None) or getattr(flow, name, None):
         CALLS[name] = (function, *[MATRIX] * (1 + ("first_low_rest_fp32" in CASES[name])))
 
-NOT_OURS = {"addmm", "dot", "einsum", "prelu", "addcmul", "tan", "prod"}
+NOT_OURS = {"addmm", "dot", "prelu", "addcmul", "tan", "prod"}
 DIFFERENCES = {
     # PyTorch computes it as a reciprocal, which is black. Here it is a division like any other.
     "scalar_over_tensor": {"all_low": "float16"},
