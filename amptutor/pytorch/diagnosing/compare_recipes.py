@@ -46,7 +46,7 @@ def compare_recipes(
                 backward_into(loss.sum() * scale, list(model.parameters()))
 
     layers, notes = recorder.operands(), []
-    if others := recorder.unmeasured_modules():
+    if others := recorder.unmeasured_weights():
         notes.append(f"Not measured, since no linear layer used their weights: {listed(others)}.")
     if not is_training:
         notes.append("For the gradients too, pass loss_fn=, and let the weights require them.")

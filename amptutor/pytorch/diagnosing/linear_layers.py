@@ -30,6 +30,7 @@ class _Layer:
     module: str
     tensors: dict[str, HostArray]
     gradients: tuple[str, ...]  # the backward matmuls that autograd would run
+    storage: Any  # the weight's, or None if it is computed and no parameter
 
     def take_gradient(self, gradient: Any) -> None:
         if gradient is not None:
@@ -75,6 +76,7 @@ class LinearLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             inside[0] if len(inside) == 1 else running,
             {"input": _on_host(x), "weight": _on_host(matrix)},
             tuple(name for name, is_needed in needs.items() if is_needed),
+            storage_of(weight) if owners else None,
         )
         self._layers.append(layer)
         return layer
@@ -134,16 +136,24 @@ class LinearLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             for layer, name, each in zip(self._layers, layer_names(paths), paths, strict=True)
         ]
 
-    def unmeasured_modules(self) -> list[str]:
-        """Those with a weight matrix that no layer was seen to use. An embedding has no matmul."""
+    def unmeasured_weights(self) -> list[str]:
+        """Weight matrices that no layer was seen to use. An embedding has no matmul.
+
+        They go by their module's name, unless a layer of that module was measured.
+        """
         seen = {layer.module for layer in self._layers}
-        return [
-            path or "the model itself"
+        used = {layer.storage for layer in self._layers} - {None}
+        # A computed weight may come from any parameter of its module.
+        computing = {layer.module for layer in self._layers if layer.storage is None}
+        names = (
+            name if path in seen else path or "the model itself"
             for path, module in self._model.named_modules()
             if not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-            if path.partition(".parametrizations")[0] not in seen
-            if any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
-        ]
+            if path.partition(".parametrizations")[0] not in computing
+            for name, parameter in module.named_parameters(path, recurse=False)
+            if parameter.ndim > 1 and storage_of(parameter) not in used
+        )
+        return list(dict.fromkeys(names))
 
 
 def _are_plain(*tensors: Any) -> bool:

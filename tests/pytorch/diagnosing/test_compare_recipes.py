@@ -99,6 +99,21 @@ def test_it_leaves_the_model_as_it_was_and_names_what_it_did_not_measure():
     assert table.layers == ("3",) and "used their weights: 0." in str(table.notes)
 
 
+def test_a_measured_weight_does_not_hide_another_of_its_module():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = nn.Parameter(torch.randn(3, 8))
+            self.experts = nn.Parameter(torch.randn(3, 8, 8))
+
+        def forward(self, x):
+            return (x.expand(3, -1, -1) @ self.experts) * F.linear(x, self.router).T[..., None]
+
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    table = compared(nn.Sequential(normed, Experts()), torch.randn(4, 8))
+    assert table.layers == ("0", "1") and "used their weights: 1.experts." in str(table.notes)
+
+
 def test_the_loss_scale_reaches_unscaled_gradients():
     model, x = nn.Linear(8, 64), torch.randn(256, 8)
     unscaled, scaled = (
