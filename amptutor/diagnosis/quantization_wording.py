@@ -1,9 +1,9 @@
 """Puts what a recipe does to a step into sentences."""
 
-from amptutor.diagnosis import trails
+from amptutor.diagnosis import scales, trails
 from amptutor.diagnosis.layer_errors import MatmulError, excess
 from amptutor.diagnosis.quantization import Assessment, spoiled_result
-from amptutor.diagnosis.wording import distance, number, percent, subject
+from amptutor.diagnosis.wording import distance, listed, number, percent, subject
 from amptutor.support.tables import counted
 
 _FIRST_STEP = (
@@ -72,6 +72,20 @@ def _usually(error: float) -> str:
 
 def warnings(found: Assessment) -> list[str]:
     """For a healthy step that loses more than rounding does."""
+    return _large_error(found) + _idle(found)
+
+
+def _idle(found: Assessment) -> list[str]:
+    """No verdict: one changed choice, as of an expert, does this too, and only for that batch."""
+    if not (idle := scales.idle_parameters(found.replay)):
+        return []
+    return [
+        f"With the recipe, the gradient of {listed(idle)} is zero, and in float32 it is not. If "
+        "that is so in most batches, nothing is learned there: leave out the layers that feed it."
+    ]
+
+
+def _large_error(found: Assessment) -> list[str]:
     worst = max(found.errors, key=lambda entry: entry.error / entry.usual, default=None)
     if worst is not None and worst.error > worst.usual:
         return [f"{describe_error(worst)} {_usually(worst.usual)} {describe_loss(worst)}"]

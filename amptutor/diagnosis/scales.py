@@ -74,6 +74,17 @@ def starved_parameters(replay: Replay) -> dict[str, float]:
     return dict(sorted(starved.items(), key=lambda item: -item[1]))
 
 
+def idle_parameters(replay: Replay) -> list[str]:
+    """Those whose gradient is all but zero, for whatever reason, though float32 gives them one."""
+    compared = ((p, g, replay.tensors.get(g)) for p, g in replay.program.gradients.items())
+    return [
+        parameter
+        for parameter, gradient, tensor in compared
+        if tensor and tensor.peak > _NEGLIGIBLE and tensor.share(tensor.zeroed_squares) > 0.99
+        if not _is_noise(replay, gradient)
+    ]
+
+
 def first_flush(replay: Replay, parameter: str) -> str:
     """The first gradient on the way to this parameter's that loses about as much as any."""
     shares = {n.name: _flushed_share(replay, n.name) for n in _backward_path(replay, parameter)}

@@ -191,6 +191,26 @@ def test_an_error_that_a_later_op_amplifies_is_not_healthy():
     assert milder.verdict == "healthy" and "the output is" in milder.warnings[0]
 
 
+def test_a_weight_that_the_recipe_leaves_with_no_gradient_gets_a_warning():
+    """A small signal is rounded away on a large offset, though no matmul is far off."""
+
+    class Offset(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.head = nn.Linear(64, 8), nn.Linear(8, 10)
+
+        def forward(self, x):
+            return self.head(self.inner(30 + 0.01 * x) - self.inner(30 + 0 * x))
+
+    flow.manual_seed(0)
+    model = Offset()
+    sgd = flow.optim.SGD(model.parameters(), lr=0.05)
+    graph = nn.TrainGraph(model, nn.CrossEntropyLoss(), sgd, recipe="mxfp8")
+    (warning,) = flow.diagnose(graph, *digits(32)).warnings
+    assert "of model.head.weight and model.inner.weight is zero" in warning
+    assert not flow.diagnose(mlp("mxfp4"), *digits(32)).warnings
+
+
 def test_four_bits_that_fail_everywhere_become_eight():
     report = lost(mlp("nvfp4"), *digits(32, outlier=1e6), culprit=FIRST)
     assert report.fix.recipe.name == "fp8_rowwise"
