@@ -148,7 +148,7 @@ def _growth(device: str) -> list[Figure]:
     tensors, objects = ((new - old) / count for old, new in zip(earlier, later, strict=True))
     return [
         Figure("growth of tensors", tensors, " bytes a step", 0, f"steps {count} to {2 * count}"),
-        Figure("growth of all else", objects, " bytes a step", None, "the recording's row is 65"),
+        Figure("growth of all else", objects, " bytes a step", None, "a row is 65, to a million"),
     ]
 
 

@@ -8,6 +8,7 @@ import os
 import runpy
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -45,15 +46,17 @@ def run(options: argparse.Namespace) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     runs: list[WatchedRun] = []
     process = os.getpid()
-    with contextlib.ExitStack() as stack:
+    with tempfile.TemporaryFile(dir=folder) as archive:
+        with contextlib.ExitStack() as stack:
 
-        def start() -> None:
-            runs.append(stack.enter_context(watch(every=options.every)))
+            def start() -> None:
+                runs.append(stack.enter_context(watch(every=options.every)))
+                runs[0]._archive = archive
 
-        with _once_torch_is_imported(start), _ending_on_sigterm():
-            status, ending = _execute(arguments)
-    if os.getpid() == process:  # and not a child that the script forked
-        _write(runs[0] if runs else watch(), folder, " ".join(arguments), ending)
+            with _once_torch_is_imported(start), _ending_on_sigterm():
+                status, ending = _execute(arguments)
+        if os.getpid() == process:  # and not a child that the script forked
+            _write(runs[0] if runs else watch(), folder, " ".join(arguments), ending)
     return status
 
 
@@ -174,5 +177,5 @@ def _write(run: "WatchedRun", folder: Path, title: str, ending: str | None) -> N
         outcome = f"There is no diagnosis. {type(error).__name__}: {error}"
         write_page(outcome)
     alerts = len(run.alerts)
-    _say(f"{len(run):,} steps, {alerts} alert{'s' * (alerts != 1)}. {outcome}")
+    _say(f"{run._totals()[0]:,} steps, {alerts} alert{'s' * (alerts != 1)}. {outcome}")
     _say(f"Wrote {folder / 'report.html'} and steps.csv.")

@@ -6,7 +6,7 @@ import csv
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
@@ -170,7 +170,10 @@ class Recording:
         with replacing(path) as temporary, open(temporary, "w", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(columns)
-            writer.writerows(zip(*columns.values(), strict=True))
+            writer.writerows(self._csv_rows(columns))
+
+    def _csv_rows(self, columns: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+        return zip(*columns.values(), strict=True)
 
     def __repr__(self) -> str:
         standing = self._standing()

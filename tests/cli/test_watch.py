@@ -104,3 +104,31 @@ def test_a_script_that_trains_nothing_or_does_not_parse(tmp_path, monkeypatch, c
 def test_bad_arguments(arguments, words, capsys):
     assert main(["watch", *arguments]) == 2
     assert words in capsys.readouterr().err
+
+
+LONG_SCRIPT = """
+import torch
+
+model = torch.nn.Linear(4, 1, bias=False)
+optimizer = torch.optim.SGD([model.weight], lr=0.5)
+for step in range(60):
+    if step == 40:
+        optimizer.add_param_group({"params": [torch.zeros(1, requires_grad=True)], "lr": 0.25})
+    model.zero_grad()
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The run has passed")
+def test_the_csv_of_a_thinned_run_has_every_step(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("amptutor.pytorch.watching.thinning.MOST_ROWS", 16)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "train.py").write_text(LONG_SCRIPT)
+    assert main(["watch", "--out", str(tmp_path / "out"), str(tmp_path / "train.py")]) == 0
+    with open(tmp_path / "out" / "steps.csv") as file:
+        rows = [(row["step"], row["lr_0"], row["lr_1"]) for row in csv.DictReader(file)]
+    assert rows == [(str(step), "0.5", "nan" if step < 40 else "0.25") for step in range(60)]
+    assert sorted(os.listdir(tmp_path / "out")) == ["report.html", "steps.csv"]
+    assert "60 steps" in capsys.readouterr().err
+    assert "60 steps, 0 skipped" in (tmp_path / "out" / "report.html").read_text()

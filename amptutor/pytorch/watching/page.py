@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from amptutor.diagnosis.report import Report
 from amptutor.observe.headroom import HeadroomLog
-from amptutor.observe.recording import Recording
 from amptutor.pytorch.watching.alerts import Alert
+from amptutor.pytorch.watching.thinning import ThinnedRecording
 from amptutor.viz.curves import plot_run
 from amptutor.viz.diagnosis import section
 from amptutor.viz.figures import display_width, to_png
@@ -28,7 +28,7 @@ _NO_REPORT = (
 
 
 def page(
-    run: Recording,
+    run: ThinnedRecording,
     *,
     title: str,
     headrooms: HeadroomLog,
@@ -37,8 +37,9 @@ def page(
     diagnosis: Report | str,
 ) -> str:
     """In the place of a diagnosis there may be the reason why there is none."""
+    steps, skips = run._totals()
     parts = [
-        f"<h1>{as_text(title)}</h1><p>{len(run):,} steps, {run.skipped.sum():,} skipped.</p>",
+        f"<h1>{as_text(title)}</h1><p>{steps:,} steps, {skips:,} skipped.</p>",
         *(f'<p class="note">{as_text(note)}</p>' for note in notes),
         "<h2>Alerts</h2>" + "<p>None.</p>" * (not alerts),
         *(f'<p class="alert"><b>Step {a.step}.</b> {as_text(a.text)}</p>' for a in alerts),

@@ -10,7 +10,6 @@ import torch
 from amptutor.diagnosis.report import Report
 from amptutor.observe.events import HookHandle, StepEvent
 from amptutor.observe.headroom import HeadroomLog
-from amptutor.observe.recording import Recording
 from amptutor.observe.sources import Arguments, HeadroomHook, StepSource
 from amptutor.observe.steps import ObservedStep
 from amptutor.pytorch import internals
@@ -20,10 +19,11 @@ from amptutor.pytorch.watching.hooks import Hooks, paused
 from amptutor.pytorch.watching.loop import Loop, inner_optimizer
 from amptutor.pytorch.watching.monitor import Monitor
 from amptutor.pytorch.watching.naming import users_line
+from amptutor.pytorch.watching.thinning import ThinnedRecording
 from amptutor.support.checks import check_integer
 
 
-class WatchedRun(Recording, StepSource):
+class WatchedRun(ThinnedRecording, StepSource):
     """A recording of a PyTorch loop, with its alerts. Entering it again goes on with the run."""
 
     diagnose_call = "run.diagnose()"
@@ -68,7 +68,7 @@ class WatchedRun(Recording, StepSource):
             raise error
         self._loop.abandon()
         self._note(
-            f"Watching stopped after {len(self._columns['step']):,} steps, and the training goes "
+            f"Watching stopped after {self._totals()[0]:,} steps, and the training goes "
             f"on unwatched. {type(error).__name__}: {error}"
         )
 
@@ -92,6 +92,9 @@ class WatchedRun(Recording, StepSource):
                 "torch.func transform, on another thread, or of another model. There is no "
                 "headroom and no diagnosis. If you compile, do it as torch.compile(model)."
             )
+
+    def _alerted_steps(self) -> list[int]:
+        return [alert.step for alert in self._monitor.alerts]
 
     def _note(self, text: str) -> None:
         if text not in self._notes:
@@ -180,7 +183,9 @@ class WatchedRun(Recording, StepSource):
         return self.events(), self._headrooms
 
     def __repr__(self) -> str:
-        lines = [f"A watched run of {len(self)} steps, {int(self.skipped.sum())} skipped."]
+        self.flush()
+        steps, skips = self._totals()
+        lines = [f"A watched run of {steps} steps, {skips} skipped."]
         return "\n".join([*lines, *(map(str, self.alerts) if self.alerts else ["No alerts."])])
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import amptutor as flow
-from amptutor.pytorch.watching import readback
+from amptutor.pytorch.watching import readback, thinning
 from amptutor.widgets import TrainingDashboard
 from tests.pytorch.watching.loops import attention, autocast, batch, bits, mlp, train, troubled
 
@@ -245,6 +245,39 @@ def test_an_inner_module_costs_an_unsampled_step_one_call_of_ours():
         return sum(each.callcount for each in profile.getstats() if folder in str(each.code))
 
     assert our_calls(depth=10) - our_calls(depth=0) == 10
+
+
+def test_a_long_run_is_thinned_and_keeps_what_matters(monkeypatch):
+    def record(most_rows):
+        monkeypatch.setattr(thinning, "MOST_ROWS", most_rows)
+        model, sizes = mlp(), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        with troubled(model, optimizer, scaler) as run:
+            run.register_step_hook(lambda event: sizes.append(len(run)))
+            for steps, spoil in ((100, 41), (200, 3)):
+                train(model, optimizer, scaler, steps=steps, spoil=spoil)
+        assert max(sizes) == min(most_rows, 300)
+        return run
+
+    whole, thinned = record(300), record(100)
+    steps = thinned.step
+    assert {*range(20), 41, 42, 103, 104, *range(0, 300, 16), *range(275, 300)} <= set(steps)
+    for name in ("loss", "loss_scale", "skipped", "lrs"):
+        np.testing.assert_array_equal(getattr(thinned, name), getattr(whole, name)[steps])
+    assert repr(thinned) == repr(whole) and "300 steps, 2 skipped" in repr(whole)
+    assert whole.notes == [] and "passed 100 steps" in thinned.notes[0]
+    assert thinned.plot().axes
+
+
+def test_a_run_that_skips_every_step_is_bounded_too(monkeypatch):
+    monkeypatch.setattr(thinning, "MOST_ROWS", 20)
+    model, optimizer, scaler = set_up()
+    model[0].weight.register_hook(lambda gradient: gradient * torch.inf)
+    with troubled(model, optimizer, scaler) as run:
+        train(model, optimizer, scaler, steps=70)
+    assert len(run) <= 20 and "70 steps, 70 skipped" in repr(run)
+    assert run.alerts and {alert.step for alert in run.alerts} <= set(run.step)
 
 
 class Late:
