@@ -29,6 +29,17 @@ def dropped(args: Any, mask: Any) -> Any:
     return args[0] * mask / (kept or 1)
 
 
+def coarse_chance(dtype: Any, threshold: Any) -> float | None:
+    """The rare side's probability, if uniform draws in `dtype` miss it by a tenth or more.
+
+    A draw that rounds up to 1 becomes 0, so a quarter of an epsilon of all draws are exactly 0.
+    Both runs are given the same draws, and no comparison of them can show that.
+    """
+    chances = torch.as_tensor(threshold).detach().float()
+    rare = float(torch.minimum(chances, 1 - chances).clamp(min=0).mean())
+    return rare if 0 < rare < 10 * torch.finfo(dtype).eps / 4 else None
+
+
 def masked_rows(op: Any, args: Any, kwargs: Any) -> Any:
     """For a softmax or fused attention, the rows with nothing left to attend to. Else None."""
     if op in SOFTMAXES and args[0].numel():

@@ -18,11 +18,14 @@ from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES
 from amptutor.pytorch.diagnosing import comparing, op_records
 from amptutor.pytorch.diagnosing.calls import READS, Call, Site
-from amptutor.pytorch.diagnosing.op_records import our_dtype, record, type_of
+from amptutor.pytorch.diagnosing.chance import coarse_chance
+from amptutor.pytorch.diagnosing.op_records import our_dtype, record, torch_dtype, type_of
 from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
 from amptutor.pytorch.diagnosing.shadows import Shadows
 
 _FROM_PYTHON = ("tensor", "as_tensor", "new_tensor")
+_UNIFORM_DRAWS = ("rand", "rand_like", "uniform_")
+_COMPARISONS = ("lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal")
 _TESTS_FOR_FAULTS = ("isinf", "isnan", "isfinite", "isposinf", "isneginf")
 
 
@@ -191,6 +194,8 @@ class Forward:
             and not arguments[call.op == "new_tensor" :]
         ):
             self._remake_in_float32(call, outputs[0])
+        if call.op in _COMPARISONS:
+            self._check_threshold([*call.args, *call.kwargs.values()][:2], site)
 
         names = []
         for place, output in enumerate(outputs):
@@ -207,6 +212,29 @@ class Forward:
                 self.cast_numbers.setdefault(internals.sequence_number(output.grad_fn), name)
         if call.error is not None:
             self.raised[names[0]] = call.error
+
+    def _half_draw(self, value: Any) -> Node | None:
+        """The op that drew these numbers from 0 to 1 in half, before any views and casts."""
+        if not isinstance(value, torch.Tensor):
+            return None
+        node = self.nodes[self.name_of(value)]
+        while node.inputs and (
+            node.op in (*op_records.CONVERSIONS, "cast") or node.has(Trait.VIEW)
+        ):
+            node = self.nodes[node.inputs[0]]
+        return node if node.op in _UNIFORM_DRAWS and node.dtype.is_half else None
+
+    def _check_threshold(self, operands: list[Any], site: Site) -> None:
+        for value, threshold in zip(operands, reversed(operands), strict=True):
+            draw = self._half_draw(value)
+            if draw and (chance := coarse_chance(torch_dtype(draw.dtype), threshold)):
+                text = (
+                    f"At {site.source}, random numbers drawn in {draw.dtype} decide an event of "
+                    f"probability {chance:.2g}. They are too coarse for that: its real rate can be "
+                    f"off by {draw.dtype.format.epsilon / 4:.1g} or more, which the verdict "
+                    "does not cover. Draw them with dtype=torch.float32."
+                )
+                self.warnings += [text] * (text not in self.warnings)
 
     def _remake_in_float32(self, call: Call, output: Any) -> None:
         """Python's numbers are rounded before any kernel sees them."""

@@ -148,6 +148,28 @@ def test_healthy_says_when_scores_tie_at_one():
     assert "To rank by them, use the logits" in report.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("event", "dtype", "warns"),
+    [
+        (lambda h: torch.rand_like(h) < 1e-4, torch.bfloat16, True),
+        (lambda h: torch.rand_like(h) < 1e-4, torch.float16, True),
+        (
+            lambda h: torch.rand(h.numel(), dtype=h.dtype).view_as(h).float() > 0.999,
+            torch.bfloat16,
+            True,
+        ),
+        (lambda h: torch.full((8,), 1e-3).ge(torch.empty_like(h).uniform_()), torch.bfloat16, True),
+        (lambda h: torch.rand_like(h) < 0.1, torch.bfloat16, False),
+        (lambda h: torch.rand_like(h) < 0.01, torch.float16, False),
+        (lambda h: torch.rand_like(h, dtype=torch.float32) < 1e-4, torch.bfloat16, False),
+    ],
+)
+def test_a_rare_event_from_half_random_numbers_warns(event, dtype, warns):
+    model = Net(lambda layer, x: (h := layer(x)).masked_fill(event(h), 0), linear(8, 8)).eval()
+    report = flow.pytorch.diagnose(model, torch.randn(4, 8), dtype=dtype)
+    assert sum("Draw them with dtype=torch.float32" in w for w in report.warnings) == warns
+
+
 def test_an_overflow_that_came_with_the_data():
     report = flow.pytorch.diagnose(linear(8, 8).eval(), torch.full((4, 8), 1e5).half())
     assert report.verdict == "not_amp"
