@@ -129,14 +129,23 @@ def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFaul
                 faults.append(StateFault("vanishes", name, subject, dtype, count, masters))
         if count := int((~own.isfinite() & exact.isfinite()).sum()):
             faults.append(StateFault("overflows", name, name, dtype, count, masters))
-        squares[name] = _lost_squares(parameter.detach(), own, exact)
+        squares[name] = (*_lost_squares(parameter.detach(), own, exact), parameter.numel())
 
-    lost, whole = (sum(pair[place] for pair in squares.values()) for place in (0, 1))
-    typical = whole / max(sum(halves[name].numel() for name in squares), 1)
-    limit = _MOSTLY if lost > _MOSTLY**2 * whole else _ENTIRELY
-    for name, (own_lost, own_whole) in sorted(squares.items(), key=lambda item: -item[1][0]):
-        is_noise = own_whole < 1e-2 * typical * halves[name].numel()
-        if own_lost > limit**2 * own_whole and not is_noise:
-            share, dtype = math.sqrt(own_lost / own_whole), our_dtype(halves[name].dtype)
-            faults.append(StateFault("lost", name, name, dtype, share, masters))
+    for name, share in lost_updates(squares).items():
+        faults.append(StateFault("lost", name, name, our_dtype(halves[name].dtype), share, masters))
     return faults
+
+
+def lost_updates(squares: Mapping[Any, tuple[float, float, int]]) -> dict[Any, float]:
+    """The weights that lose too much of their update, and the share of its norm; the worst first.
+
+    Each has its update's squares where it did not move, all of those squares, and its size.
+    """
+    lost, whole, size = (sum(entry[place] for entry in squares.values()) for place in range(3))
+    typical, shares = whole / max(size, 1), {}
+    limit = _MOSTLY if lost > _MOSTLY**2 * whole else _ENTIRELY
+    for key, (own_lost, own_whole, own_size) in sorted(squares.items(), key=lambda i: -i[1][0]):
+        is_noise = own_whole < 1e-2 * typical * own_size
+        if own_lost > limit**2 * own_whole and not is_noise:
+            shares[key] = math.sqrt(own_lost / own_whole)
+    return shares

@@ -209,7 +209,7 @@ class Loop:
                 early |= gradient_norms([weight for weight in weights if id(weight) not in early])
             scale = None if step.scaler is None else getattr(optimizer, "grad_scale", None)
             step.add_norms(optimizer, early, scale)
-        self._monitor.before_update(step, weights)
+        self._monitor.before_update(step, optimizer, weights)
 
     def after_update(self, optimizer: Any) -> None:
         step = self._step

@@ -123,9 +123,9 @@ class Monitor:
         seen = self.latest or WatchedStep(step, [Pass(Result(self._call, None), None)])
         self._trouble(seen, Alert(step, module, "update_lost", text), culprit=op)
 
-    def before_update(self, step: WatchedStep, weights: list[Any]) -> None:
+    def before_update(self, step: WatchedStep, optimizer: Any, weights: list[Any]) -> None:
         if self.sampling.step == step.number:
-            self._half_weights.before_update(weights)
+            self._half_weights.before_update(optimizer)
         if self._has_alerted("not_finite") or not weights:
             return
         needs_guard = self.subject.has_float16_weights

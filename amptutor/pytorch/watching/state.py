@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.state import lost_updates
 from amptutor.pytorch.watching import readback
 from amptutor.pytorch.watching.naming import module_of
 from amptutor.pytorch.watching.ranges import HALF, dtype_name
 from amptutor.pytorch.watching.readback import Readback, gather, is_plain
 
 _STUCK_SHARE = 0.75
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")  # of Adam, RMSprop and Adagrad
 _MOST_ELEMENTS = 65_536  # of one weight that are compared; enough for a share
 
 
@@ -81,14 +83,17 @@ class HalfWeights:
     """Sees whether an update moves the weights that have a gradient, whatever the optimizer."""
 
     def __init__(self) -> None:
-        self._before: list[tuple[Any, Any, Any]] = []
+        self._before: list[_BeforeUpdate] = []
         self._highest_lr = self._lr = 0.0
         self._strikes = 0
 
-    def before_update(self, weights: list[Any]) -> None:
-        for weight in weights:
-            if weight.dtype in HALF and is_plain(weight) and is_plain(weight.grad):
-                self._before.append((weight, _part(weight).clone(), _part(weight.grad) != 0))
+    def before_update(self, optimizer: Any) -> None:
+        for group in optimizer.param_groups:
+            lr = 1.0 if group.get("lr") is None else readback.held(group["lr"])
+            for weight in group["params"]:
+                if weight.dtype in HALF and is_plain(weight) and is_plain(weight.grad):
+                    parts = _part(weight).clone(), _part(weight.grad).clone()
+                    self._before.append(_BeforeUpdate(weight, *parts, optimizer, group, lr))
 
     @property
     def wants_next_step(self) -> bool:
@@ -99,28 +104,66 @@ class HalfWeights:
 
     def stuck(self, model: Any, lr: float) -> Iterator[tuple[str, str]]:
         """The module that is stuck most, and what to say. This waits for the device."""
-        counts = {}
-        for weight, before, is_pushed in self._before:
-            share = weight.numel() / max(before.numel(), 1)
-            stuck = is_pushed & (_part(weight) == before)
-            counts[id(weight)] = share * float(stuck.sum()), share * float(is_pushed.sum())
-        dtype = dtype_name(self._before[0][0].dtype) if self._before else ""
+        counts, squares = {}, {}
+        for before in self._before:
+            key, size = id(before.weight), before.weight.numel()
+            share = size / max(before.values.numel(), 1)
+            is_still, is_pushed = _part(before.weight) == before.values, before.gradient != 0
+            counts[key] = tuple(share * float(n.sum()) for n in (is_pushed & is_still, is_pushed))
+            wanted = _wanted_update(before).cpu().double().square()
+            lost = float(wanted[is_still.cpu()].sum())
+            squares[key] = share * lost, share * float(wanted.sum()), size
+        dtype = dtype_name(self._before[0].weight.dtype) if self._before else ""
         self.forget()
         # Updates are meant to be tiny at the start of a warm-up and the end of a decay.
         is_steady = lr <= self._lr and lr >= self._highest_lr / 2 and lr > 0
         self._lr, self._highest_lr = lr, max(lr, self._highest_lr)
         stuck_count, pushed_count = (sum(pair[n] for pair in counts.values()) for n in (0, 1))
-        is_stuck = is_steady and stuck_count > _STUCK_SHARE * pushed_count
-        self._strikes = self._strikes + 1 if is_stuck else 0
-        if self._strikes >= 2:
-            names = {id(weight): name for name, weight in model.named_parameters()}
-            name = names.get(max(counts, key=lambda key: counts[key]), "")
+        are_most_stuck, shares = stuck_count > _STUCK_SHARE * pushed_count, lost_updates(squares)
+        self._strikes = self._strikes + 1 if is_steady and (are_most_stuck or shares) else 0
+        if self._strikes < 2:
+            return
+        worst = max(counts, key=lambda key: counts[key]) if are_most_stuck else next(iter(shares))
+        name = next((name for name, w in model.named_parameters() if id(w) == worst), "")
+        if are_most_stuck:
             text = (
                 f"{stuck_count / pushed_count:.0%} of the {dtype} weights that have a gradient did "
                 f"not move{f', most of them in {name!r}' if name else ''}: at a learning rate of "
-                f"{lr:.3g} their updates round away. Keep the weights in float32, and use autocast."
+                f"{lr:.3g} their updates round away."
             )
-            yield module_of(name), text
+        else:
+            text = (
+                f"About {shares[worst]:.0%} of the update to {repr(name) if name else 'a weight'} "
+                f"rounds away in {dtype}, at a learning rate of {lr:.3g}."
+            )
+        yield module_of(name), f"{text} Keep the weights in float32, and use autocast."
+
+
+class _BeforeUpdate(NamedTuple):
+    weight: Any
+    values: Any  # of a part of it
+    gradient: Any  # of that part
+    optimizer: Any
+    group: dict[str, Any]
+    lr: Any
+
+
+def _wanted_update(before: _BeforeUpdate) -> Any:
+    """Up to a factor, from the state after the step.
+
+    A diagnosis steps a copy in float32. Here that would be slow, and could draw random numbers.
+    """
+    state = {
+        slot: _part(value).float()
+        for slot, value in before.optimizer.state.get(before.weight, {}).items()
+        if is_plain(value) and value.is_floating_point() and value.shape == before.weight.shape
+    }
+    update = state.get("exp_avg", state.get("momentum_buffer", before.gradient.float()))
+    squares = next((state[slot] for slot in _SECOND_MOMENTS if slot in state), None)
+    if squares is not None:
+        epsilon = before.group.get("eps")
+        update = update / (squares.sqrt() + (epsilon if isinstance(epsilon, float) else 1e-8))
+    return (update * float(before.lr)).nan_to_num(0, 0, 0)
 
 
 def _part(tensor: Any) -> Any:

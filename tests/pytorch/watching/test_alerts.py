@@ -173,6 +173,25 @@ def test_updates_to_bfloat16_weights(lr, alerts):
     assert [alert.kind for alert in run.alerts] == alerts
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "lr", "has_norm", "lost"),
+    [
+        (torch.optim.AdamW, 1e-3, True, "1"),  # A norm's weights are 1, where bfloat16 is coarse.
+        (torch.optim.SGD, 0.02, True, "0"),
+        (torch.optim.AdamW, 3e-4, False, "0"),
+        (torch.optim.AdamW, 3e-2, True, None),
+        (torch.optim.SGD, 0.5, False, None),
+    ],
+)
+def test_an_alert_for_half_weights_agrees_with_the_diagnosis(optimizer, lr, has_norm, lost):
+    norm = nn.LayerNorm(64) if has_norm else nn.Identity()
+    model = nn.Sequential(nn.Linear(8, 64), norm, nn.ReLU(), nn.Linear(64, 4)).bfloat16()
+    with troubled(model) as run:
+        train(model, optimizer(model.parameters(), lr=lr), steps=4, dtype=None)
+    assert found(run) == ([(2, "update_lost", lost)] if lost else [])
+    assert (run.diagnose(latest=True).verdict == "update_lost") == bool(lost)
+
+
 def test_tiny_updates_at_the_start_of_a_warm_up_are_meant():
     model = attention().bfloat16()
     optimizer = torch.optim.AdamW(model.parameters())
