@@ -17,8 +17,9 @@ from amptutor.observe.replays import Replay, Replayer, Settings
 
 HEAVY_UNDERFLOW = 0.1  # of a parameter's gradient norm
 _FAR_SUM, _FAR_GRADIENT = 0.1, 0.2  # relative errors
-# What a saturated softmax lets through. It is a hundredth of Adam's epsilon, so it moves no weight.
+# What a saturated softmax or gate lets through: a hundredth of Adam's epsilon moves no weight.
 _NEGLIGIBLE = 1e-10
+_GATES, _SHUT = ("sigmoid", "silu"), 1e-6
 _HIGHEST = 127  # A scale is a float32.
 
 
@@ -54,17 +55,34 @@ def _is_noise(replay: Replay, gradient: str) -> bool:
     )
 
 
+def _is_behind_saturation(replay: Replay, parameter: str) -> bool:
+    """Whether its gradient passes a softmax, or a gate that is shut in float32 too."""
+    nodes, path = replay.program.by_name, _backward_path(replay, parameter)
+    if any(node.op.startswith("softmax") for node in path):
+        return True
+    met = {name for node in path for name in (*node.inputs, node.origin) if name in nodes}
+    makers = nearest(replay.program, met, lambda n: n.op != "cast" and not n.has(Trait.VIEW))
+    gates = (name for name in makers if nodes[name].op in _GATES and nodes[name].phase == "forward")
+    return any(name in replay.tensors and replay.tensors[name].peak < _SHUT for name in gates)
+
+
+def _gradients_that_matter(replay: Replay) -> dict[str, str]:
+    tensors = replay.tensors
+    gradients = {p: g for p, g in replay.program.gradients.items() if g in tensors}
+    largest = max((tensors[name].peak for name in gradients.values()), default=0.0)
+    limit = _NEGLIGIBLE * min(1.0, 100 * largest)
+    return {
+        parameter: gradient
+        for parameter, gradient in gradients.items()
+        if not (tensors[gradient].peak < limit and _is_behind_saturation(replay, parameter))
+    }
+
+
 def starved_parameters(replay: Replay) -> dict[str, float]:
     """Those that lose much of their gradient's norm to underflow, the worst first."""
     starved = {}
-    gradients = {p: g for p, g in replay.program.gradients.items() if g in replay.tensors}
-    largest = max((replay.tensors[name].peak for name in gradients.values()), default=0.0)
-    for parameter, gradient in gradients.items():
+    for parameter, gradient in _gradients_that_matter(replay).items():
         tensor = replay.tensors[gradient]
-        if tensor.peak < _NEGLIGIBLE * min(1.0, 100 * largest) and any(
-            node.op.startswith("softmax") for node in _backward_path(replay, parameter)
-        ):
-            continue
         share = tensor.share(tensor.zeroed_squares)
         if share > HEAVY_UNDERFLOW and not _is_noise(replay, gradient):
             # A relu that rounding has switched off zeroes gradients too, at any scale.
@@ -98,7 +116,7 @@ def gradient_jump(replay: Replay) -> tuple[Jump, str] | None:
     gradients = {p: g for p, g in replay.program.gradients.items() if g in tensors}
     sizes = {p: tensors[g].reference_squares / nodes[g].type.size for p, g in gradients.items()}
     typical = statistics.median(filter(None, sizes.values())) if any(sizes.values()) else math.inf
-    for parameter, gradient in gradients.items():
+    for parameter, gradient in _gradients_that_matter(replay).items():
         # A gradient that is tiny beside the others is a sum that cancels, and is all noise.
         if tensors[gradient].error < _FAR_SUM or sizes[parameter] < 1e-2 * typical:
             continue

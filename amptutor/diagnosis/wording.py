@@ -220,6 +220,20 @@ def _state(finding: Finding) -> list[str]:
     return sentences
 
 
+def _at_the_floor(replay: Replay, loss: str, leap: str) -> list[str]:
+    """One step cannot tell a fit that is good enough from one that must go on, so both are said."""
+    nodes, tensor = replay.program.by_name, replay.tensors[loss]
+    is_tiny = nodes[loss].type.size == 1 and 0 <= tensor.reference_max < tensor.own_max < 1e-3
+    is_residual = nodes[leap].op.startswith(("mse", "l1_loss", "smooth_l1", "huber", "sub"))
+    error = max((replay.tensors[name].error for name in trails.predictions(replay)), default=1.0)
+    if not (is_tiny and is_residual and error < trails.tolerance(replay).output):
+        return []
+    return [
+        f"The predictions are only {percent(error)} off. If the fit has converged, rounding is "
+        "most of what is left of its loss: you need the fix only if the loss must fall further."
+    ]
+
+
 def _precision_loss(finding: Finding) -> list[str]:
     replay = finding.replay
     assert finding.victim is not None
@@ -250,6 +264,7 @@ def _precision_loss(finding: Finding) -> list[str]:
     ]
     if jump.factor <= trails.JUMP:
         return [*sentences, "That is no leap: the error builds up over many ops."]
+    sentences += _at_the_floor(replay, finding.victim, jump.name)
     for name in replay.compared_inputs(jump.name):
         nodes, tensor = replay.program.by_name, replay.tensors[name]
         source = nodes[nodes[name].inputs[0]] if nodes[name].is_inserted_cast else nodes[name]

@@ -170,6 +170,35 @@ def test_a_rare_event_from_half_random_numbers_warns(event, dtype, warns):
     assert sum("Draw them with dtype=torch.float32" in w for w in report.warnings) == warns
 
 
+@pytest.mark.parametrize(
+    ("gate", "is_healthy"),
+    [
+        (lambda h: torch.sigmoid(h - 30), True),
+        (lambda h: F.silu(h - 30), True),
+        (lambda h: torch.sigmoid(h - 18), False),  # In float32, Adam would open it.
+        (lambda h: torch.sigmoid(h) * 1e-12, False),  # The gate is open, and not what starves it.
+    ],
+)
+def test_gradients_behind_a_shut_gate_may_vanish(gate, is_healthy):
+    def gated(layers, x):
+        return (layers[0](x) + gate(layers[1](x)) * layers[2](x)).float().square().mean()
+
+    torch.manual_seed(0)
+    model = Net(gated, nn.ModuleList(nn.Linear(8, 8) for _ in range(3)))
+    report = flow.pytorch.diagnose(model, torch.randn(16, 8), loss_scale=1024)
+    assert (report.verdict == "healthy") == is_healthy
+
+
+def test_a_converged_fit_is_told_that_it_may_need_no_fix():
+    model, x = nn.Linear(8, 1), torch.randn(32, 8)
+    target = model(x).detach()
+    report = flow.pytorch.diagnose(
+        model, x, dtype=torch.bfloat16, loss_fn=lambda output: F.mse_loss(output, target)
+    )
+    assert report.verdict == "precision_loss"
+    assert any("only if the loss must fall further" in line for line in report.evidence)
+
+
 def test_an_overflow_that_came_with_the_data():
     report = flow.pytorch.diagnose(linear(8, 8).eval(), torch.full((4, 8), 1e5).half())
     assert report.verdict == "not_amp"
