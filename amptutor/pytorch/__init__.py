@@ -8,14 +8,17 @@ if TYPE_CHECKING:
     from amptutor.pytorch.autocasting import cuda_autocast
     from amptutor.pytorch.diagnosing.compare_recipes import compare_recipes
     from amptutor.pytorch.diagnosing.diagnose import diagnose
+    from amptutor.pytorch.float32_ops import ChosenOps, set_dtypes
     from amptutor.pytorch.watching import watch
 
-__all__ = ["compare_recipes", "cuda_autocast", "diagnose", "watch"]
+__all__ = ["ChosenOps", "compare_recipes", "cuda_autocast", "diagnose", "set_dtypes", "watch"]
 
 _HOMES = {
+    "ChosenOps": "float32_ops",
     "compare_recipes": "diagnosing.compare_recipes",
     "cuda_autocast": "autocasting",
     "diagnose": "diagnosing.diagnose",
+    "set_dtypes": "float32_ops",
     "watch": "watching",
 }
 

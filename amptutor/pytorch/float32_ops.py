@@ -36,8 +36,13 @@ def converted_for_fix(x: Any, dtype: Any) -> Any:
 
 
 class ChosenOps(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Runs ops in the dtypes that `set_dtypes` takes: in a `with` block, or around a function."""
+
     def __init__(self, dtypes: dict[Any, Any]) -> None:
         self.dtypes = dtypes
+
+    def __call__(self, function: Any) -> Any:
+        return WithChosenOps(function, self.dtypes)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (op, line), kwargs = op_and_line(func, sys._getframe()), kwargs or {}
@@ -70,7 +75,7 @@ class WithChosenOps:
 
 
 def set_dtypes(module: Any, dtypes: dict[Any, Any], method: str = "forward") -> None:
-    """Keys are (op, line), an op on any line, "output" or "everything"."""
+    """Gives a module's ops dtypes, by (op, line), an op on any line, "output" or "everything"."""
     forward = getattr(module, method)
     if type(forward).__name__ == "WithChosenOps":
         forward, dtypes = forward.__wrapped__, forward.dtypes | dtypes

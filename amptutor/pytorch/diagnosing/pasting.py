@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from amptutor.formats.dtypes import DType
-from amptutor.pytorch import float32_ops, patch_code
+from amptutor.pytorch import patch_code
 from amptutor.pytorch.diagnosing.patches import Patch, fresh_value
 from amptutor.pytorch.diagnosing.running import Job
 from amptutor.pytorch.patch_code import dtypes_code, module_code
@@ -55,7 +55,7 @@ def _ops(patch: Patch, names: _Names) -> Iterator[str]:
     for (path, method), dtypes in patch.method_ops.items():
         yield f"set_dtypes({names.module(path)}, {dtypes_code(dtypes)}, {method!r})"
     if patch.unreached_ops and names.loss_fn:
-        yield f"{names.loss_fn} = WithChosenOps({names.loss_fn}, {dtypes_code(patch.loss_ops)})"
+        yield f"{names.loss_fn} = ChosenOps({dtypes_code(patch.loss_ops)})({names.loss_fn})"
     elif patch.unreached_ops:
         yield "# Put the lines that compute your loss inside `with fixed_ops:`."
         yield f"fixed_ops = ChosenOps({dtypes_code(patch.unreached_ops)})"
@@ -102,10 +102,9 @@ def users_code(
 ) -> str:
     """With the user's own names. `dtype` and `scale` are None if they stay as they are."""
     names = _Names(job, namespaces)
-    used = ["set_dtypes"] * bool(patch.ops or patch.method_ops)
-    if patch.unreached_ops:
-        used.insert(0, "WithChosenOps" if names.loss_fn else "ChosenOps")
-    imports = [f"from {float32_ops.__name__} import {', '.join(used)}"] * bool(used)
+    used = ["ChosenOps"] * bool(patch.unreached_ops)
+    used += ["set_dtypes"] * bool(patch.ops or patch.method_ops)
+    imports = [f"from amptutor.pytorch import {', '.join(used)}"] * bool(used)
     lines = _lines(job, patch, dtype, scale, names)
     if names.uses_stand_in:
         kind = type(job.model).__name__

@@ -1,5 +1,7 @@
 """The code that a report shows runs where it is pasted, and is the fix."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,9 @@ def paste(call, **names):
     """Diagnoses in a notebook that has just these names, and none for the report."""
     notebook = {"flow": flow, "__name__": "__main__", **names}
     code = eval(f"flow.pytorch.diagnose({call}).fix.code", notebook)
+    for module, imported in re.findall(r"from (amptutor\S*) import (.*)", code):
+        assert module == "amptutor.pytorch"
+        assert set(imported.split(", ")) <= set(flow.pytorch.__all__)
     exec(code, notebook)
     return notebook
 
