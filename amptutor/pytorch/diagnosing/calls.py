@@ -44,7 +44,7 @@ class Site(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class TorchCall:
     op: str
     args: Any
     kwargs: dict[str, Any]
@@ -85,13 +85,15 @@ def _is_of_fix(frame: FrameType) -> bool:
 
 
 class Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Gives each finished `Call` to `on_call`. One that raises in half is run again in float32."""
+    """Gives each finished call to `on_call`. One that raises in half is run again in float32."""
 
-    def __init__(self, device: str, on_call: Callable[[Call], None], *, may_match: bool) -> None:
+    def __init__(
+        self, device: str, on_call: Callable[[TorchCall], None], *, may_match: bool
+    ) -> None:
         super().__init__()
         self._device, self._on_call, self._may_match = device, on_call, may_match
         self._modules: list[str] = []
-        self._call: Call | None = None
+        self._call: TorchCall | None = None
 
     @contextlib.contextmanager
     def following(self, model: Any) -> Iterator[None]:
@@ -139,7 +141,7 @@ class Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _record(self, op: str, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         is_on = torch.is_autocast_enabled(self._device)
         autocast = torch.get_autocast_dtype(self._device) if is_on else None
-        call = self._call = Call(op, args, kwargs, autocast, internals.next_sequence_number())
+        call = self._call = TorchCall(op, args, kwargs, autocast, internals.next_sequence_number())
         try:
             try:
                 call.result = func(*args, **kwargs)
@@ -159,7 +161,7 @@ class Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self._on_call(call)
         return call.result
 
-    def _retry(self, call: Call, func: Any, error: Exception) -> bool:
+    def _retry(self, call: TorchCall, func: Any, error: Exception) -> bool:
         floats = [t for t in tensors_in((call.args, call.kwargs)) if t.is_floating_point()]
         asked = [
             value for value in (*call.args, *call.kwargs.values()) if isinstance(value, torch.dtype)

@@ -10,7 +10,7 @@ from amptutor.pytorch.diagnosing.diagnose import checked_call, device_of, scalin
 from amptutor.pytorch.diagnosing.gradients import backward_into
 from amptutor.pytorch.diagnosing.linear_layers import LinearLayers
 from amptutor.pytorch.diagnosing.preserving import copied_inputs
-from amptutor.pytorch.diagnosing.running import Job, callee, loss_of, sandbox
+from amptutor.pytorch.diagnosing.running import DiagnosisJob, callee, loss_of, sandbox
 from amptutor.pytorch.diagnosing.shadows import Shadows
 
 
@@ -32,7 +32,7 @@ def compare_recipes(
     """
     call = checked_call("compare_recipes", model, args, kwargs, loss_fn)
     named, scale = named_recipes(recipes), scaling(loss_scale)[0] or 1.0
-    job = Job(model, device_of(model, [call]), loss_fn, None, None, False, False)
+    job = DiagnosisJob(model, device_of(model, [call]), loss_fn, None, None, False, False)
     shadows, recorder = Shadows(job.progress, follows=False), LinearLayers(callee(model))
     with contextlib.closing(job.progress), sandbox(job, shadows):
         inputs, keyword_inputs = copied_inputs(call)

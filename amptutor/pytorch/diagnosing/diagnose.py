@@ -19,7 +19,7 @@ from amptutor.pytorch.diagnosing.fix import describe_torch_fix
 from amptutor.pytorch.diagnosing.op_records import our_dtype
 from amptutor.pytorch.diagnosing.preserving import tensors_in
 from amptutor.pytorch.diagnosing.replayer import TorchReplayer
-from amptutor.pytorch.diagnosing.running import Job, OwnStep
+from amptutor.pytorch.diagnosing.running import DiagnosisJob, OwnStep
 from amptutor.support.checks import check_choice, check_number
 
 
@@ -140,7 +140,9 @@ def diagnose(
     like_cuda = rules == "cuda" and device.type == "cpu"
     scale, rule = scaling(loss_scale)
     optimizer, has_grad_scaler = _unwrapped(optimizer), rule is not None
-    job = Job(model, device, loss_fn, backward, optimizer, like_cuda, has_grad_scaler, own_step)
+    job = DiagnosisJob(
+        model, device, loss_fn, backward, optimizer, like_cuda, has_grad_scaler, own_step
+    )
     with contextlib.closing(job.progress):
         replayer = TorchReplayer(job, calls, autocast, scale, rule)
         # Now, so that the report does not hold on to the model.

@@ -17,7 +17,7 @@ from amptutor.observe.replays import Choices
 from amptutor.pytorch import internals
 from amptutor.pytorch.autocasting import HALVES
 from amptutor.pytorch.diagnosing import comparing, op_records
-from amptutor.pytorch.diagnosing.calls import READS, Call, Site
+from amptutor.pytorch.diagnosing.calls import READS, Site, TorchCall
 from amptutor.pytorch.diagnosing.chance import coarse_chance
 from amptutor.pytorch.diagnosing.op_records import our_dtype, record, torch_dtype, type_of
 from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
@@ -38,7 +38,7 @@ class Called(NamedTuple):
     half_arguments: tuple[int, ...]  # the places of the tensors that it gets in half, or casts so
 
 
-class Forward:
+class ForwardTrace:
     def __init__(
         self,
         shadows: Shadows,
@@ -143,7 +143,7 @@ class Forward:
             self.tensors[name] = self._weight_copies[origin, kind.dtype]
         return name
 
-    def _as_read(self, call: Call, site: Site, arguments: list[Any]) -> list[str]:
+    def _as_read(self, call: TorchCall, site: Site, arguments: list[Any]) -> list[str]:
         """The arguments' nodes or, where autocast converted them, the casts."""
         names = [self.name_of(tensor) for tensor in arguments]
         if call.autocast is None or call.op in op_records.CONVERSIONS:
@@ -157,11 +157,11 @@ class Forward:
         # A layer such as `linear` may hand a kernel only a view of the copy, or a cached copy.
         return [casts.get(name, name) for name in names]
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         with internals.unobserved():
             self._add_call(call)
 
-    def _add_call(self, call: Call) -> None:
+    def _add_call(self, call: TorchCall) -> None:
         site, arguments = call.site, tensors_in((call.args, call.kwargs))
         assert site is not None
         outputs = tensors_in(call.args[:1] if call.op == "setitem" else call.result)
@@ -236,7 +236,7 @@ class Forward:
                 )
                 self.warnings += [text] * (text not in self.warnings)
 
-    def _remake_in_float32(self, call: Call, output: Any) -> None:
+    def _remake_in_float32(self, call: TorchCall, output: Any) -> None:
         """Python's numbers are rounded before any kernel sees them."""
         data = call.args[call.op == "new_tensor" :][:1]
         if data and self.shadows.follows:
@@ -245,7 +245,7 @@ class Forward:
 
     def _add_result(
         self,
-        call: Call,
+        call: TorchCall,
         name: str,
         output: Any,
         arguments: list[Any],

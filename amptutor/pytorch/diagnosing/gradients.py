@@ -13,7 +13,7 @@ import torch
 from amptutor.ir.op import Op, Trait
 from amptutor.ir.program import Node
 from amptutor.pytorch import internals
-from amptutor.pytorch.diagnosing.forward import Forward
+from amptutor.pytorch.diagnosing.forward import ForwardTrace
 from amptutor.pytorch.diagnosing.op_records import gradient_record, record, type_of
 from amptutor.pytorch.diagnosing.preserving import storage_of
 
@@ -42,10 +42,10 @@ def backward_into(loss: Any, parameters: Sequence[Any]) -> None:
             leaf.grad = gradient
 
 
-class Backward:
+class BackwardTrace:
     """Each of autograd's nodes belongs to the op during which it was made, or to a leaf."""
 
-    def __init__(self, forward: Forward, scale: float, flush: float) -> None:
+    def __init__(self, forward: ForwardTrace, scale: float, flush: float) -> None:
         self._forward, self._scale, self._flush = forward, scale, flush
         self.gradients: dict[str, str] = {}
         self.running: str | None = None  # the op whose gradient is being computed

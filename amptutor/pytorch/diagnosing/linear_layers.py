@@ -26,7 +26,7 @@ def _on_host(tensor: Any) -> HostArray:
 
 
 @dataclass
-class _Layer:
+class _SeenLayer:
     module: str
     tensors: dict[str, HostArray]
     gradients: tuple[str, ...]  # the backward matmuls that autograd would run
@@ -40,9 +40,9 @@ class _Layer:
 class LinearLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._model, self._layers, self._in_linear = model, list[_Layer](), False
+        self._model, self._layers, self._in_linear = model, list[_SeenLayer](), False
         self._running = [""]
-        self._waiting: list[tuple[Any, _Layer]] = []  # results that autograd has yet to see
+        self._waiting: list[tuple[Any, _SeenLayer]] = []  # results that autograd has yet to see
         self._owners: dict[Any, list[str]] = {}  # the modules whose parameters are in a storage
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if (storage := storage_of(parameter)) is not None:
@@ -63,7 +63,7 @@ class LinearLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 yield
         self._hook_waiting()
 
-    def _add(self, x: Any, weight: Any, *, is_transposed: bool = False) -> _Layer:
+    def _add(self, x: Any, weight: Any, *, is_transposed: bool = False) -> _SeenLayer:
         """A weight that a child of the running module owns, as attention's do, names the layer."""
         running = self._running[-1]
         owners = self._owners.get(storage_of(weight), [])
@@ -72,7 +72,7 @@ class LinearLayers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         with internals.unobserved():
             matrix = weight[0] if weight.ndim == 3 else weight
             matrix = matrix.T if is_transposed else matrix
-        layer = _Layer(
+        layer = _SeenLayer(
             inside[0] if len(inside) == 1 else running,
             {"input": _on_host(x), "weight": _on_host(matrix)},
             tuple(name for name, is_needed in needs.items() if is_needed),

@@ -15,7 +15,7 @@ from amptutor.ir.op import Op, OpClass, Trait
 from amptutor.ir.program import Node
 from amptutor.pytorch.autocast_lists import CUDA_RULES
 from amptutor.pytorch.autocasting import follows_cuda
-from amptutor.pytorch.diagnosing.calls import Call
+from amptutor.pytorch.diagnosing.calls import TorchCall
 
 CONVERSIONS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "_to_copy")
 _NAMES = {
@@ -60,7 +60,7 @@ def record(name: str, traits: Trait = Trait(0), op_class: OpClass = "unlisted") 
     return Op(name, _cannot_lower, op_class=op_class, traits=traits)
 
 
-def forward_record(call: Call, *, is_view: bool) -> Op:
+def forward_record(call: TorchCall, *, is_view: bool) -> Op:
     name, traits = call.op.rstrip("_"), Trait.VIEW if is_view else Trait(0)
     for trait, names in _NAMES.items():
         if name in names.split():
@@ -79,7 +79,9 @@ def gradient_record(forward: Node, *, is_custom: bool) -> Op:
     return record(f"{forward.op}_grad", Trait.MASKS if has_kink else Trait.SCALES)
 
 
-def decide(call: Call, result: DType, given: Sequence[DType], cast: Sequence[DType]) -> Decision:
+def decide(
+    call: TorchCall, result: DType, given: Sequence[DType], cast: Sequence[DType]
+) -> Decision:
     """`given` has the dtypes of its floating inputs, and `cast` those that they were cast to."""
     is_half = result.is_half or call.computes_in_half or call.error is not None
     lists = "CUDA's autocast" if follows_cuda() else "Autocast"

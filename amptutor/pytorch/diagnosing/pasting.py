@@ -9,7 +9,7 @@ import torch
 from amptutor.formats.dtypes import DType
 from amptutor.pytorch import patch_code
 from amptutor.pytorch.diagnosing.patches import Patch, fresh_value
-from amptutor.pytorch.diagnosing.running import Job
+from amptutor.pytorch.diagnosing.running import DiagnosisJob
 from amptutor.pytorch.patch_code import dtypes_code, module_code
 from amptutor.support.names import Namespaces, find_name, free_name
 
@@ -17,7 +17,7 @@ from amptutor.support.names import Namespaces, find_name, free_name
 class _Names:
     """What the user's code calls things. With no namespaces, these are the usual names."""
 
-    def __init__(self, job: Job, namespaces: Namespaces) -> None:
+    def __init__(self, job: DiagnosisJob, namespaces: Namespaces) -> None:
         self._model, self.namespaces = job.model, namespaces
         # For a model with no name, one that is not taken: the code must not change another.
         self.stand_in, self.uses_stand_in = free_name("model", namespaces), False
@@ -77,7 +77,9 @@ def _state(patch: Patch, names: _Names) -> Iterator[str]:
         yield f"{names.optimizer or 'optimizer'}.state.pop({names.tensor(name)}, None)"
 
 
-def _loop(job: Job, dtype: DType | None, scale: float | None, names: _Names) -> Iterator[str]:
+def _loop(
+    job: DiagnosisJob, dtype: DType | None, scale: float | None, names: _Names
+) -> Iterator[str]:
     device = f'"{job.device.type}"'
     weight = next((name for name, _ in job.model.named_parameters()), None)
     if job.like_cuda and weight:  # The code may be pasted here, or on the GPU that it is meant for.
@@ -92,13 +94,17 @@ def _loop(job: Job, dtype: DType | None, scale: float | None, names: _Names) -> 
 
 
 def _lines(
-    job: Job, patch: Patch, dtype: DType | None, scale: float | None, names: _Names
+    job: DiagnosisJob, patch: Patch, dtype: DType | None, scale: float | None, names: _Names
 ) -> list[str]:
     return [*_ops(patch, names), *_state(patch, names), *_loop(job, dtype, scale, names)]
 
 
 def users_code(
-    job: Job, patch: Patch, dtype: DType | None, scale: float | None, namespaces: Namespaces
+    job: DiagnosisJob,
+    patch: Patch,
+    dtype: DType | None,
+    scale: float | None,
+    namespaces: Namespaces,
 ) -> str:
     """With the user's own names. `dtype` and `scale` are None if they stay as they are."""
     names = _Names(job, namespaces)
@@ -114,7 +120,7 @@ def users_code(
     return "\n".join(["import torch", *imports, "", *lines])
 
 
-def plain_code(job: Job, patch: Patch, dtype: DType | None, scale: float | None) -> str:
+def plain_code(job: DiagnosisJob, patch: Patch, dtype: DType | None, scale: float | None) -> str:
     """For a module named `model`, with no need of amptutor."""
     start = patch_code.definitions() if patch.ops or patch.loss_ops else "import torch\n"
     return "\n".join([start, *_lines(job, patch, dtype, scale, _Names(job, ()))])

@@ -21,7 +21,13 @@ from amptutor.pytorch.diagnosing.forward import Called
 from amptutor.pytorch.diagnosing.op_records import CONVERSIONS, our_dtype
 from amptutor.pytorch.diagnosing.patches import Patch, methods_around
 from amptutor.pytorch.diagnosing.preserving import named_state
-from amptutor.pytorch.diagnosing.running import Job, Run, Trial, is_sound_in_float32, run_step
+from amptutor.pytorch.diagnosing.running import (
+    DiagnosisJob,
+    Run,
+    Trial,
+    is_sound_in_float32,
+    run_step,
+)
 from amptutor.pytorch.patch_code import OpKey, op_key
 from amptutor.support.names import user_namespaces
 
@@ -40,7 +46,7 @@ class TorchReplayer(Replayer):
 
     def __init__(
         self,
-        job: Job,
+        job: DiagnosisJob,
         calls: Sequence[Arguments],
         autocast: DType | None,
         scale: float | None,

@@ -19,8 +19,8 @@ from amptutor.pytorch import autocasting, internals
 from amptutor.pytorch.diagnosing import comparing, state
 from amptutor.pytorch.diagnosing.calls import Calls
 from amptutor.pytorch.diagnosing.chance import Chance
-from amptutor.pytorch.diagnosing.forward import Forward
-from amptutor.pytorch.diagnosing.gradients import Backward, backward_into
+from amptutor.pytorch.diagnosing.forward import ForwardTrace
+from amptutor.pytorch.diagnosing.gradients import BackwardTrace, backward_into
 from amptutor.pytorch.diagnosing.op_records import torch_dtype
 from amptutor.pytorch.diagnosing.patches import Patch
 from amptutor.pytorch.diagnosing.preserving import (
@@ -48,7 +48,7 @@ class OwnStep:
 
 
 @dataclass(frozen=True)
-class Job:
+class DiagnosisJob:
     """What stays the same in all the runs of one diagnosis."""
 
     model: Any
@@ -79,7 +79,7 @@ class Trial(NamedTuple):
 
 @dataclass
 class Run:
-    forward: Forward
+    forward: ForwardTrace
     chance: Chance
     outputs: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ class Run:
     warnings: tuple[str, ...] = ()
     samples: dict[str, Any] = field(default_factory=dict)  # of the shadow of each floating result
     gradient_samples: dict[str, Any] = field(default_factory=dict)
-    changed_masks: Mapping[str, float] = field(default_factory=dict)  # as `Backward` has them
+    changed_masks: Mapping[str, float] = field(default_factory=dict)  # as `BackwardTrace` has them
 
 
 def callee(model: Any) -> Any:
@@ -101,12 +101,12 @@ def callee(model: Any) -> Any:
     return model
 
 
-def _forward_of(job: Job, patch: Patch) -> Any:
+def _forward_of(job: DiagnosisJob, patch: Patch) -> Any:
     return patch.wrapped(job.own_step.run) if job.own_step else callee(job.model)
 
 
 @contextlib.contextmanager
-def sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
+def sandbox(job: DiagnosisJob, shadows: Shadows) -> Iterator[None]:
     job.progress.runs += 1
     with contextlib.ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.enable_grad()):
@@ -127,7 +127,7 @@ def sandbox(job: Job, shadows: Shadows) -> Iterator[None]:
         yield
 
 
-def loss_of(job: Job, loss_fn: Any, output: Any) -> Any:
+def loss_of(job: DiagnosisJob, loss_fn: Any, output: Any) -> Any:
     if loss_fn is not None:
         loss = loss_fn(output)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -175,7 +175,7 @@ def _spoiled_buffers(model: Any, shadows: Shadows) -> dict[str, Any]:
     }
 
 
-def _add_results(job: Job, output: Any, loss: Any, run: Run) -> None:
+def _add_results(job: DiagnosisJob, output: Any, loss: Any, run: Run) -> None:
     """Beside a loss, the floating results and the buffers count only if they are plainly wrong."""
     forward, shadows, results = run.forward, run.forward.shadows, _results(output)
     judged = {}
@@ -214,12 +214,12 @@ def _named_inputs(model: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any
             yield f"{name}[{place}]" if len(tensors) > 1 else name, tensor
 
 
-def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
+def _backward(job: DiagnosisJob, loss: Any, trial: Trial, run: Run) -> None:
     parameters = dict(job.model.named_parameters())
     if trial.is_reference:
         backward_into(loss.sum(), list(parameters.values()))
     else:
-        backward = Backward(run.forward, trial.scale, trial.half.format.smallest)
+        backward = BackwardTrace(run.forward, trial.scale, trial.half.format.smallest)
         try:
             backward.run(loss, run.losses[0], list(parameters.values()))
         finally:
@@ -231,7 +231,9 @@ def _backward(job: Job, loss: Any, trial: Trial, run: Run) -> None:
                 run.gradient_samples[name] = comparing.sample(parameter.grad, 256) / trial.scale
 
 
-def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]) -> None:
+def _step(
+    job: DiagnosisJob, call: Arguments, trial: Trial, run: Run, old: Mapping[str, Any]
+) -> None:
     forward, shadows, dtype = run.forward, run.forward.shadows, torch_dtype(trial.half)
     model = _forward_of(job, trial.patch)
     args, kwargs = copied_inputs(call, widened=trial.is_reference)
@@ -267,13 +269,13 @@ def _step(job: Job, call: Arguments, trial: Trial, run: Run, old: Mapping[str, A
             run.state_faults += state.optimizer_update(job.model, job.optimizer, trial.scale)
 
 
-def run_step(job: Job, call: Arguments, trial: Trial, chance: Chance) -> Run:
+def run_step(job: DiagnosisJob, call: Arguments, trial: Trial, chance: Chance) -> Run:
     shadows = Shadows(job.progress, chance, follows=trial.compares, like_cuda=job.like_cuda)
     with sandbox(job, shadows), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trial.patch.apply(job.model)
         old = named_state(job.model)
-        run = Run(Forward(shadows, old, job.weight_copies, counts=trial.counts), chance)
+        run = Run(ForwardTrace(shadows, old, job.weight_copies, counts=trial.counts), chance)
         try:
             _step(job, call, trial, run, {name: value.detach() for name, value in old.items()})
         except (UsageError, torch.OutOfMemoryError):
@@ -285,7 +287,7 @@ def run_step(job: Job, call: Arguments, trial: Trial, chance: Chance) -> Run:
     return run
 
 
-def is_sound_in_float32(job: Job, call: Arguments) -> bool:
+def is_sound_in_float32(job: DiagnosisJob, call: Arguments) -> bool:
     """Runs the model with no half, no autocast and no shadow. Its exceptions pass through."""
     shadows = Shadows(job.progress, follows=False)
     halves = [n for n, t in named_state(job.model).items() if t.dtype in autocasting.HALVES]

@@ -28,7 +28,7 @@ from amptutor.pytorch.importing.exported import (
     substitute,
 )
 from amptutor.pytorch.importing.formulas import FORMULAS
-from amptutor.pytorch.importing.randomness import RANDOM, Draws
+from amptutor.pytorch.importing.randomness import RANDOM, DrawRequest
 from amptutor.support.source import locate, warn
 
 # In place, these leave a dtype as it is without a cast.
@@ -121,7 +121,7 @@ class Playback:
             array = np.broadcast_to(aten.CONSTANTS[step.name](*args), step.type.shape)
             return conversion.upload(array, step.type.dtype, self.device)
         if step.type is not None and (draw := look_up(RANDOM, step)):
-            drawn = draw(Draws(step.type.shape, self.device, self.without_chance), *args)
+            drawn = draw(DrawRequest(step.type.shape, self.device, self.without_chance), *args)
             return drawn if drawn.dtype is step.type.dtype else cast(drawn, step.type.dtype)
         if self.without_chance and (position := aten.DROPOUT_RATES.get(step.name, 99)) < len(args):
             args = (*args[:position], args[position] // 1, *args[position + 1 :])

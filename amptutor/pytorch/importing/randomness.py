@@ -11,7 +11,7 @@ from amptutor.frontend import Tensor, creation
 from amptutor.frontend.functions import sorting
 
 
-class Draws(NamedTuple):
+class DrawRequest(NamedTuple):
     """With `is_expected`, no number is random, so that a run can be compared with PyTorch's."""
 
     shape: Shape
@@ -28,27 +28,27 @@ class Draws(NamedTuple):
         return make(self.shape, device=self.device)
 
 
-def _bernoulli(draws: Draws, x: Tensor, p: Any = None) -> Any:
+def _bernoulli(draws: DrawRequest, x: Tensor, p: Any = None) -> Any:
     chance = x.detach() if p is None else p
     return 2 * draws.uniform() * chance if draws.is_expected else draws.uniform() < chance
 
 
-def _integers(draws: Draws, *args: Any) -> Tensor:
+def _integers(draws: DrawRequest, *args: Any) -> Tensor:
     low, high = (0, *(bound for bound in args if isinstance(bound, int)))[-2:]
     if high - low > 2**24:
         raise ValueError("it draws from more than 2**24 integers")
     return (draws.uniform() * (high - low)).floor().long() + low
 
 
-def _normal(draws: Draws, mean: Any = 0.0, std: Any = 1.0, *size: Any) -> Any:
+def _normal(draws: DrawRequest, mean: Any = 0.0, std: Any = 1.0, *size: Any) -> Any:
     return (draws.normal() * std + mean).detach()
 
 
-def _exponential(draws: Draws, x: Tensor | None = None, lambd: float = 1.0) -> Any:
+def _exponential(draws: DrawRequest, x: Tensor | None = None, lambd: float = 1.0) -> Any:
     return -(-draws.uniform()).log1p().clamp(max=-1e-30) / lambd
 
 
-def _multinomial(draws: Draws, weights: Tensor, count: int, replacement: bool = False) -> Any:
+def _multinomial(draws: DrawRequest, weights: Tensor, count: int, replacement: bool = False) -> Any:
     """The first to arrive, of exponential waiting times with these rates."""
     if not replacement:
         waits = _exponential(draws._replace(shape=weights.shape))

@@ -18,7 +18,7 @@ from amptutor.pytorch.watching.alerts import Alert
 from amptutor.pytorch.watching.evidence import Evidence
 from amptutor.pytorch.watching.ranges import HALF, Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
-from amptutor.pytorch.watching.tape import Call, Playback, Result, calls_behind
+from amptutor.pytorch.watching.tape import TapedCall, TapedResult, TapePlayback, calls_behind
 
 _MOST_PASSES = 64
 _NO_LOSS = (
@@ -35,25 +35,25 @@ _RUINED = (
 )
 
 
-def _finish(playback: Playback, calls: list[Call], result: Result) -> Any:
+def _finish(playback: TapePlayback, calls: list[TapedCall], result: TapedResult) -> Any:
     playback.play(calls, as_recorded=False)
     value = playback.value(result)
     return value.float().sum() if value.dim() and result.place is not None else value
 
 
-def _as_a_call(model: Any, calls: list[Call], result: Result) -> tuple[Any, Any, Any]:
+def _as_a_call(model: Any, calls: list[TapedCall], result: TapedResult) -> tuple[Any, Any, Any]:
     """The model's positional and keyword arguments, and the loss function."""
     main = next((call for call in calls if call.function is model), None)
-    before = calls_behind(Result(main, None))[:-1] if main else []
+    before = calls_behind(TapedResult(main, None))[:-1] if main else []
     if main is None or any(call.is_watched for call in before):
-        return OwnStep(lambda: _finish(Playback(), calls, result)), None, None
-    inputs = Playback()
+        return OwnStep(lambda: _finish(TapePlayback(), calls, result)), None, None
+    inputs = TapePlayback()
     with torch.no_grad():
         inputs.play(before, as_recorded=True)
     after = [call for call in calls if call is not main and call not in before]
 
     def loss_fn(output: Any) -> Any:
-        playback = Playback(inputs)
+        playback = TapePlayback(inputs)
         playback.take(main, output)
         return _finish(playback, after, result)
 
@@ -100,7 +100,7 @@ def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
     return report
 
 
-def _diagnose_pass(evidence: Evidence, result: Result, alerts: Sequence[Alert]) -> Report:
+def _diagnose_pass(evidence: Evidence, result: TapedResult, alerts: Sequence[Alert]) -> Report:
     model, calls = evidence.model, calls_behind(result)
     dtype = next((call.autocast for call in calls if call.autocast is not None), None)
     has_loss = result.place is not None

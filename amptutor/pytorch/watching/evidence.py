@@ -17,7 +17,7 @@ from amptutor.pytorch.watching.ranges import Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampler
 from amptutor.pytorch.watching.step import WatchedStep
-from amptutor.pytorch.watching.tape import Call, Playback, calls_behind
+from amptutor.pytorch.watching.tape import TapedCall, TapePlayback, calls_behind
 
 
 class Evidence:
@@ -47,7 +47,7 @@ class Evidence:
         self._modes = [(module, module.training) for module in self.model.modules()]
 
     @contextlib.contextmanager
-    def rewound(self, calls: list[Call]) -> Iterator[None]:
+    def rewound(self, calls: list[TapedCall]) -> Iterator[None]:
         """In the block the model is as it was at the step. After it, nothing has changed."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(paused())
@@ -93,7 +93,7 @@ class Evidence:
             undo.callback(sampler.turn, False)
             sampler.turn(True)
             with torch.no_grad(), self.rules():
-                Playback().play(calls, as_recorded=True)
+                TapePlayback().play(calls, as_recorded=True)
         return sampler.ranges.first_fault(Paths(self.model))
 
 

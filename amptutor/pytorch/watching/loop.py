@@ -20,10 +20,10 @@ from amptutor.pytorch.watching.readback import held, is_plain
 from amptutor.pytorch.watching.state import gradient_norms, norms
 from amptutor.pytorch.watching.step import WatchedStep
 from amptutor.pytorch.watching.tape import (
-    Call,
-    Pass,
-    Result,
+    ForwardPass,
     Tape,
+    TapedCall,
+    TapedResult,
     autocast_dtype,
     calls_behind,
 )
@@ -40,7 +40,7 @@ def _lr(group: dict[str, Any]) -> Any:
     return math.nan if group.get("lr") is None else held(group["lr"])
 
 
-class Loop:
+class LoopListener:
     """The listener of `Hooks`."""
 
     def __init__(self, monitor: Monitor, optimizers: list[Any]) -> None:
@@ -52,9 +52,9 @@ class Loop:
         self._expected = weakref.WeakSet(optimizers)  # in each step
         self.tape = Tape()
         self._step = WatchedStep(0)
-        self._passes: list[Pass] = []  # since an optimizer last began its step
-        self._latest_call: Call | None = None
-        self._unscaled: list[tuple[weakref.ref[Any], Pass]] = []  # by the scaled loss
+        self._passes: list[ForwardPass] = []  # since an optimizer last began its step
+        self._latest_call: TapedCall | None = None
+        self._unscaled: list[tuple[weakref.ref[Any], ForwardPass]] = []  # by the scaled loss
         self._is_scaled = False
         self._norms: dict[int, Any] = {}
         self._updated: list[Any] = []  # the optimizers that have finished this step
@@ -114,14 +114,14 @@ class Loop:
         if latest is not None and latest.loss is not None and latest.is_watched:
             self._monitor.check_unfinished(WatchedStep(self._step.number, [latest]))
 
-    def _pass_of(self, loss: Any) -> Pass:
+    def _pass_of(self, loss: Any) -> ForwardPass:
         result = self.tape.result_of(loss)
         if result is None and self._latest_call is not None:
-            result = Result(self._latest_call, None)
+            result = TapedResult(self._latest_call, None)
         elif result is not None:
             self.tape.loss_lines.update(call.source for call in calls_behind(result))
         value = loss.detach().float().sum() if loss.dim() else loss
-        return Pass(result, held(value) if is_plain(value) else None)
+        return ForwardPass(result, held(value) if is_plain(value) else None)
 
     def before_scale(self) -> None:
         self._turn_off()  # The scaled loss may overflow, and that is the scaler's business.

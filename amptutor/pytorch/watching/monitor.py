@@ -17,11 +17,11 @@ from amptutor.pytorch.watching.alerts import Alert, HeadroomTrend, Kind, ScaleTr
 from amptutor.pytorch.watching.evidence import Evidence
 from amptutor.pytorch.watching.naming import Subject, find_tensor, module_of
 from amptutor.pytorch.watching.ranges import HALF, Peak, dtype_name
-from amptutor.pytorch.watching.readback import Readback, is_finite, is_plain
+from amptutor.pytorch.watching.readback import ScalarReadback, is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampling, Schedule
 from amptutor.pytorch.watching.state import Buffers, HalfWeights, WeightGuard
 from amptutor.pytorch.watching.step import WatchedStep, by_name
-from amptutor.pytorch.watching.tape import Call, Pass, Result, outputs_in
+from amptutor.pytorch.watching.tape import ForwardPass, TapedCall, TapedResult, outputs_in
 from amptutor.pytorch.watching.updates import LostUpdates
 
 _MOST_ALERTS_OF_A_KIND = 5  # Forty layers that fail alike are one piece of news.
@@ -42,8 +42,10 @@ class Monitor:
         self.device, self.dtype = torch.device("cpu"), None
         self.has_cuda_rules = self.has_seen_a_call = False
         self.scaler: Any = None  # one that is enabled
-        self._pending: deque[tuple[WatchedStep, Readback]] = deque()
-        self._outputs: deque[tuple[int, Call, Readback]] = deque()  # of calls with no gradients
+        self._pending: deque[tuple[WatchedStep, ScalarReadback]] = deque()
+        self._outputs: deque[tuple[int, TapedCall, ScalarReadback]] = (
+            deque()
+        )  # of calls with no gradients
         self._headroom = HeadroomTrend()
         self._clipping, self._stale_casts = mistakes.ClippedWhileScaled(), mistakes.StaleCasts()
         self._vanishing = mistakes.VanishingGradients()
@@ -64,7 +66,7 @@ class Monitor:
             self.alerts.append(alert)
             self._tell(alert)
 
-    def note_call(self, call: Call) -> None:
+    def note_call(self, call: TapedCall) -> None:
         if call.is_watched:
             self._call, self.device, self.has_seen_a_call = call, call.device, True
             if call.autocast is not None:
@@ -120,7 +122,7 @@ class Monitor:
             f"Updates to {what} round away in {lost.dtype}: {located(op)} misses by "
             f"{lost.share:.0%} of what it should change. Keep that state in float32."
         )
-        seen = self.latest or WatchedStep(step, [Pass(Result(self._call, None), None)])
+        seen = self.latest or WatchedStep(step, [ForwardPass(TapedResult(self._call, None), None)])
         self._trouble(seen, Alert(step, module, "update_lost", text), culprit=op)
 
     def before_update(self, step: WatchedStep, optimizer: Any, weights: list[Any]) -> None:
@@ -131,7 +133,7 @@ class Monitor:
         needs_guard = self.subject.has_float16_weights
         if step.scaler is None and not needs_guard:
             is_late = readbacks.is_asynchronous(weights[0].device)
-            needs_guard = is_late or not _all_finite(Readback(step.checks()).read().values())
+            needs_guard = is_late or not _all_finite(ScalarReadback(step.checks()).read().values())
         if needs_guard:
             self._guard.before_update(weights)
 
@@ -160,23 +162,23 @@ class Monitor:
             size = step.largest_gradient(self.subject.weights)
             self._mistake(step.number, self._vanishing.add(size))
 
-    def check_output(self, step: int, call: Call, output: Any) -> None:
+    def check_output(self, step: int, call: TapedCall, output: Any) -> None:
         """For a call with no gradients, such as a teacher's. A mask's -inf is no fault."""
         floats = (t for t in outputs_in(output) if is_plain(t) and t.dtype in _JUDGED and t.numel())
         # A loss and the logits come first. The rest may be a cache of every layer.
         peaks = {place: tensor.amax() for place, tensor in enumerate(itertools.islice(floats, 2))}
         if peaks and self.evidence is None:
             number = self._calls - 1 if self._is_inference else step
-            self._outputs.append((number, call, Readback(peaks)))
+            self._outputs.append((number, call, ScalarReadback(peaks)))
             self.deliver(wait=False)
 
-    def _report_output(self, number: int, call: Call, value: float) -> None:
+    def _report_output(self, number: int, call: TapedCall, value: float) -> None:
         self._check_buffers(number, self.latest)
         if self.evidence is not None:  # The cause is known already.
             return
         is_watched = call.function in self.subject.paths
         model = self.subject.model if is_watched else call.function
-        step = WatchedStep(number, [Pass(Result(call, None), None)])
+        step = WatchedStep(number, [ForwardPass(TapedResult(call, None), None)])
         call.is_watched, dtype = True, call.autocast or self.dtype
         evidence = self.evidence = Evidence(
             model, step, 0, dtype, self.has_cuda_rules or follows_cuda()
@@ -283,7 +285,9 @@ class Monitor:
 
     def _bad_gradient(self, step: WatchedStep) -> tuple[str, str]:
         """The backward pass runs from the last layer, so the last bad gradient was the first."""
-        norms = Readback({k: v for each in step.norms.values() for k, v in each.items()}).read()
+        norms = ScalarReadback(
+            {k: v for each in step.norms.values() for k, v in each.items()}
+        ).read()
         for name, weight in reversed(list(self.subject.model.named_parameters())):
             if not math.isfinite(norms.get(id(weight), 0)):
                 return module_of(name), f"the gradient of {name!r}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amptutor.formats.float_format import FORMATS
-from amptutor.pytorch.watching.readback import Readback
+from amptutor.pytorch.watching.readback import ScalarReadback
 from amptutor.support.source import Source
 
 HALF = (torch.float16, torch.bfloat16)
@@ -46,7 +46,7 @@ class Peak(NamedTuple):
         return FORMATS[self.dtype].largest / self.value if self.value else math.inf
 
 
-class Ranges:
+class PeakMeter:
     """Measures without waiting for the device, and reads all of a step's results at once."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Ranges:
             self._ops.append((modules.copy(), op_name(op), source, dtype_name(result.dtype)))
 
     def _read(self, paths: Any) -> Iterator[tuple[Peak, float, float]]:
-        ops, ends = self._ops, Readback(self._ends).read()
+        ops, ends = self._ops, ScalarReadback(self._ends).read()
         self._ops, self._ends = [], {}
         for number, (modules, op, source, dtype) in enumerate(ops):
             peak = Peak(paths.innermost(modules), op, source, dtype, math.nan)

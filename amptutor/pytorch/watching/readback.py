@@ -36,7 +36,7 @@ def gather(scalars: Sequence[Any]) -> Any:
     return torch.stack([s.to(device, torch.float32, non_blocking=True) for s in scalars])
 
 
-class Readback:
+class ScalarReadback:
     """Named values, each a number or a tensor with no dimensions."""
 
     def __init__(self, values: dict[Any, Any]) -> None:

@@ -16,7 +16,7 @@ from amptutor.pytorch import internals
 from amptutor.pytorch.watching.alerts import Alert
 from amptutor.pytorch.watching.diagnosis import diagnose
 from amptutor.pytorch.watching.hooks import Hooks, paused
-from amptutor.pytorch.watching.loop import Loop, inner_optimizer
+from amptutor.pytorch.watching.loop import LoopListener, inner_optimizer
 from amptutor.pytorch.watching.monitor import Monitor
 from amptutor.pytorch.watching.naming import users_line
 from amptutor.pytorch.watching.thinning import ThinnedRecording
@@ -36,7 +36,7 @@ class WatchedRun(ThinnedRecording, StepSource):
         self._headroom_hooks: dict[object, HeadroomHook] = {}
         self._monitor = Monitor(model, every, self._tell)
         self._monitor.scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._loop = Loop(self._monitor, optimizers)
+        self._loop = LoopListener(self._monitor, optimizers)
         self._hooks: Hooks | None = None
         self._notes: list[str] = []
         self._users_error: Exception | None = None

@@ -12,7 +12,7 @@ import torch
 
 from amptutor.pytorch import internals
 from amptutor.pytorch.watching.naming import users_line
-from amptutor.pytorch.watching.ranges import HALF, Ranges
+from amptutor.pytorch.watching.ranges import HALF, PeakMeter
 from amptutor.pytorch.watching.readback import is_plain
 from amptutor.pytorch.watching.shield import Shield
 from amptutor.pytorch.watching.updates import UPDATES, Updates
@@ -21,7 +21,7 @@ _MOST_OPS_OUTSIDE = 20_000  # After the last step, a script may go on to do anyt
 _UNINITIALIZED = ("empty", "new_empty", "resize", "set")
 
 
-class _Kind(NamedTuple):
+class _OpKind(NamedTuple):
     name: str  # with no mark of being in place or on lists
     makes_values: bool
     is_in_place: bool
@@ -29,20 +29,20 @@ class _Kind(NamedTuple):
 
 
 @functools.cache
-def _kind(op: Any) -> _Kind:
+def _kind(op: Any) -> _OpKind:
     full_name = op.__name__.partition(".")[0]
     name = full_name.removeprefix("_foreach_").removesuffix("_")
     is_aten = getattr(op, "namespace", None) == "aten" and hasattr(op, "is_view")
     makes_values = is_aten and not op.is_view and not name.startswith(_UNINITIALIZED)
     makes_values &= "view" not in name
-    return _Kind(name, makes_values, full_name.endswith("_"), full_name.startswith("_foreach_"))
+    return _OpKind(name, makes_values, full_name.endswith("_"), full_name.startswith("_foreach_"))
 
 
 class Sampler(internals.CompilableDispatchMode):
     def __init__(self, modules: list[Any], updates: Updates | None) -> None:
         """With no `updates`, it looks for a fault: in every floating result, and not only half."""
         super().__init__()
-        self.modules, self.updates, self.ranges = modules, updates, Ranges()
+        self.modules, self.updates, self.ranges = modules, updates, PeakMeter()
         self.is_in_forward = updates is None
         self.is_on = False
         self.ops_outside = self.weight_casts = 0
@@ -65,14 +65,14 @@ class Sampler(internals.CompilableDispatchMode):
         self.shield.run(self._finish, kind, args[0] if kind.is_in_place else output, finishers)
         return output
 
-    def _finish(self, kind: _Kind, results: Any, finishers: dict[int, Any]) -> None:
+    def _finish(self, kind: _OpKind, results: Any, finishers: dict[int, Any]) -> None:
         for place, result in enumerate(results if isinstance(results, list | tuple) else [results]):
             if is_plain(result) and result.is_floating_point() and result.numel():
                 self._inspect(kind, result, is_main=place == 0)
                 if finish := finishers.get(place):
                     finish(result)
 
-    def _prepare(self, kind: _Kind, op: Any, args: Any, kwargs: Any) -> dict[int, Any]:
+    def _prepare(self, kind: _OpKind, op: Any, args: Any, kwargs: Any) -> dict[int, Any]:
         if self.updates is None or kind.name not in UPDATES or "out" in kwargs:
             return {}
         if not kind.is_on_lists:
@@ -94,7 +94,7 @@ class Sampler(internals.CompilableDispatchMode):
             n: prepare(kind.name, on_one, row, kwargs, self.modules) for n, row in enumerate(rows)
         }
 
-    def _inspect(self, kind: _Kind, result: Any, *, is_main: bool) -> None:
+    def _inspect(self, kind: _OpKind, result: Any, *, is_main: bool) -> None:
         if result.is_meta or result.element_size() < 2:
             return
         is_half = result.dtype in HALF

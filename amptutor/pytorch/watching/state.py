@@ -11,7 +11,7 @@ from amptutor.pytorch.diagnosing.state import lost_updates
 from amptutor.pytorch.watching import readback
 from amptutor.pytorch.watching.naming import module_of
 from amptutor.pytorch.watching.ranges import HALF, dtype_name
-from amptutor.pytorch.watching.readback import Readback, gather, is_plain
+from amptutor.pytorch.watching.readback import ScalarReadback, gather, is_plain
 
 _STUCK_SHARE = 0.75
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")  # of Adam, RMSprop and Adagrad
@@ -64,7 +64,9 @@ class Buffers:
             if is_plain(buffer) and buffer.is_floating_point() and buffer.numel()
             if buffer.element_size() > 1
         }
-        peaks = Readback({name: b.detach().abs().amax() for name, b in buffers.items()}).read()
+        peaks = ScalarReadback(
+            {name: b.detach().abs().amax() for name, b in buffers.items()}
+        ).read()
         found, sound, meant = [], {}, {}
         for name, buffer in buffers.items():
             peak = peaks[name]

@@ -5,15 +5,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from amptutor.pytorch.watching.readback import Readback, held
+from amptutor.pytorch.watching.readback import ScalarReadback, held
 from amptutor.pytorch.watching.state import total_norm
-from amptutor.pytorch.watching.tape import Pass
+from amptutor.pytorch.watching.tape import ForwardPass
 
 
 @dataclass
 class WatchedStep:
     number: int
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[ForwardPass] = field(default_factory=list)
     optimizers: list[Any] = field(default_factory=list)  # those that have begun their step
     lr: Any = math.nan  # of the first of them
     lrs: list[Any] = field(default_factory=list)
@@ -38,7 +38,9 @@ class WatchedStep:
 
     def largest_gradient(self, weights: list[Any]) -> float:
         """By root mean square. This waits for the device."""
-        norms = Readback({k: v for each in self.norms.values() for k, v in each.items()}).read()
+        norms = ScalarReadback(
+            {k: v for each in self.norms.values() for k, v in each.items()}
+        ).read()
         sizes = (norms[id(w)] / math.sqrt(w.numel() or 1) for w in weights if id(w) in norms)
         return max(sizes, default=math.nan)
 
@@ -49,7 +51,7 @@ class WatchedStep:
         if self.scaler is not None or not shared:
             return False
         now, before = (
-            Readback({k: d[k] for k in shared}).read() for d in (used, self.scaled_norms)
+            ScalarReadback({k: d[k] for k in shared}).read() for d in (used, self.scaled_norms)
         )
         return now == before and any(now.values())
 
@@ -65,11 +67,11 @@ class WatchedStep:
             values["weights", 0] = total_norm(self.weight_norms)
         return values
 
-    def read_later(self, checks: dict[Any, Any]) -> Readback:
+    def read_later(self, checks: dict[Any, Any]) -> ScalarReadback:
         values = {("scale", 0): self.scale, ("scale", 1): self.next_scale, ("lr", 0): self.lr}
         values |= {("found_inf", number): flag for number, flag in enumerate(self.found_inf)}
         values |= {("lrs", number): lr for number, lr in enumerate(self.lrs)}
-        return Readback(values | checks)
+        return ScalarReadback(values | checks)
 
 
 def by_name(values: dict[Any, float]) -> defaultdict[str, list[float]]:

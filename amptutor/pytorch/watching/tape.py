@@ -31,10 +31,10 @@ _numbers = itertools.count()
 
 
 @dataclass(eq=False)
-class Call:
+class TapedCall:
     function: Any  # a module, or a torch function
-    arguments: Any  # (args, kwargs), with a `Result` or a `Constant` for each tensor
-    needs: list["Call"]
+    arguments: Any  # (args, kwargs), with a `TapedResult` or a `Constant` for each tensor
+    needs: list["TapedCall"]
     source: Source
     device: Any
     autocast: Any  # its dtype, or None
@@ -50,8 +50,8 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Result:
-    call: Call
+class TapedResult:
+    call: TapedCall
     place: int | None  # among the tensors of its output; None if the loss is not known to be one
     requires_grad: bool = True
 
@@ -62,13 +62,13 @@ class Constant:
     requires_grad: bool
 
 
-_LEAVES = (torch.Tensor, int, float, str, type(None), Result, Constant)
+_LEAVES = (torch.Tensor, int, float, str, type(None), TapedResult, Constant)
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """A forward pass, up to its loss."""
 
-    result: Result | None  # None if it could not be followed
+    result: TapedResult | None  # None if it could not be followed
     loss: Any  # detached; None if the loop left before there was one
 
     @property
@@ -113,10 +113,10 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._results: dict[int, tuple[weakref.ref[Any], Result]] = {}
+        self._results: dict[int, tuple[weakref.ref[Any], TapedResult]] = {}
         self._count = 0
         self.is_on = False
-        self.latest: Pass | None = None  # what the loop would differentiate now
+        self.latest: ForwardPass | None = None  # what the loop would differentiate now
         self.loss_lines: set[Source] = set()  # that earlier losses came from; others make metrics
         self.shield = Shield()
 
@@ -138,7 +138,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         self._results.clear()
         self._count, self.latest = 0, None
 
-    def result_of(self, tensor: Any) -> Result | None:
+    def result_of(self, tensor: Any) -> TapedResult | None:
         if id(tensor) not in self._results:
             return None
         _, result = self._results[id(tensor)]
@@ -150,7 +150,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
     def follows(self, arguments: Any) -> bool:
         return not self._results.keys().isdisjoint(map(id, tensors_in(arguments)))
 
-    def begin(self, function: Any, args: Any, kwargs: Any) -> Call:
+    def begin(self, function: Any, args: Any, kwargs: Any) -> TapedCall:
         """Before the call, which may write into its arguments."""
         needs, devices, gaps = [], [], []
 
@@ -172,29 +172,29 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         if isinstance(function, torch.nn.Module) and (_HAS_ACCELERATOR or not devices):
             devices += [weight.device for weight in itertools.islice(function.parameters(), 1)]
         device = next((d for d in devices if d.type != "cpu"), _CPU)
-        call = Call(function, arguments, needs, users_line(), device, autocast_dtype(device))
+        call = TapedCall(function, arguments, needs, users_line(), device, autocast_dtype(device))
         call.is_watched, call.has_gap = any(need.is_watched for need in needs), any(gaps)
         if call.is_module:
             on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
             call.random_state = torch.get_rng_state(), on_gpu
         return call
 
-    def end(self, call: Call, output: Any) -> None:
+    def end(self, call: TapedCall, output: Any) -> None:
         self._count += 1
         if self._count > _MOST_CALLS:
             return self.clear()
         tensors = outputs_in(output)
         may_be_loss = not self.loss_lines or call.source in self.loss_lines
         for place, tensor in reversed(list(enumerate(tensors))):
-            result = Result(call, place, tensor.requires_grad)
+            result = TapedResult(call, place, tensor.requires_grad)
             self._results[id(tensor)] = weakref.ref(tensor, self._forget(id(tensor))), result
             if may_be_loss and tensor.requires_grad and not tensor.dim() and is_plain(tensor):
-                self.latest = Pass(result, tensor.detach())
+                self.latest = ForwardPass(result, tensor.detach())
         if call.is_module and tensors and self.latest is None:
-            self.latest = Pass(Result(call, None), None)
+            self.latest = ForwardPass(TapedResult(call, None), None)
 
-    def fail(self, call: Call) -> None:
-        call.has_raised, self.latest = True, Pass(Result(call, None), None)
+    def fail(self, call: TapedCall) -> None:
+        call.has_raised, self.latest = True, ForwardPass(TapedResult(call, None), None)
 
     def _forget(self, key: int) -> Callable[[object], object]:
         results = self._results
@@ -230,7 +230,7 @@ _NO_VALUES = {"size", "dim", "numel", "item", "tolist", "numpy", "__bool__", "__
 _VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
 
 
-def calls_behind(result: Result) -> list[Call]:
+def calls_behind(result: TapedResult) -> list[TapedCall]:
     """In the order in which they ran."""
     found, pending = {result.call}, [result.call]
     while pending:
@@ -247,29 +247,29 @@ def _at(source: Source) -> Any:
     return caller
 
 
-class Playback:
+class TapePlayback:
     """One more run of the calls behind a loss."""
 
-    def __init__(self, earlier: "Playback | None" = None) -> None:
-        self._outputs: dict[Call, list[Any]] = dict(earlier._outputs) if earlier else {}
+    def __init__(self, earlier: "TapePlayback | None" = None) -> None:
+        self._outputs: dict[TapedCall, list[Any]] = dict(earlier._outputs) if earlier else {}
 
     def value(self, note: Any) -> Any:
         if isinstance(note, Constant):
             with internals.unobserved():  # The copy is no op of the user's.
                 copy = note.value.clone()
             return copy.requires_grad_().clone() if note.requires_grad else copy
-        if isinstance(note, Result):
+        if isinstance(note, TapedResult):
             tensor = self._outputs[note.call][note.place or 0]
             return tensor if note.requires_grad or not tensor.requires_grad else tensor.detach()
         return note
 
-    def arguments(self, call: Call) -> Any:
+    def arguments(self, call: TapedCall) -> Any:
         return _mapped(self.value, call.arguments)
 
-    def take(self, call: Call, output: Any) -> None:
+    def take(self, call: TapedCall, output: Any) -> None:
         self._outputs[call] = outputs_in(output)
 
-    def play(self, calls: list[Call], *, as_recorded: bool) -> None:
+    def play(self, calls: list[TapedCall], *, as_recorded: bool) -> None:
         """Otherwise the caller chooses autocast's dtype, for the calls that ran under autocast."""
         for call in calls:
             args, kwargs = self.arguments(call)

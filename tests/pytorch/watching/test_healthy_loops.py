@@ -128,7 +128,7 @@ def test_a_new_optimizer_takes_over():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(ranges.Ranges, "measure"), (tape.Tape, "end"), (state, "norms")]
+    ("owner", "name"), [(ranges.PeakMeter, "measure"), (tape.Tape, "end"), (state, "norms")]
 )
 def test_an_error_of_ours_ends_the_watching_and_not_the_run(owner, name, monkeypatch):
     def fail(*_):
