@@ -61,7 +61,7 @@ def _is_packed(operand: Operand, axis: int, width: int) -> bool:
 
 
 def pack_width(shape: Shape, axis: int, operands: Sequence[Operand]) -> int:
-    """How many neighbors along `axis` one thread should take."""
+    """The width of aligned packs that divide the lines along `axis`, or else 1."""
     if math.prod(shape) < SMALL_LOOP or len(operands) > _MOST_PACKED_OPERANDS:
         return 1
     for width in (8, 4):
@@ -73,6 +73,8 @@ def pack_width(shape: Shape, axis: int, operands: Sequence[Operand]) -> int:
 
 class Loop:
     """The source of a loop over `shape`, whose coordinates are c0, c1 and so on."""
+
+    files: tuple[str, ...] = ()  # what its source needs from kernels/
 
     def __init__(self, shape: Shape, axis: int, width: int, operands: Iterable[Operand]) -> None:
         self.signature = KernelInterface()
@@ -115,6 +117,13 @@ class Loop:
             return offset
         step = self.signature.add(self.index, f"{name}_step", operand.strides[self.axis])
         return f"{offset} + lane * {step}"
+
+    def within_line(self, value: str, otherwise: str) -> str:
+        """An expression for the current lane. Here, no lane lies beyond the end of its line."""
+        return value
+
+    def if_within_line(self, statement: str) -> str:
+        return statement
 
     def _element(self, name: str, operand: Operand, *, writes: bool, is_aliased: bool) -> str:
         """The current lane's element of a buffer, as something to read or to assign to."""

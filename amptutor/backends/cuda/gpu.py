@@ -51,7 +51,7 @@ class Gpu:
         self.ledger = Ledger()
 
     def allocate(self, nbytes: int, *, pooled: bool = True) -> CudaArray:
-        padded = nbytes + -nbytes % 16  # A matmul loads whole pieces; see kernels/loading.cu.
+        padded = nbytes + -nbytes % 16  # Kernels load whole pieces; see kernels/loading.cu.
         if pooled:
             memory = cupy.cuda.alloc(padded)
         else:

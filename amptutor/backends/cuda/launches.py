@@ -47,6 +47,7 @@ _FILES = (
     "reduce",
     "layouts",
     "loading",
+    "ragged",
     "gemm",
     "fma",
     "tensor_cores",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from amptutor.backends.cuda.formulas import SMALL_LOOP, Loop, loads_of, pack_width
+from amptutor.backends.cuda.formulas import SMALL_LOOP
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     MAX_PARAMETER_BYTES,
@@ -17,6 +17,7 @@ from amptutor.backends.cuda.launches import (
     block_for,
     ceil_divide,
 )
+from amptutor.backends.cuda.ragged import choose_width, make_loop
 from amptutor.formats.dtypes import Shape
 from amptutor.kernels.formulas import move_operands
 from amptutor.kernels.primitives import Buffer, Instruction, Map, Operand, Store
@@ -56,8 +57,9 @@ def _launch(kernel: Map) -> Launch:
     shape, formula, stores = kernel
     targets = [store.target for store in stores]
     axis = len(shape) - 1
-    width = pack_width(shape, axis, loads_of(formula) + targets)
-    loop = Loop(shape, axis, width, [step.operand for step in formula if step.operand] + targets)
+    width = choose_width(shape, axis, formula, targets)
+    operands = [step.operand for step in formula if step.operand] + targets
+    loop = make_loop(shape, axis, width, operands, targets[0] if targets else None)
     count = math.prod(loop.shape)
     loop.signature.add(loop.index, "count", count)
     opening = [
@@ -71,7 +73,7 @@ def _launch(kernel: Map) -> Launch:
     block = block_for(count)
     grid = (ceil_divide(count, block), 1)
     return loop.signature.launch(
-        "map", opening + loop.body(), grid=grid, block=block, bounds=loop.bounds
+        "map", opening + loop.body(), grid=grid, block=block, files=loop.files, bounds=loop.bounds
     )
 
 

@@ -8,7 +8,7 @@ Reductions that read the same array, such as batch norm's two sums, share a loop
 import math
 from collections.abc import Sequence
 
-from amptutor.backends.cuda.formulas import SMALL_LOOP, Loop, indent, loads_of, pack_width, spell
+from amptutor.backends.cuda.formulas import SMALL_LOOP, indent, loads_of, spell
 from amptutor.backends.cuda.launches import (
     C_TYPES,
     THREADS,
@@ -20,6 +20,7 @@ from amptutor.backends.cuda.launches import (
     next_power_of_two,
 )
 from amptutor.backends.cuda.maps import load, plan_map
+from amptutor.backends.cuda.ragged import choose_width, make_loop
 from amptutor.kernels.formulas import COMBINERS, identity, move_operands
 from amptutor.kernels.kernel_list import join_formulas
 from amptutor.kernels.primitives import Buffer, Map, Operand, Reduce, Store
@@ -104,7 +105,7 @@ def _runs_along_outputs(kernel: Reduce) -> bool:
 def _walk(kernel: Reduce) -> tuple[int, int]:
     """The axis along which a thread takes a pack, and the pack's width."""
     axis = kernel.kept - 1 if _runs_along_outputs(kernel) else len(kernel.shape) - 1
-    return axis, pack_width(kernel.shape, axis, loads_of(kernel.formula))
+    return axis, choose_width(kernel.shape, axis, kernel.formula)
 
 
 def _plan(kernels: Sequence[Reduce], *, may_split: bool) -> list[Launch]:
@@ -112,8 +113,8 @@ def _plan(kernels: Sequence[Reduce], *, may_split: bool) -> list[Launch]:
     function, shape, kept, *_ = kernels[0]
     axis, width = _walk(kernels[0])
     by_column = axis < kept
-    count = math.prod(shape[:kept]) // (width if by_column else 1)
-    length = math.prod(shape[kept:]) // (1 if by_column else width)
+    packs = (*shape[:axis], ceil_divide(shape[axis], width), *shape[axis + 1 :])
+    count, length = math.prod(packs[:kept]), math.prod(packs[kept:])
 
     # Neighboring threads must read neighboring memory.
     side_by_side = min(32, next_power_of_two(count)) if by_column else 1
@@ -152,7 +153,8 @@ def _launch(
     function, shape, kept, *_ = kernels[0]
     formula, results = join_formulas([kernel.formula for kernel in kernels])
     targets = [kernel.target for kernel in kernels]
-    loop = Loop(shape, axis, width, [*targets, *(step.operand for step in formula if step.operand)])
+    operands = [*targets, *(step.operand for step in formula if step.operand)]
+    loop = make_loop(shape, axis, width, operands)
     add, index, dtype = loop.signature.add, loop.index, formula[results[0]].dtype
     c_type = C_TYPES[dtype]
     # Along a kept axis each lane is an output of its own.
@@ -177,8 +179,10 @@ def _launch(
         out = add(f"{stored}*", f"out{number}", Address(target.buffer, target.offset))
         offset = (loop.lane_offset if has_lanes else loop.offset)(out, target)
         starts.append(f"{total} = identity;")
-        loop.lanes.append(f"{total} = combine({total}, v{result});")
-        stores.append(f"{out}[blockIdx.y * split_stride + {offset}] = narrow<{stored}>({total});")
+        value = loop.within_line(f"v{result}", "identity")
+        loop.lanes.append(f"{total} = combine({total}, {value});")
+        store = f"{out}[blockIdx.y * split_stride + {offset}] = narrow<{stored}>({total});"
+        stores.append(loop.if_within_line(store) if has_lanes else store)
     combination = spell(COMBINERS[function], dtype, ["a", "b"])
     body = [
         f"const auto combine = []({c_type} a, {c_type} b) -> {c_type} {{ return {combination}; }};",
@@ -197,5 +201,5 @@ def _launch(
         *for_each_total(stores),
     ]
     return loop.signature.launch(
-        "reduce", body, grid=grid, block=block, files=("reduce",), bounds=loop.bounds
+        "reduce", body, grid=grid, block=block, files=("reduce", *loop.files), bounds=loop.bounds
     )

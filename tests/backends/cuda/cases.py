@@ -21,7 +21,7 @@ from amptutor.formats.dtypes import (
     int64,
 )
 from amptutor.kernels import contractions
-from amptutor.kernels.lazy import call
+from amptutor.kernels.lazy import call, where
 from amptutor.kernels.primitives import ConvolutionGeometry
 
 
@@ -41,6 +41,30 @@ def pastes(x):
     """The second and third pieces are maps that load from their own target."""
     pieces = [(lambda whole, start=start: whole.narrow(1, start, 48), x) for start in (0, 8, 3)]
     return [contractions.paste(shape=(48, 56), dtype=float32, pieces=pieces, fill=1, add=True)]
+
+
+def ragged_lines(x, y):
+    """Maps and reductions whose lines start at every distance from an aligned address."""
+    length = x.shape[1] - 3
+    pieces = [
+        (lambda whole, n=n: whole.narrow(1, n, length), x.narrow(1, 3 - n, length)) for n in (0, 3)
+    ]
+    return [
+        (x * y.narrow(1, 3, 1) + x.positions(axis=1)).stored(dtype=x.storage),
+        where(y.narrow(0, 1, 1) < x, x.stored(dtype=boolean), False),
+        x.narrow(1, 1, length // 2, step=2) + y.narrow(1, 2, length // 2),
+        contractions.paste(shape=x.shape, dtype=x.storage.compute, pieces=pieces, fill=1, add=True),
+        (x + 1).sum(axes=0),
+        (x + 1).sum(axes=1),
+        (x - 9).max(axes=1),
+        y.sum(axes=1),  # A last pack overlaps the inf or NaN that the next row opens with.
+        (x * y.narrow(0, 0, 1)).narrow(1, 2, length).sum(),
+    ]
+
+
+def ragged_case(dtype, *, shape=(9, 2057)):
+    inputs = [integers(dtype, shape, shape)[1], with_holes(dtype, shape)]
+    return Case(f"ragged {dtype} {shape}", ragged_lines, inputs)
 
 
 def casts(x):
@@ -130,6 +154,7 @@ def _quick():
     yield Case("views", views, reals(float16, (48, 48), (48, 48)))
     yield Case("pastes", pastes, reals(float32, (48, 48)))
     yield Case("casts with a tail", casts, reals(float32, (65541,)))
+    yield ragged_case(float16)
     yield Case("wrapping", wrapping, extremes(int32))
     yield Case("hashes", comparison.integer_functions, integers(int64, (5, 7), (5, 7)))
     for shape in [(6, 7), (77, 131), (300, 264), (6, 40000), (9000, 8)]:
@@ -178,6 +203,11 @@ def _slow():
     yield Case("all reductions inf", all_reductions, [with_holes(float64, shape=(700, 36))])
     any_and_all = partial(all_reductions, functions=("max", "min"))
     yield Case("any and all", any_and_all, integers(boolean, (4, 2048)))
+    # These split their rows, and then their columns, over several blocks.
+    for shape in [(6, 70001), (300, 2054)]:
+        yield ragged_case(float16, shape=shape)
+    for dtype in (float32, float64):
+        yield ragged_case(dtype)
     for dtype in FLOATS:
         yield Case(f"views {dtype}", views, reals(dtype, (48, 48), (48, 48)))
         yield matmul_with_holes(dtype)

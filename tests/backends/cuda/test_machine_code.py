@@ -1,11 +1,16 @@
 """The loop at the heart of every matmul and convolution, as the GPU would run it."""
 
+import re
+
 import pytest
 
+import amptutor as flow
 from amptutor.backends.cuda import describe_launches
 from amptutor.backends.cuda.comparison import subnormals_case
 from amptutor.formats.dtypes import bfloat16, float16
+from amptutor.kernels.primitives import KernelGroup, Map, Reduce
 from tests.backends.cuda import cases
+from tests.backends.cuda.launch_plans import step_plan_of
 from tests.backends.cuda.machine_code import (
     CAPABILITIES,
     compile_for,
@@ -64,6 +69,27 @@ def test_odd_sizes_are_not_loaded_one_element_at_a_time(capability, selection, b
     loops = loops_of(selection, capability)
     loads = [each.name for loop in loops for each in loop if each.name.startswith("LDG")]
     assert {[*name.split("."), "32"][2] for name in loads} == bits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+def test_cross_entropy_and_the_bias_gradient_load_odd_logits_in_packs(capability):
+    launch_plan = step_plan_of(flow.nn.Linear(8, 50257), shape=(64, 8))
+    loops = [
+        kernel
+        for each in launch_plan.kernels
+        for kernel in (each.members if isinstance(each, KernelGroup) else [each])
+        if isinstance(kernel, Map | Reduce) and sorted(kernel.shape) == [64, 50257]
+    ]
+    assert len(loops) == 5  # the maximum, the sum, the loss, its gradient and the bias's
+    source, launches = describe_launches(launch_plan.with_kernels(loops), capability)
+    compiled = compile_for(capability, source=source)
+    assert set(compiled.spills.values()) == {0}
+    for launch in launches[:-1]:  # The last is the commit.
+        code = compiled.sass[launch.name]
+        assert "LDG.E.128" in code
+        assert not re.search(r"LDG\.E\.[US]16", code)  # Only the logits have 16 bits.
+        assert ("STG.E.128" in code) == launch.name.startswith("map")
 
 
 def test_only_a_convolution_with_odd_groups_plans_single_loads():

@@ -115,6 +115,7 @@ def test_indices_of_64_bits(backend, monkeypatch):
     for case in (
         Case(name="views", function=cases.views, inputs=reals(float16, (48, 48), (48, 48))),
         Case(name="sums", function=reductions, inputs=integers(float32, (300, 264))),
+        cases.ragged_case(float16),
     ):
         for launch in describe_launches(case.launch_plan()).launches:
             assert "unsigned long long count" in launch.source
