@@ -68,7 +68,11 @@ def test_only_the_headroom_gives_notice(lesson):
 def test_the_matmul_of_the_scores_is_blamed(lesson):
     report = lesson.report
     assert (report.verdict, report.culprit.op) == ("forward_overflow", "matmul")
-    assert report.culprit.name == "attention/matmul_0" and report.fix.kept == (report.culprit,)
+    assert report.culprit.name == "attention/matmul_0" and report.fix.kept[0] == report.culprit
+    # Scores this large move by whole units when the query and the key are rounded. On some batches
+    # that changes the softmax too much, and the fix also keeps ops that make those two.
+    makers = {"embed.0", "embed.1", "attention.query", "attention.key"}
+    assert {op.module for op in report.fix.kept[1:]} <= makers
 
 
 def test_the_fixed_run_finishes_while_its_scores_go_on_growing(lesson):

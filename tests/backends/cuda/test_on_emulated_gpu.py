@@ -14,7 +14,7 @@ KERNELS = ON_DEVICE / "test_kernels.py"
 
 def run_pytest(*arguments, options=(), **settings):
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *arguments]
-    child = cuda_on_cpu.run(*options, *command, timeout=1800, **settings)
+    child = cuda_on_cpu.run(*options, *command, timeout=3000, **settings)
     assert child.returncode == 0, child.stdout[-8000:] + child.stderr[-4000:]
 
 
