@@ -81,10 +81,17 @@ print(cuda_on_cpu.installed_device().counts.compilations)
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("op table")  # The second run reuses most of the first one's builds.
-@pytest.mark.parametrize("arch", ["sm_80", "sm_75"])
-def test_the_whole_op_table(arch):
-    run_pytest(TESTS / "ops" / "test_table.py", "--device", "cuda", arch=arch)
+@pytest.mark.xdist_group("op table")  # A group starts early, and this is the longest test.
+def test_the_whole_op_table():
+    run_pytest(TESTS / "ops" / "test_table.py", "--device", "cuda", arch="sm_80")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("op table")
+def test_the_op_tables_tensor_core_rows_as_sm_75():
+    """The kernels of all other rows have the same source for every capability."""
+    rows = "matmul or linear or conv or attention"
+    run_pytest(TESTS / "ops" / "test_table.py", "--device", "cuda", "-k", rows, arch="sm_75")
 
 
 @pytest.mark.slow
