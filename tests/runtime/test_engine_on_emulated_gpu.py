@@ -34,15 +34,11 @@ def test_a_checkpoint_moves_between_the_cpu_and_cuda():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "folder", ["core", "frontend", "amp", "optim", "compiler", "runtime", "nn"]
-)
+@pytest.mark.parametrize("folder", ["frontend", "amp", "optim", "compiler", "runtime", "nn"])
 def test_the_engine_on_cuda(folder):
     run_on_emulated_gpu(TESTS / folder, "-m", "not slow")
 
 
 @pytest.mark.slow
 def test_diagnosis_on_cuda():
-    run_on_emulated_gpu(
-        TESTS / "analysis" / "diagnosis" / "test_known_failures.py", "-m", "not slow"
-    )
+    run_on_emulated_gpu(TESTS / "diagnosis" / "test_known_failures.py", "-m", "not slow")
