@@ -34,7 +34,9 @@ def test_a_checkpoint_moves_between_the_cpu_and_cuda():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", ["frontend", "amp", "optim", "compiler", "runtime", "nn"])
+@pytest.mark.parametrize(
+    "folder", ["formats", "frontend", "amp", "optim", "compiler", "runtime", "nn"]
+)
 def test_the_engine_on_cuda(folder):
     run_on_emulated_gpu(TESTS / folder, "-m", "not slow")
 
