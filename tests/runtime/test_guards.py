@@ -1,11 +1,7 @@
 """After any change to what `build` reads, a graph call gives what eager code would, or warns."""
 
-import functools
 import io
-import itertools
 import logging
-import random
-import warnings
 import weakref
 
 import numpy as np
@@ -14,8 +10,9 @@ import pytest
 import amptutor as flow
 from amptutor import nn
 from tests.engine import FunctionGraph, compilations
+from tests.runtime.guarded import Run, X, module, three_calls
 
-X = np.ones(1, np.float32)
+pytestmark = pytest.mark.filterwarnings("error")
 NOTEBOOK = """
 import amptutor as flow, functools, numpy as np, os, types
 
@@ -91,26 +88,6 @@ CHANGES = [
 ]
 
 
-class Run(nn.Graph):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def build(self, *inputs):
-        return self.model(*inputs)
-
-
-def module(forward, **attributes):
-    made = type("Made", (nn.Module,), {"forward": forward})()
-    for name, value in attributes.items():
-        setattr(made, name, value)
-    return made
-
-
-def three_calls(graph):
-    return [graph(X).item() for _ in range(3)]
-
-
 @pytest.fixture
 def notebook(monkeypatch):
     monkeypatch.setenv("GAIN", "1")
@@ -118,12 +95,6 @@ def notebook(monkeypatch):
     exec(NOTEBOOK, namespace)
     yield namespace
     flow.ops.CUSTOM.pop("guarded")
-
-
-@pytest.fixture(autouse=True)
-def no_other_warnings():
-    with warnings.catch_warnings(action="error"):
-        yield
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -308,226 +279,6 @@ def test_an_array_that_is_too_large_to_watch_warns():
     with pytest.warns(UserWarning, match="table, and the graph will not see edits"):
         FunctionGraph(lambda x: x + table[:1])(X)
     assert FunctionGraph(lambda x: x * table.shape[0])(X).item() == len(table)
-
-
-def counting(self, x):
-    self.t += 1
-    return x * self.t
-
-
-def on_first_use(self, x):
-    if self.table is None:
-        self.table = flow.arange(1.0).cos()
-    return x * self.table
-
-
-def from_the_first_batch(self, x):
-    if not self.ready:
-        self.mean.copy_(x)
-        self.ready = True
-    return x - self.mean
-
-
-def stashing(self, x):
-    self.calls += 1
-    self.extra = x * 2
-    self.seen.append(x)
-    return x + self.extra
-
-
-def normalizing():
-    model = module(from_the_first_batch, ready=False)
-    model.register_buffer("mean", flow.zeros(1))
-    return model
-
-
-def test_a_python_counter_is_followed_and_is_said_to_be_slow():
-    graph = Run(module(counting, t=0))
-    with pytest.warns(UserWarning, match=r"model\.t keeps changing(.|\n)*x \* self\.t") as heard:
-        assert three_calls(graph) + three_calls(graph) == [1, 2, 3, 4, 5, 6]
-    assert len(heard) == 1
-
-
-def test_a_table_made_on_first_use_serves_other_shapes_and_eager_code():
-    graph = Run(module(on_first_use, table=None))
-    assert three_calls(graph) == [1, 1, 1]
-    assert graph(np.ones(2, "f")).tolist() == [1, 1] and graph.model(X).item() == 1
-
-
-def test_a_flag_makes_only_the_first_call_differ():
-    graph = Run(normalizing())
-    assert [graph(X * value).item() for value in (5, 6, 7)] == [0, 1, 2]
-    graph.model.ready = False
-    assert [graph(X * value).item() for value in (1, 3)] == [0, 2]
-
-
-def test_values_that_are_only_kept_for_later_cost_no_compilation():
-    graph = Run(module(stashing, calls=0, extra=None, seen=[]))
-    traces = compilations(graph)
-    assert three_calls(graph) + three_calls(graph) == [3] * 6 and len(traces) == 1
-
-
-def from_none(self, x):
-    self.h = x if self.h is None else self.h + x
-    return self.h
-
-
-def in_a_tuple(self, x):
-    self.h = (self.h[0] + x,)
-    return self.h[0]
-
-
-def in_a_list(self, x):
-    self.h.append(x)
-    return sum(self.h)
-
-
-@pytest.mark.parametrize(
-    ("forward", "start"),
-    [(from_none, None), (from_none, 0.0), (in_a_tuple, (X * 0,)), (in_a_list, [])],
-)
-def test_a_tensor_that_is_carried_from_call_to_call_warns_once_at_its_line(forward, start):
-    graph = Run(module(forward, h=start))
-    with pytest.warns(UserWarning, match=r"carries graph\.model\.h(.|\n)*test_guards") as heard:
-        assert three_calls(graph) == [1, 1, 1]
-    assert len(heard) == 1
-
-
-def test_a_state_that_is_reset_before_each_call_is_not_carried():
-    graph = Run(module(from_none, h=None))
-    traces = compilations(graph)
-    for value in range(8):
-        graph.model.h = None
-        assert graph(X * value).item() == value
-    assert len(traces) == 1
-
-
-@pytest.mark.parametrize("look", [nn.Graph.explain, flow.diagnose])
-@pytest.mark.parametrize(
-    "make",
-    [
-        normalizing,
-        lambda: module(counting, t=0),
-        lambda: module(on_first_use, table=None),
-        lambda: module(stashing, calls=0, seen=[]),
-        lambda: module(in_a_list, h=[]),
-    ],
-)
-def test_looking_leaves_the_model_as_it_was(make, look):
-    model = make()
-    before = repr(vars(model))
-    look(Run(model), X)
-    assert repr(vars(model)) == before
-
-
-@pytest.mark.parametrize("size", [None, 8])
-def test_a_table_in_a_functions_cache_serves_later_traces_and_eager_code(size):
-    table = functools.lru_cache(size)(lambda length: flow.arange(length).float().cos())
-    graph = Run(module(lambda self, x: x * table(1)))
-    graph.explain(X)
-    assert graph(X).item() == 1 and graph.model(X).item() == 1
-
-
-@pytest.mark.parametrize("make", [lambda kind: kind, lambda kind: kind()])
-def test_explain_takes_back_a_table_that_it_made_outside_the_model(make):
-    store = make(type("Store", (), {}))
-
-    def forward(self, x):
-        if not hasattr(store, "table"):
-            store.table = flow.arange(1.0).cos()
-        return x * store.table
-
-    Run(module(forward)).explain(X)
-    assert not hasattr(store, "table")
-
-
-def test_a_table_that_is_drawn_on_first_use_is_no_frozen_draw():
-    def forward(self, x):
-        if self.table is None:
-            self.table = np.random.rand(1).astype("f")
-        return x * self.table
-
-    graph = Run(module(forward, table=None))
-    for _ in range(2):
-        assert three_calls(graph) == [graph.model.table.item()] * 3
-        graph.model.table = None
-
-
-NO_SEED, SYSTEM = None, random.SystemRandom()
-GENERATOR, NUMBERS = np.random.default_rng(0), itertools.count()
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda x: x * random.random(),
-        lambda x: x + np.random.randn(1),
-        lambda x: x * GENERATOR.uniform(),
-        lambda x: x * np.random.default_rng().uniform(),
-        lambda x: x * np.random.default_rng(seed=None).uniform(),
-        lambda x: x * np.random.default_rng(NO_SEED).uniform(),
-        lambda x: x * SYSTEM.random(),
-        lambda x: x * next(NUMBERS),
-        lambda x: x * sum(itertools.islice(NUMBERS, 1)),
-    ],
-)
-def test_numbers_that_the_host_draws_warn_once_at_their_line(build):
-    graph = FunctionGraph(build)
-    with pytest.warns(UserWarning, match=r"uses the same ones(.|\n)*lambda x: x [*+]") as heard:
-        three_calls(graph)
-    assert len(heard) == 1 and graph.explain().warnings
-
-
-def test_pytorchs_generator_too():
-    torch = pytest.importorskip("torch")
-    with pytest.warns(UserWarning, match="PyTorch's generator"):
-        FunctionGraph(lambda x: x * torch.rand(1))(X)
-
-
-def test_a_generator_with_a_seed_of_its_own_is_a_constant():
-    assert (
-        len(set(three_calls(FunctionGraph(lambda x: x * np.random.default_rng(0).uniform())))) == 1
-    )
-
-
-def test_graphs_draw_their_own_numbers_and_a_seed_repeats_them():
-    def two_graphs():
-        flow.manual_seed(3)
-        graphs = [FunctionGraph(lambda: flow.randn(2)) for _ in range(2)]
-        return [graph().tolist() for graph in graphs]
-
-    first, second = two_graphs()
-    assert first != second and two_graphs() == [first, second]
-
-
-def training(model, parameters):
-    return nn.TrainGraph(model, nn.functional.mse_loss, flow.optim.SGD(parameters, lr=0.1))
-
-
-def test_a_swapped_layer_is_in_no_optimizer():
-    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
-    graph = training(model, model.parameters())
-    graph(X, X)
-    model[1] = nn.Linear(1, 1)
-    with pytest.warns(UserWarning, match=r"no optimizer trains: model\.1\.weight, model\.1\.bias"):
-        graph(X, X)
-
-
-def test_a_layer_in_a_plain_list_is_neither_trained_nor_saved():
-    model = module(
-        lambda self, x: self.rest[0](self.first(x)), first=nn.Linear(1, 1), rest=[nn.Linear(1, 1)]
-    )
-    graph = training(model, model.parameters())
-    with pytest.warns(UserWarning, match="no optimizer trains.*ModuleList"):
-        graph(X, X)
-    with pytest.warns(UserWarning, match="not complete"):
-        graph.state_dict()
-
-
-def test_parameters_that_another_graph_trains_or_that_are_frozen_are_no_mistake():
-    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False))
-    graphs = [training(model, layer.parameters()) for layer in (model[0], model[1])]
-    assert [graph.explain(X, X).warnings for graph in graphs] == [(), ()]
 
 
 def test_guards_keep_no_graph_alive():
