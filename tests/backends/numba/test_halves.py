@@ -11,7 +11,7 @@ from amptutor.backends.numba import blocking, processor
 from amptutor.backends.numba.executable import NumbaRunner
 from amptutor.kernels.kernel_list import copy_map
 from amptutor.kernels.primitives import Buffer, LaunchPlan, Operand
-from tests.backends.numba.test_kernels import normal, on_both
+from tests.backends.numba.test_kernels import convolution_step, normal, on_both
 from tests.engine import HALVES, FunctionGraph, bits, minimizing
 
 slow = pytest.mark.slow
@@ -132,23 +132,10 @@ def test_the_instruction_and_its_spelling_give_the_same_bits(monkeypatch):
     ],
 )
 def test_bfloat16_convolutions_and_their_gradients(shape, settings, bfloat16_path):
-    states = []
-    for kernels in ("numba", "numpy"):
-        flow.config.cpu_kernels = kernels
-        layer = nn.Conv2d(in_channels=shape[1], **settings)
-        layer.image = nn.Parameter(np.round(normal(*shape)))
-        with flow.no_grad():
-            for parameter in (layer.weight, layer.bias):
-                parameter.copy_(np.round(normal(*parameter.shape)))
-        upstream = np.round(normal(*layer(layer.image).shape))
-        graph = minimizing(
-            lambda g, layer=layer: (layer(layer.image) * g).sum(),
-            layer,
-            flow.optim.SGD(layer.parameters(), lr=1.0),
-            amp=flow.bfloat16,
-        )
-        states.append(bits([graph(upstream), layer.state_dict()]))
-    assert states[0] == states[1]
+    ours, expected = (
+        convolution_step(kernels, shape, settings, flow.bfloat16) for kernels in ("numba", "numpy")
+    )
+    assert ours == expected
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(flow.float16, marks=slow), flow.bfloat16])

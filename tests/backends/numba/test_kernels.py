@@ -26,6 +26,20 @@ def normal(*shape, dtype=np.float32):
     return np.random.default_rng(seed=len(shape) + sum(shape)).standard_normal(shape).astype(dtype)
 
 
+def convolution_step(kernels, shape, settings, amp=None):
+    """The bits after one step that trains the image too. Small integers add up in any order."""
+    flow.config.cpu_kernels = kernels
+    layer = nn.Conv2d(in_channels=shape[1], **settings)
+    layer.image = nn.Parameter(np.round(normal(*shape)))
+    with flow.no_grad():
+        for parameter in (layer.weight, layer.bias):
+            parameter.copy_(np.round(normal(*parameter.shape)))
+    upstream = np.round(normal(*layer(layer.image).shape))
+    sgd = flow.optim.SGD(layer.parameters(), lr=1.0)
+    graph = minimizing(lambda g: (layer(layer.image) * g).sum(), layer, sgd, amp=amp)
+    return bits([graph(upstream), layer.state_dict()])
+
+
 def apply_all(backend, dtype, functions, a, b):
     """One kernel that stores each function of the two arrays."""
     inputs = [Buffer(len(a), dtype) for _ in range(2)]
@@ -152,19 +166,7 @@ def test_matrix_products_in_every_layout(batch, rows, depth, columns, dtype):
     ],
 )
 def test_convolutions_and_their_gradients(shape, settings):
-    states = []
-    for kernels in ("numba", "numpy"):
-        flow.config.cpu_kernels = kernels
-        layer = nn.Conv2d(in_channels=shape[1], **settings)
-        layer.image = nn.Parameter(np.round(normal(*shape)))
-        with flow.no_grad():
-            for parameter in (layer.weight, layer.bias):
-                parameter.copy_(np.round(normal(*parameter.shape)))
-        upstream = np.round(normal(*layer(layer.image).shape))
-        sgd = flow.optim.SGD(layer.parameters(), lr=1.0)
-        graph = minimizing(lambda g, layer=layer: (layer(layer.image) * g).sum(), layer, sgd)
-        states.append(bits([graph(upstream), layer.state_dict()]))
-    assert states[0] == states[1]
+    assert convolution_step("numba", shape, settings) == convolution_step("numpy", shape, settings)
 
 
 @slow
