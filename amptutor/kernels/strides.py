@@ -8,6 +8,10 @@ from amptutor.formats.dtypes import Shape
 Strides = tuple[int, ...]
 
 
+def ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     """Strides that leave no gaps. `order` lists the axes from outermost to innermost.
 

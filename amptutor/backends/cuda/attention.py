@@ -1,7 +1,7 @@
 """Launches of the templates in kernels/attention.cu, around a generated formula."""
 
 from amptutor.backends.cuda.formulas import Loop, indent, spell
-from amptutor.backends.cuda.launches import C_TYPES, Address, Launch, ceil_divide, divisor
+from amptutor.backends.cuda.launches import C_TYPES, Address, Launch, divisor
 from amptutor.backends.cuda.products import (
     UsesTensorCores,
     add_target,
@@ -12,6 +12,7 @@ from amptutor.backends.cuda.products import (
 from amptutor.formats.dtypes import float32
 from amptutor.kernels.formulas import COMBINERS, identity
 from amptutor.kernels.primitives import Formula, FusedAttention, Instruction, Reduce
+from amptutor.kernels.strides import ceil_divide
 
 _TILE = 64  # A thread holds three tiles' sums at once.
 

@@ -17,11 +17,11 @@ from amptutor.backends.cuda.launches import (
     EntryPoint,
     KernelInterface,
     Launch,
-    ceil_divide,
     parameter_bytes,
 )
 from amptutor.formats.dtypes import HostArray, int64
 from amptutor.kernels.primitives import Buffer
+from amptutor.kernels.strides import ceil_divide
 
 _ROW = 5  # the fields of `Member` in kernels/batch.cu
 # Arguments from a table occupy registers, which a kernel's own parameters do not.

@@ -64,10 +64,6 @@ _SCALARS: dict[str, np.dtype[Any]] = {
 _POINTER = re.compile(r"(?:const )?(?:Pack<(.+), (\d+)>|(.+))\*(?: __restrict__)?")
 
 
-def ceil_divide(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 def next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 

@@ -15,13 +15,12 @@ from amptutor.backends.cuda.launches import (
     Launch,
     TooManyParametersError,
     block_for,
-    ceil_divide,
 )
 from amptutor.backends.cuda.ragged import choose_width, make_loop
 from amptutor.formats.dtypes import Shape
 from amptutor.kernels.formulas import move_operands
 from amptutor.kernels.primitives import Buffer, Instruction, Map, Operand, Store
-from amptutor.kernels.strides import dense_strides
+from amptutor.kernels.strides import ceil_divide, dense_strides
 
 # From this length on, a vector is worth a second launch for the elements beyond its last pack.
 _LONG_VECTOR = 1 << 16

@@ -13,10 +13,10 @@ import cupy
 import numpy as np
 
 from amptutor.backends.cuda.gpu import CUDA_ERRORS, Gpu, explain
-from amptutor.backends.cuda.launches import ceil_divide
 from amptutor.formats.dtypes import DType, HostArray
 from amptutor.formats.rounding import check_fits
 from amptutor.kernels.memory import ALIGNMENT
+from amptutor.kernels.strides import ceil_divide
 
 MOST_SLOTS = 64
 _RING_BYTES = 64 << 20

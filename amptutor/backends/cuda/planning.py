@@ -15,7 +15,6 @@ from amptutor.backends.cuda.launches import (
     Address,
     KernelInterface,
     Launch,
-    ceil_divide,
     module_source,
 )
 from amptutor.backends.cuda.maps import plan_map
@@ -38,6 +37,7 @@ from amptutor.kernels.primitives import (
     Reduce,
     ScatterAdd,
 )
+from amptutor.kernels.strides import ceil_divide
 
 TARGET = Target(
     updates_in_place=True,  # A launched graph runs to its end.

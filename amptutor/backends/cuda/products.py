@@ -11,7 +11,6 @@ from amptutor.backends.cuda.launches import (
     Address,
     KernelInterface,
     Launch,
-    ceil_divide,
     divisor,
 )
 from amptutor.backends.cuda.maps import load, plan_map
@@ -28,6 +27,7 @@ from amptutor.kernels.primitives import (
     Operand,
     Store,
 )
+from amptutor.kernels.strides import ceil_divide
 from amptutor.support.errors import DeviceError
 
 UsesTensorCores = Callable[[DType], bool]

@@ -8,9 +8,10 @@ target is aligned, which leaves a partial pack at either end.
 from collections.abc import Sequence
 
 from amptutor.backends.cuda.formulas import Loop, loads_of, pack_width
-from amptutor.backends.cuda.launches import C_TYPES, Address, ceil_divide
+from amptutor.backends.cuda.launches import C_TYPES, Address
 from amptutor.formats.dtypes import Shape
 from amptutor.kernels.primitives import Formula, Operand
+from amptutor.kernels.strides import ceil_divide
 
 # On a shorter line, the partial packs would be too large a share.
 _LONG_LINE = 1024

@@ -16,7 +16,6 @@ from amptutor.backends.cuda.launches import (
     Launch,
     TooManyParametersError,
     block_for,
-    ceil_divide,
     next_power_of_two,
 )
 from amptutor.backends.cuda.maps import load, plan_map
@@ -24,7 +23,7 @@ from amptutor.backends.cuda.ragged import choose_width, make_loop
 from amptutor.kernels.formulas import COMBINERS, identity, move_operands
 from amptutor.kernels.kernel_list import join_formulas
 from amptutor.kernels.primitives import Buffer, Map, Operand, Reduce, Store
-from amptutor.kernels.strides import dense_strides
+from amptutor.kernels.strides import ceil_divide, dense_strides
 
 _WANTED_BLOCKS = 512  # about four for each multiprocessor of an H100
 _TURNS = 4  # Each member of a team should have this many packs to load,

@@ -6,11 +6,11 @@ from amptutor.backends.cuda.launches import (
     KernelInterface,
     Launch,
     block_for,
-    ceil_divide,
     next_power_of_two,
 )
 from amptutor.backends.cuda.reductions import add_parts
 from amptutor.kernels.primitives import Buffer, ScatterAdd
+from amptutor.kernels.strides import ceil_divide
 
 _WANTED_THREADS = 1 << 17
 # Many values for few slots, as in a histogram, would keep a few threads busy for long. They are

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from amptutor.backends.numba import processor
 from amptutor.backends.numba.jobs import (
     Tasks,
-    ceil_divide,
     cut,
     tasks_for,
 )
@@ -21,6 +20,7 @@ from amptutor.formats.dtypes import bfloat16, int32
 from amptutor.kernels.primitives import (
     Buffer,
 )
+from amptutor.kernels.strides import ceil_divide
 
 LINE_BYTES = 1280  # the most depth in one block
 RIGHT_BYTES = 384 * 1024  # of a packed block of the right operand

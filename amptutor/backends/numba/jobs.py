@@ -12,6 +12,7 @@ from typing import NamedTuple
 from amptutor.backends.numba.native import KernelSource
 from amptutor.formats.dtypes import HostArray
 from amptutor.kernels.primitives import Buffer
+from amptutor.kernels.strides import ceil_divide
 
 TASK_FIELDS = 9
 # Less work than this, in elements of a simple map, is done before a second thread could start.
@@ -44,10 +45,6 @@ class Job(NamedTuple):
 
 
 Wave = list[Job]  # jobs that may run at the same time
-
-
-def ceil_divide(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 def cut(length: int, pieces: int, unit: int = 1) -> list[tuple[int, int]]:

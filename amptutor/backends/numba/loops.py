@@ -10,7 +10,6 @@ import numpy as np
 from amptutor.backends.numba.jobs import (
     ArgumentTable,
     HostAddress,
-    ceil_divide,
     cut,
 )
 from amptutor.backends.numba.storage import itemsize, storage
@@ -21,6 +20,7 @@ from amptutor.kernels.primitives import (
     Instruction,
     Operand,
 )
+from amptutor.kernels.strides import ceil_divide
 
 
 def lanes_for(length: int) -> int:

@@ -7,14 +7,14 @@ block, and turns an operand that lies the other way in registers, where the firs
 
 import math
 
-from amptutor.backends.numba.jobs import ArgumentTable, Job, Wave, ceil_divide, indent, tasks_for
+from amptutor.backends.numba.jobs import ArgumentTable, Job, Wave, indent, tasks_for
 from amptutor.backends.numba.loops import Loop, lanes_for, rounded, spans, varying_axes, work_of
 from amptutor.backends.numba.storage import storage
 from amptutor.formats.dtypes import float32
 from amptutor.kernels.formulas import is_exact, move_operands
 from amptutor.kernels.kernel_list import copy_map, simplified_map
 from amptutor.kernels.primitives import Buffer, Map, Operand
-from amptutor.kernels.strides import dense_strides
+from amptutor.kernels.strides import ceil_divide, dense_strides
 
 _BLOCK = 16  # rows; and lanes, so that a block can be transposed
 _WORTH_A_COPY = 16_384  # elements

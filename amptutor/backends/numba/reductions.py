@@ -11,7 +11,6 @@ from amptutor.backends.numba.jobs import (
     HostAddress,
     Job,
     Wave,
-    ceil_divide,
     cut,
     indent,
     tasks_for,
@@ -21,7 +20,7 @@ from amptutor.backends.numba.storage import itemsize, storage
 from amptutor.formats.dtypes import float32
 from amptutor.kernels.formulas import COMBINERS, identity
 from amptutor.kernels.primitives import Buffer, Instruction, Operand, Reduce, ScatterAdd
-from amptutor.kernels.strides import dense_strides
+from amptutor.kernels.strides import ceil_divide, dense_strides
 
 _SHORTEST_PART = 64  # rows of a reduction along columns
 _LANES = 16

@@ -9,13 +9,13 @@ from amptutor.backends.numba.jobs import (
     ArgumentTable,
     HostAddress,
     Subroutine,
-    ceil_divide,
     indent,
 )
 from amptutor.backends.numba.packing import WordFormat
 from amptutor.backends.numba.storage import storage
 from amptutor.formats.dtypes import DType, HostArray, float32
 from amptutor.kernels.primitives import Buffer
+from amptutor.kernels.strides import ceil_divide
 
 _MULTIPLY_PARAMETERS = "left, right, words, initial, sums, streams"
 _MULTIPLY_EXACTLY = """\
