@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 import amptutor as flow
+from amptutor.ir.program import INPUT, Program
 from amptutor.lessons import attention
 from amptutor.lessons.checking import (
     Mistake,
@@ -19,6 +20,14 @@ from amptutor.lessons.graphs import Forward
 _GAINS = (10, 100, 100, 2, 0.001, 1)  # by which each layer of the sealed model multiplies
 
 
+def _computed_from_last_input(program: Program) -> set[str]:
+    reached = {[node.name for node in program.nodes if node.op == INPUT][-1]}
+    for node in program.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.add(node.name)
+    return reached
+
+
 @exercise
 def check_region(attend: Callable[..., flow.Tensor]) -> str:
     """Attention whose scores overflow unless they are computed in float32, or scaled first."""
@@ -29,13 +38,16 @@ def check_region(attend: Callable[..., flow.Tensor]) -> str:
         expected = attention.right_weights(query, key) @ value
         wrong = f"For {kind}, the result is no longer `softmax(query @ keyᵀ / 8) @ value`."
         attention.require_close(result, expected, graph, query, key, value, wrong=wrong)
-    matmuls = attention.matmuls_of(graph.explain())
-    require(matmuls, "The result is right, but there is no matmul left to run in half.")
-    require(
-        matmuls[-1].dtype is flow.float16,
-        f"The result is right, but the last matmul, `{matmuls[-1].name}`, runs in "
-        f"{matmuls[-1].dtype}. It is safe in float16.",
-    )
+    plan = graph.explain()
+    weighted = _computed_from_last_input(plan.stages["colored"])
+    matmuls = [op for op in attention.matmuls_of(plan) if op.name in weighted]
+    require(matmuls, "The result is right, but no matmul weighs `value`. That one can be half.")
+    for op in matmuls:
+        require(
+            op.dtype is flow.float16,
+            f"The result is right, but the matmul with `value`, `{op.name}`, runs in "
+            f"{op.dtype}. It is safe in float16.",
+        )
     return "The scores survive, and the last matmul is still half."
 
 

@@ -50,6 +50,15 @@ WRONG_ANSWERS = {
         (attend("(q / 64) @ k.t()"), "no longer `softmax"),
         (attend("(k / 8) @ q.t()"), "no longer `softmax"),
         (f"{attend('q @ k.t() / 8')}\nattend = {OFF}(attend)", "`matmul_1`, runs in float32"),
+        (
+            f"wide = {OFF}(lambda q, k, v: (q @ k.t() / 8).softmax(dim=-1) @ v)\n"
+            "attend = lambda q, k, v: wide(q, k, v) @ flow.eye(2)",
+            "`matmul_1`, runs in float32",
+        ),
+        (
+            "attend = lambda q, k, v: (((q / 8) @ k.t()).softmax(dim=-1)[..., None] * v).sum(1)",
+            "no matmul weighs `value`",
+        ),
         (attend("(q / 8) @ k.tranpose(0, 1)"), "Did you mean `transpose`?"),
     ],
     "check_keep_fp32": [
