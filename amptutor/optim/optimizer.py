@@ -123,6 +123,12 @@ class Optimizer(ABC):
             )
         return [parameter for group in self.param_groups for parameter in group.params]
 
+    @classmethod
+    def _trained_by_any(cls) -> set[int]:
+        """The parameters' ids. One optimizer's bad edit must not fail other optimizers' graphs."""
+        groups = (group for optimizer in list(cls._all) for group in optimizer.param_groups)
+        return {id(p) for group in groups if isinstance(group, ParamGroup) for p in group.params}
+
     def _adopt_parameters(self) -> list[Tensor]:
         """Before a step, since a group's list of parameters may have been edited."""
         _check_parameters(parameters := self._parameters())

@@ -67,13 +67,11 @@ def untrained_parameters(traced: Compilation) -> Iterator[str]:
         if node.name in reached and node.requires_grad:
             reached.update(node.inputs)
             users |= dict.fromkeys(node.inputs, node)
-    trained = {
-        parameter for optimizer in list(Optimizer._all) for parameter in optimizer._parameters()
-    }
+    trained = Optimizer._trained_by_any()
     forgotten = [
         name
         for name, tensor in tensors.items()
-        if name in users and program.by_name[name].requires_grad and tensor not in trained
+        if name in users and program.by_name[name].requires_grad and id(tensor) not in trained
     ]
     if forgotten:
         labels = [n if tensors[n] in known else f"a {tensors[n]._type}" for n in forgotten]

@@ -37,3 +37,16 @@ def test_parameters_that_another_graph_trains_or_that_are_frozen_are_no_mistake(
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False))
     graphs = [training(model, layer.parameters()) for layer in (model[0], model[1])]
     assert [graph.explain(X, X).warnings for graph in graphs] == [(), ()]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda groups: groups.append({"params": [flow.zeros(1)]}),
+        lambda groups: groups[0]["params"].append([flow.zeros(1)]),
+    ],
+)
+def test_a_bad_edit_to_another_optimizer_does_not_matter(spoil):
+    other, model = flow.optim.SGD(nn.Linear(1, 1).parameters()), nn.Linear(1, 1)
+    spoil(other.param_groups)
+    assert training(model, model.parameters()).explain(X, X).warnings == ()
