@@ -314,6 +314,6 @@ class LaunchPlan:
 
 
 def raise_failed_check(checks: tuple[str, ...], report: Any) -> None:
-    for message, value in zip(checks, report, strict=False):
+    for message, value in zip(checks, report[: len(checks)].tolist(), strict=True):
         if value != -np.inf:
             raise ValueError(message.replace("{value}", f"{value:.15g}", 1))

@@ -97,7 +97,7 @@ class Executor:
             events, backend = self.events, step.backend
             launched = step
             if events.headroom_hooks and events.wants_peaks():
-                launched = with_peaks(step, graph._members(), events.next_call, self._shared_at)
+                launched = with_peaks(step, graph._members, events.next_call, self._shared_at)
             graph._before_launch()
             arrays = launched.launch(arrays_for(backend, data), events)
             self.latest = step

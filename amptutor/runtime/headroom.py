@@ -1,5 +1,6 @@
 """The variant of a compiled step that also reports its peaks, for the steps that are sampled."""
 
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from amptutor.compiler.pipeline import resume
@@ -12,7 +13,7 @@ _variants: WeakKeyDictionary[CompiledStep, CompiledStep | None] = WeakKeyDiction
 
 
 def with_peaks(
-    step: CompiledStep, members: Members, next_call: int, shared_at: SharedAt
+    step: CompiledStep, read_members: Callable[[], Members], next_call: int, shared_at: SharedAt
 ) -> CompiledStep:
     """It goes on from `step`'s own compilation: `build` might not trace the same way twice."""
     if step not in _variants:
@@ -21,6 +22,6 @@ def with_peaks(
         _variants[step] = (
             None
             if measured.program is plain.program
-            else CompiledStep(measured, members, step.signature, next_call, shared_at)
+            else CompiledStep(measured, read_members(), step.signature, next_call, shared_at)
         )
     return _variants[step] or step

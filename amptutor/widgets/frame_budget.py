@@ -7,6 +7,7 @@ from contextlib import contextmanager
 _SHARE = 0.01  # Of the processor time. Sending a frame also costs some on other threads.
 _SHORTEST_GAP = 0.125
 _LONGEST_GAP = 1.0
+_POLLING_GAP = 0.005  # Reading the processor time is a system call, too slow for every small step.
 
 
 class FrameBudget:
@@ -22,9 +23,12 @@ class FrameBudget:
     def is_due(self) -> bool:
         """Whether to send a frame now. Cheap enough to ask at every step."""
         now = time.perf_counter()
-        return now >= self._earliest and (
-            now >= self._latest or time.process_time() >= self._paid_at
-        )
+        if now < self._earliest:
+            return False
+        if now >= self._latest or time.process_time() >= self._paid_at:
+            return True
+        self._earliest = now + _POLLING_GAP
+        return False
 
     @contextmanager
     def spending(self) -> Iterator[None]:
