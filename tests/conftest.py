@@ -1,5 +1,6 @@
 """Options and fixtures for the whole suite."""
 
+import gc
 import os
 
 import pytest
@@ -10,6 +11,12 @@ import amptutor as flow
 def pytest_addoption(parser):
     parser.addoption("--kernels", default="auto", help="config.cpu_kernels for the whole run")
     parser.addoption("--device", default="cpu", help="where the op and graph tests run")
+
+
+def pytest_collection_finish():
+    """Else each full garbage collection walks all of PyTorch and every test's parameters."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -14,10 +14,10 @@ from tests.engine import batch, bits, classifier, full_graph
 PACKAGE = os.path.dirname(flow.__file__)
 
 
-def trace_lines(function, on_line):
+def trace_lines(function, on_line, under=PACKAGE):
     def tracer(frame, event, argument):
         file = frame.f_code.co_filename
-        if not file.startswith(PACKAGE):
+        if not file.startswith(under):
             return None
         # Python looks for signals at calls and loops, so none can land on entering `finally`.
         if event == "line" and "finally:" not in linecache.getline(file, frame.f_lineno - 1):
@@ -47,7 +47,7 @@ def interrupt(function, line, visit=0):
             raise KeyboardInterrupt
 
     try:
-        trace_lines(function, on_line)
+        trace_lines(function, on_line, under=line[0])
     except KeyboardInterrupt:
         return True
     return False
