@@ -40,7 +40,9 @@ def check_region(attend: Callable[..., flow.Tensor]) -> str:
         attention.require_close(result, expected, graph, query, key, value, wrong=wrong)
     plan = graph.explain()
     weighted = _computed_from_last_input(plan.stages["colored"])
-    matmuls = [op for op in attention.matmuls_of(plan) if op.name in weighted]
+    every = attention.matmuls_of(plan)
+    # The first of several makes the scores, even if it reads a tensor that `value` is packed in.
+    matmuls = [op for op in every[1:] or every if op.name in weighted]
     require(matmuls, "The result is right, but no matmul weighs `value`. That one can be half.")
     for op in matmuls:
         require(

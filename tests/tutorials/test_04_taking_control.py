@@ -29,6 +29,7 @@ RIGHT_ANSWERS = {
         attend(f"{OFF}({F}.linear)(q, k) / 8"),
         f"attend = lambda q, k, v: {F}.scaled_dot_product_attention(q[None], k[None], v[None])[0]",
         attend("flow.autocast('cuda', enabled=False)(flow.matmul)(q, k.T) / 8"),
+        attend(f"{OFF}({F}.linear)(flow.cat([q, v], dim=1)[:, :64], k) / 8"),
     ],
     "check_keep_fp32": [
         "keep = ['model.fc[345]']",
