@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 import amptutor as flow
-from amptutor.ir.program import INPUT, Program
+from amptutor.ir.program import INPUT
 from amptutor.lessons import attention
 from amptutor.lessons.checking import (
     Mistake,
@@ -16,13 +16,14 @@ from amptutor.lessons.checking import (
     returned_tensor,
 )
 from amptutor.lessons.graphs import Forward
+from amptutor.observe.stage import Stage
 
 _GAINS = (10, 100, 100, 2, 0.001, 1)  # by which each layer of the sealed model multiplies
 
 
-def _computed_from_last_input(program: Program) -> set[str]:
-    reached = {[node.name for node in program.nodes if node.op == INPUT][-1]}
-    for node in program.nodes:
+def _computed_from_last_input(stage: Stage) -> set[str]:
+    reached = {[node.name for node in stage if node.op == INPUT][-1]}
+    for node in stage:
         if not reached.isdisjoint(node.inputs):
             reached.add(node.name)
     return reached
@@ -39,7 +40,7 @@ def check_region(attend: Callable[..., flow.Tensor]) -> str:
         wrong = f"For {kind}, the result is no longer `softmax(query @ keyᵀ / 8) @ value`."
         attention.require_close(result, expected, graph, query, key, value, wrong=wrong)
     plan = graph.explain()
-    weighted = _computed_from_last_input(plan.stages["colored"])
+    weighted = _computed_from_last_input(plan.stages["traced"])
     every = attention.matmuls_of(plan)
     # The first of several makes the scores, even if it reads a tensor that `value` is packed in.
     matmuls = [op for op in every[1:] or every if op.name in weighted]
