@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from amptutor.formats.dtypes import DType
 from amptutor.kernels.primitives import Buffer, LaunchPlan, MemoryPlan, read, written
+from amptutor.kernels.strides import ceil_divide
 
 ALIGNMENT = 256
 
@@ -54,7 +55,7 @@ def plan_memory(launch_plan: LaunchPlan, itemsize: Callable[[DType], int]) -> Me
     """A buffer lives from its first write to its last use. No kernel's buffers overlap."""
 
     def length(buffer: Buffer) -> int:
-        return -(-max(buffer.size * itemsize(buffer.dtype), 1) // ALIGNMENT) * ALIGNMENT
+        return ceil_divide(max(buffer.size * itemsize(buffer.dtype), 1), ALIGNMENT) * ALIGNMENT
 
     last_use = {
         buffer: position

@@ -47,6 +47,7 @@ from amptutor.kernels.primitives import (
     ScatterAdd,
     Store,
 )
+from amptutor.kernels.strides import ceil_divide
 from amptutor.ranks.world import world
 from amptutor.support.config import config
 
@@ -155,7 +156,7 @@ class NumbaExecutable(Executable):
             for buffer in (b for wave in plan for job in wave for b in _buffers(job.arguments)):
                 if buffer not in addresses and buffer not in offsets:
                     offsets[buffer] = end
-                    end += -(-buffer.size * itemsize(buffer) // ALIGNMENT) * ALIGNMENT
+                    end += ceil_divide(buffer.size * itemsize(buffer), ALIGNMENT) * ALIGNMENT
             size = max(size, end)
         start = self._table(aligned_bytes(size))
         addresses.update((buffer, start + offset) for buffer, offset in offsets.items())

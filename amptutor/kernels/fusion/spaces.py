@@ -6,7 +6,7 @@ from typing import NamedTuple
 from amptutor.formats.dtypes import Shape
 from amptutor.kernels.formulas import is_exact
 from amptutor.kernels.primitives import Buffer, Formula, Instruction, Kernel, Operand, read, written
-from amptutor.kernels.strides import Strides
+from amptutor.kernels.strides import Strides, ceil_divide
 
 # Longer formulas save little more, and cost registers and compile time.
 LONGEST_FORMULA = 96
@@ -36,7 +36,7 @@ def common_loop(
             if place is None:
                 return None
             axis, step = place
-            piece = min(length // scale, -(-writer_shape[axis] // step))
+            piece = min(length // scale, ceil_divide(writer_shape[axis], step))
             if piece < length // scale and (writer_shape[axis] % step or length // scale % piece):
                 return None
             pieces.append((piece, own, scale, axis, step))
