@@ -1,5 +1,6 @@
 """Warnings of what a graph cannot follow: the host's random numbers, and forgotten parameters."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from random import SystemRandom
@@ -67,12 +68,16 @@ def untrained_parameters(traced: Compilation) -> Iterator[str]:
         if node.name in reached and node.requires_grad:
             reached.update(node.inputs)
             users |= dict.fromkeys(node.inputs, node)
-    trained = Optimizer._trained_by_any()
+    own = {id(p) for each in traced.setup.optimizers for rule in each.groups for p in rule.params}
     forgotten = [
         name
         for name, tensor in tensors.items()
-        if name in users and program.by_name[name].requires_grad and id(tensor) not in trained
+        if name in users and program.by_name[name].requires_grad and id(tensor) not in own
     ]
+    if forgotten:
+        gc.collect()  # An optimizer that a cell's second run replaced lives on in a cycle.
+        trained = Optimizer._trained_by_any()
+        forgotten = [name for name in forgotten if id(tensors[name]) not in trained]
     if forgotten:
         labels = [n if tensors[n] in known else f"a {tensors[n]._type}" for n in forgotten]
         is_unlisted = any(tensors[name] not in known for name in forgotten)

@@ -39,6 +39,15 @@ def test_parameters_that_another_graph_trains_or_that_are_frozen_are_no_mistake(
     assert [graph.explain(X, X).warnings for graph in graphs] == [(), ()]
 
 
+def test_a_replaced_optimizer_trains_nothing():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    graph = training(model, model.parameters())
+    graph(X, X)
+    graph = training(model, model[1].parameters())
+    with pytest.warns(UserWarning, match=r"no optimizer trains: model\.0\.weight, model\.0\.bias"):
+        graph(X, X)
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
