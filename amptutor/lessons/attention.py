@@ -14,12 +14,14 @@ KEYS = 5
 
 
 def queries_and_keys() -> Iterator[tuple[str, HostArray, HostArray]]:
-    """Ordinary inputs, and then ones whose scores are all beyond float16 until they are scaled."""
+    """Ordinary inputs, and then large ones, which no answer may clip."""
     query, key = np.random.default_rng(seed=0).standard_normal((2, KEYS, 64), dtype=np.float32)
     yield "ordinary inputs", query, key
-    # One score lies far above the others, so that rounding cannot change the weights.
-    query = np.full((KEYS, 64), 40, dtype=np.float32)
-    yield "entries near 40", query, query - np.array([[2], [1], [0], [3], [4]], dtype=np.float32)
+    # These scores are all beyond float16 until they are scaled. One lies far above the others,
+    # so that rounding cannot change the weights.
+    large = np.full((KEYS, 64), 40, dtype=np.float32)
+    yield "entries near 40", large, large - np.array([[2], [1], [0], [3], [4]], dtype=np.float32)
+    yield "large queries and small keys", query * 32, key / 32
 
 
 def right_weights(query: HostArray, key: HostArray) -> HostArray:

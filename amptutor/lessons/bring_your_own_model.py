@@ -113,5 +113,8 @@ def _why_it_overflows(module: Any, x: Any) -> str:
             "whatever `.float()` made them, unless the matmul is in a region that turns it off."
         )
     if x.itemsize == 2:
-        return "It does so with no autocast too: turning that off does not widen what is half."
+        return (
+            "It does so with no autocast too, so `forward` computes or returns float16. Turning "
+            "autocast off does not widen what is half, and this result is too large to cast back."
+        )
     return "It does so with no autocast too, so something in `forward` makes float16."

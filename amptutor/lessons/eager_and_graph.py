@@ -63,6 +63,11 @@ def check_clipping(clipped_step: Callable[..., object]) -> str:
         "look for an inf, and `scaler.step(optimizer)` does.",
     )
     require(next_scale == 512, "After an overflow the scale did not back off.")
+    require(
+        not step([math.nan, 4.0])[0].any(),
+        "An inf is skipped, but a NaN reaches the weights. An overflow often ends as inf − inf, "
+        "so `scaler.step(optimizer)` looks for both.",
+    )
     return "It clips the true gradients, and still skips an overflow."
 
 

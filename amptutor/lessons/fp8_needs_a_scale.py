@@ -26,13 +26,18 @@ def check_round_trip(round_trip: Callable[..., flow.Tensor]) -> str:
         "values near 0.000000001": (x * 1e-9, "Keep the floor under the amax as low as 1e-12."),
         "values near 10,000": (x * 1e4, "The amax must land on 448, and not above it."),
         "negative values": (-x, "The amax is the largest magnitude, whatever its sign."),
+        "values up to 0": (x.min() - x, "Only a tensor of zeros has an amax of 0."),
         "values from 3 to 7": (x + 3, "The amax is measured from zero."),
     }
     for kind, (values, advice) in cases.items():
         result = tried(round_trip, values)
         error = relative_error(result, values)
         require(error < 0.04, f"For {kind}, the result is {error:.0%} off, and not 3%. {advice}")
-        require_e4m3(result.reshape(1, -1))
+        require_e4m3(
+            result.reshape(1, -1),
+            f"For {kind}, the result has more different values than E4M3 has under one scale. "
+            "Either `to_e4m3` did not round it, or parts of it have scales of their own.",
+        )
     require_full_window(round_trip)
     require(
         not tried(round_trip, np.zeros_like(x)).any(),
@@ -51,6 +56,11 @@ def check_spike(recipe: flow.amp.Recipe | str) -> str:
         quantizer.scale == "delayed" and not recipe.exclude,
         "Keep delayed scaling for the layer's input: the task is to make it safe.",
     )
+    require(
+        quantizer.format == "e4m3",
+        "Keep E4M3 for the input. Delayed scaling fills any format's window to the top, so another "
+        "format changes the precision of every step, and makes no room.",
+    )
     weight = flow.tensor(np.eye(64, dtype=np.float32))
 
     def error_in_step(x: HostArray) -> float:
@@ -59,10 +69,9 @@ def check_spike(recipe: flow.amp.Recipe | str) -> str:
 
     x = gaussian(64, 64)
     _, ordinary, spike = error_in_step(x), error_in_step(x), error_in_step(30 * x)
-    at_best = flow.amp.Quantizer(quantizer.format)
-    rounding = relative_error(flow.amp.quantize(flow.tensor(x), at_best).numpy(), x)
+    rounding = relative_error(flow.amp.quantize(flow.tensor(x), "fp8_tensorwise").numpy(), x)
     require(
-        ordinary < min(1.25 * rounding, 0.06),
+        ordinary < 1.25 * rounding,
         f"An ordinary step is now {ordinary:.0%} off. Room at the top of the window is taken from "
         "its bottom, where values are flushed.",
     )

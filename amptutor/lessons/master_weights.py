@@ -73,4 +73,11 @@ def check_master_loop(descend: Callable[..., flow.Tensor]) -> str:
         f"Almost. With a gradient of 0.0001, 100 steps from 0 end at {final:.2g}, not -1e-06. In "
         "float16, `lr * gradient` would underflow: widen the gradient first.",
     )
+    # 1.0007 rounds up to float16, and 1.0004 down, so a cast at the very end does not hide this.
+    final = run(start=1.0003, slope=lambda weight: -1, lr=1e-4, steps=4)
+    require(
+        final > 1.0005,
+        f"Almost. Four steps of 0.0001 up from 1.0003 end at {final:.4f}, not 1.0007. The master "
+        "was rounded to float16 before the first step: cast only the copy.",
+    )
     return "The passes run in float16, and the small updates add up all the same."

@@ -66,6 +66,8 @@ def check_bits(value: float) -> str:
 _VECTORS: list[tuple[list[float], str]] = [
     ([3, 4], ""),
     ([-3, 4, 12], ""),
+    ([-3, -4], ""),
+    ([3, -3], ""),  # Its sum is zero, and its length is not.
     ([300, 400], "300² is past float16's range, and x / inf is 0."),
     ([0, 0], "0 / 0 is NaN. An epsilon prevents that only in float32: in float16, 1e-12 is zero."),
     ([3e-5, 4e-5], "Squares as small as these are zero in float16."),

@@ -42,7 +42,11 @@ def check_rowwise(round_trip: Callable[..., flow.Tensor]) -> str:
         relative_error(result[0], x[0]) < 0.07,
         "A negative outlier is clipped. The amax is the largest magnitude, whatever its sign.",
     )
-    require_e4m3(result)
+    require_e4m3(
+        result,
+        "A row has more different values than E4M3 has under one scale. Either `to_e4m3` did not "
+        "round it, or parts of it have scales of their own.",
+    )
     require_full_window(round_trip)
     x[1] *= 1e-9
     require(

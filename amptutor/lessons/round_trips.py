@@ -26,14 +26,10 @@ def tried(round_trip: Callable[..., flow.Tensor], values: HostArray) -> HostArra
     return result
 
 
-def require_e4m3(blocks: HostArray) -> None:
+def require_e4m3(blocks: HostArray, mistake: str) -> None:
     """Each row shares a scale, so it can hold only eight magnitudes in each octave."""
     for block in np.abs(blocks):
-        require(
-            len(np.unique(block[block > 0.51 * block.max()])) <= 8,
-            "The result has more different values than E4M3 has under one scale. Round with "
-            "`to_e4m3`, between scaling and scaling back.",
-        )
+        require(len(np.unique(block[block > 0.51 * block.max()])) <= 8, mistake)
 
 
 def require_full_window(round_trip: Callable[..., flow.Tensor]) -> None:

@@ -34,9 +34,10 @@ class _PretendGraph:
     def __call__(self, *batch: object) -> "_PretendLoss":
         require(len(batch) == 2, "The graph takes `x` and `y`. Call it as `graph(*batch)`.")
         self.calls += 1
-        self.now += self.compilation + _QUEUE_SECONDS
+        # The first call is slow on the device too, or many timed steps would hide its leftover.
+        self.now += self.compilation / 2 + _QUEUE_SECONDS
+        self.done_at = max(self.done_at, self.now) + self.compilation / 2 + self.step
         self.compilation = 0.0
-        self.done_at = max(self.done_at, self.now) + self.step
         if not self.queues:
             self.flush()
         return _PretendLoss(self)

@@ -55,6 +55,8 @@ WRONG_ANSWERS = {
         (WIDE + f"(w / {LENGTH}).half()", "0 / 0 is NaN. An epsilon prevents that"),
         (WIDE + f"(w.abs() / ({LENGTH} + 1e-12)).half()", "For [-3, 4, 12]"),
         (WIDE + "(w / (w.sum() + 1e-12)).half()", "square root of the sum"),
+        (WIDE + f"x if w.sum() == 0 else (w / {LENGTH}).half()", "For [3, -3]"),
+        (WIDE + f"(w / {LENGTH}).half() if w.max() > 0 else x", "For [-3, -4]"),
         (WIDE + "None", "returns nothing"),
         (WIDE + "(w / ((w * w).sum().sqrt() + 1e-4)).half()", "large epsilon"),
         (WIDE + "x / ((w * w).sum().sqrt() + 1e-7).half()", "Cast back last"),

@@ -48,6 +48,7 @@ WRONG_ANSWERS = {
         (attend(f"{F}.linear(q, k) / 8"), "overflows at `linear_0`"),
         (attend("q.float() @ k.float().t() / 8"), "overflows at `matmul_0`"),
         (attend("(q @ k.t()).clamp(max=65504) / 8"), "For entries near 40"),
+        (attend("q.clamp(-20, 20) @ k.T / 8"), "For large queries"),
         (attend("(q / 64) @ k.t()"), "no longer `softmax"),
         (attend("(k / 8) @ q.t()"), "no longer `softmax"),
         (f"{attend('q @ k.t() / 8')}\nattend = {OFF}(attend)", "`matmul_1`, runs in float32"),

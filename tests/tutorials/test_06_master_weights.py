@@ -58,6 +58,8 @@ WRONG_ANSWERS = {
         (loop("lr * gradient_at(weight.half())"), "widen the gradient first"),
         (loop("(lr * gradient_at(weight.half())).float()"), "widen the gradient first"),
         (loop(f"-{WIDE}"), "ends at 1.0100"),
+        (loop(WIDE, before="weight = weight.half()"), "cast only the copy"),
+        (loop(WIDE, "weight = weight.half().float()", "weight.half()"), "cast only the copy"),
         (loop(WIDE, result="None"), "returns nothing"),
     ],
 }

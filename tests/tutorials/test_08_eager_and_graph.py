@@ -49,6 +49,7 @@ WRONG_ANSWERS = {
     "check_clipping": [
         ("", "still carried the scale"),
         (step(BACKWARD, UNSCALE, clip(), "optimizer.step()", UPDATE), "does not look for an inf"),
+        (step(BACKWARD, UNSCALE, f"if not {clip()}.isinf(): optimizer.step()", UPDATE), "a NaN"),
         (step(BACKWARD, UNSCALE, STEP, clip(), UPDATE), "before the step"),
         (step(BACKWARD, UNSCALE, clip(), STEP), "Keep `scaler.update()`"),
         (step(BACKWARD, UNSCALE, clip()), "did not move"),

@@ -58,6 +58,7 @@ WRONG_ANSWERS = {
         (timing("pass", "loss.item()"), "which compiles, is inside your clock"),
         (timing(WARM_UP, "pass"), "still in the queue"),
         (timing(WARM_UP, WAIT), "an earlier step is still running"),
+        (timing(WARM_UP, WAIT).replace("10", "1000"), "an earlier step is still running"),
         (timing(WARM_UP, "loss.item()"), "an earlier step is still running"),
         (timing(f"{WARM_UP}; {WAIT}", WAIT, steps=11), "the number of steps"),
         (timing(f"{WARM_UP}; {WAIT}", WAIT, steps="10 * 1000"), "Return seconds"),

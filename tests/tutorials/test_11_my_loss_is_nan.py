@@ -40,6 +40,7 @@ WRONG_ANSWERS = {
         (attention("(query @ key.t()).float() / 8"), "no later op"),
         (attention(f"{LINEAR}(query, key) / 8"), "overflows at `linear_0`"),
         (attention("(query @ key.t()).clamp(max=65504) / 8"), "For entries near 40"),
+        (attention("query.clamp(-20, 20) @ key.T / 8"), "For large queries"),
         (attention("(query / 8) @ (key.t() / 8)"), "no longer"),
         (attention("(query.clamp(max=10) / 8) @ key.clamp(max=10).t()"), "For entries near 40"),
         (attention("flow.amp.auto_cast(enable=False)(flow.matmul)(query, key.t()) / 8"), "float32"),

@@ -47,6 +47,7 @@ WRONG_ANSWERS = {
         (energy("y = x @ x.T", HERE, "    return y.float()"), "unless the matmul is in a region"),
         (energy(HERE, "    x = x.float()", "return x @ x.T"), "unless the matmul is in a region"),
         (energy(HERE, "    return (x.float() @ x.float().T).half()"), "makes float16"),
+        (energy(HERE, "    return (x.float() @ x.float().T).to(x.dtype)"), "to cast back"),
         (energy(HERE, "    return x.float().T @ x.float()"), "2 by 2"),
         (energy("return (x / 100) @ x.T"), "no longer"),
         (energy("return (x @ x.T).clamp(max=65504)"), "no longer"),

@@ -24,7 +24,7 @@ RIGHT_ANSWERS = {
     "check_spike": [
         f"{DELAYED}(margin=6)",
         f"{DELAYED}(margin=8, history_length=16)",
-        "careful = Recipe.uniform(flow.amp.Quantizer('e5m2', scale='delayed')).replace(margin=5)",
+        "careful = Recipe.uniform(flow.amp.Quantizer('e4m3', scale='delayed')).replace(margin=5)",
     ],
 }
 WRONG_ANSWERS = {
@@ -32,6 +32,8 @@ WRONG_ANSWERS = {
         ("", "Scale them up"),
         (scaled(f"448 / {AMAX}", "to_e4m3(x * scale)"), "divide by the same scale"),
         (scaled(f"448 / {AMAX}", "x * scale / scale"), "more different values"),
+        (scaled("448 / x.abs().amax(dim=1, keepdim=True)"), "scales of their own"),
+        (scaled(f"448 / {AMAX}", "to_e4m3(x * scale) / scale if x.max() else x"), "up to 0"),
         (scaled(f"1 / {AMAX}"), "Put the amax at its top"),
         (scaled("448 / (x.norm() + 1e-12)"), "Put the amax at its top"),
         (scaled("448 / (8 * x.std() + 1e-12)"), "measured from zero"),
@@ -46,6 +48,7 @@ WRONG_ANSWERS = {
         ("", "still clipped"),
         (f"{DELAYED}(margin=4)", "still clipped"),
         (f"{DELAYED}(history_length=4096)", "still clipped"),
+        (f"{DELAYED}(margin=5, input=flow.amp.Quantizer('e5m2', scale='delayed'))", "Keep E4M3"),
         (f"{DELAYED}(margin=13)", "An ordinary step is now"),
         (f"{DELAYED}(margin=30)", "An ordinary step is now"),
         ("careful = 'fp8_tensorwise'", "Keep delayed scaling"),
