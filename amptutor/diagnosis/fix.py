@@ -20,7 +20,7 @@ class Fix:
     """Settings under which a replay found every batch healthy. What is None stays as it is."""
 
     text: str
-    code: str  # to paste, for a graph named `graph`
+    code: str  # to paste, under the user's name for the graph
     policy: Policy | None = field(repr=False)
     dtype: DType | None
     scale: float | None
