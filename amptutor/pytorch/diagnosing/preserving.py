@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.batches import mapped
 
 _CONTAINERS = (
     *(list, set, dict, collections.deque),
@@ -60,8 +61,10 @@ def copied_inputs(inputs: Any, *, widened: bool = False) -> Any:
                 torch.float32 if widened and is_half else value.dtype, copy=True
             )
             return own.requires_grad_(value.requires_grad)
-        if callable(value) or not hasattr(value, "__dict__"):
+        if not hasattr(value, "__dict__"):
             return value
+        if callable(value):  # It may be a batch, or hold the model, which must stay the same.
+            return mapped(lambda tensor, _: copied(tensor), value)
         try:
             return copy.deepcopy(value)
         except (TypeError, RuntimeError):  # It holds a file, say, or a tensor with a history.

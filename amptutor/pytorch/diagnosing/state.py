@@ -17,6 +17,7 @@ from amptutor.pytorch.diagnosing.preserving import named_state, storage_of
 from amptutor.pytorch.diagnosing.shadows import Shadows, laid_over
 
 _MOSTLY, _ENTIRELY = 0.5, 0.9  # shares of an update's norm
+_PROBE_STEPS = 128
 
 
 def _floats(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -88,8 +89,10 @@ def refused_by_scaler(model: Any) -> list[StateFault]:
     return [StateFault("refused", name, name, float16, 0, masters) for name in names]
 
 
-def _stepped(optimizer: Any, group: Any, parameter: Any, gradient: Any, dtype: Any) -> Any:
-    """A copy of one parameter and of its state after a step in `dtype`. No hook hears of it."""
+def _stepped(
+    optimizer: Any, group: Any, parameter: Any, gradient: Any, dtype: Any, steps: int = 1
+) -> Any:
+    """A copy of one parameter and of its state after steps in `dtype`. No hook hears of it."""
 
     def copied(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -97,13 +100,34 @@ def _stepped(optimizer: Any, group: Any, parameter: Any, gradient: Any, dtype: A
         return value.detach().to(dtype if value.dtype in HALVES else value.dtype, copy=True)
 
     trial, copy = object.__new__(type(optimizer)), copied(parameter)
-    copy.grad = gradient.to(dtype, copy=True)
     vars(trial).update({name: v for name, v in vars(optimizer).items() if name != "step"})
     trial.param_groups = [group | {"params": [copy]}]
     trial.state = collections.defaultdict(dict)
     trial.state[copy] = internals.tree_map(copied, dict(optimizer.state.get(parameter, {})))
-    inspect.unwrap(type(optimizer).step)(trial)
+    for _ in range(steps):
+        copy.grad = gradient.to(dtype, copy=True)
+        inspect.unwrap(type(optimizer).step)(trial)
     return copy, trial.state[copy]
+
+
+def rounds_to_nearest(optimizer: Any) -> bool:
+    """Whether that is known, as it is of PyTorch's own optimizers."""
+    return bool(inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."))
+
+
+def _adds_up_small_updates(optimizer: Any, group: Any, parameter: Any) -> bool:
+    """Kahan summation and stochastic rounding do, although most weights rest in any one step."""
+    if rounds_to_nearest(optimizer):
+        return False
+    ones = parameter.new_ones(32, 32)
+
+    def moved(start: float, dtype: Any) -> float:
+        weight, _ = _stepped(optimizer, group, ones * start, ones / 16, dtype, _PROBE_STEPS)
+        return float(((ones * start).float() - weight.float()).mean())
+
+    # A weight so large that all the steps together cross only a few of its gaps.
+    start = moved(0, torch.float32) / 4 / torch.finfo(parameter.dtype).eps
+    return moved(start, parameter.dtype) > moved(start, torch.float32) / 2 > 0
 
 
 def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFault]:
@@ -131,7 +155,11 @@ def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFaul
             faults.append(StateFault("overflows", name, name, dtype, count, masters))
         squares[name] = (*_lost_squares(parameter.detach(), own, exact), parameter.numel())
 
-    for name, share in lost_updates(squares).items():
+    lost = lost_updates(squares)
+    worst = halves[next(iter(lost))] if lost else None
+    if worst is not None and _adds_up_small_updates(optimizer, groups[id(worst)], worst):
+        return faults
+    for name, share in lost.items():
         faults.append(StateFault("lost", name, name, our_dtype(halves[name].dtype), share, masters))
     return faults
 

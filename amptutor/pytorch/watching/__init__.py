@@ -3,6 +3,7 @@
 hooks                  hear of module calls, backward passes, the scaler and the optimizers
 loop                   works out where each step ends, and what it did
 tape                   keeps a step's batch and the ops of its loss, to run them again
+snapshot               keeps the attributes and random states that each call began with
 sampling               on a few steps, sees every op: `ranges` and `updates` judge them
 shield                 keeps an error of ours from ending the run
 readback               brings numbers from a GPU without waiting for it

@@ -13,26 +13,47 @@ from amptutor.diagnosis.report import Report
 from amptutor.formats.dtypes import DType
 from amptutor.observe.plan import PlannedOp
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.preserving import named_state
 from amptutor.pytorch.diagnosing.running import OwnStep
 from amptutor.pytorch.watching.alerts import Alert
-from amptutor.pytorch.watching.evidence import Evidence
+from amptutor.pytorch.watching.evidence import Evidence, unfollowed_fault
+from amptutor.pytorch.watching.naming import named_tensors
 from amptutor.pytorch.watching.ranges import HALF, Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.tape import TapedCall, TapedResult, TapePlayback, calls_behind
 
 _MOST_PASSES = 64
 _NO_LOSS = (
-    "The loop's loss could not be followed from the model's output, or there was none yet. This "
-    "report covers the forward pass only."
+    "The loop's loss could not be followed from the model's output, or there was none yet. The "
+    "replay covers the forward pass only."
 )
 _GAP = (
     "At {} the loop uses a value that was not followed, such as a penalty on the weights or the "
-    "result of an autograd.Function. This report takes it as a constant."
+    "result of an autograd.Function. The replay takes it as a constant."
 )
 _RUINED = (
     "The model's weights hold inf or NaN by now, which no fix undoes. Go back to a checkpoint, or "
     "start again."
 )
+_UNFOLLOWED = (
+    "The inf or NaN is in a value that the loop made without calling a module, such as a penalty "
+    "on the weights, and that it uses at {}. Watching does not follow how such a value is made. "
+    "Compute it in a module's forward, or pass it in loss_fn to flow.pytorch.diagnose."
+)
+_NOT_REPEATED = (
+    "The step did not go wrong in the same way when it was run again, so there is no verdict. It "
+    "may depend on a global, on a generator of its own, on code that has changed since, or on "
+    "another rank's batch. Stop the loop before that step, and call flow.pytorch.diagnose with "
+    "its batch. The alert was: {}"
+)
+_LEFT_BEHIND = (
+    "{} holds NaN. If the failed step wrote that in place, it has spoiled this replay, and half "
+    "precision may be the cause after all."
+)
+# The verdicts that can explain an inf or NaN, by where the run saw it.
+_IN_FORWARD = {"forward_overflow", "not_amp", "raises", "state_poisoned"}
+_LATER = _IN_FORWARD | {"backward_overflow", "scale_too_high", "update_lost"}
+_EXPLANATIONS = {"loss": _IN_FORWARD, "output": _IN_FORWARD, "norm": _LATER, "weights": _LATER}
 
 
 def _finish(playback: TapePlayback, calls: list[TapedCall], result: TapedResult) -> Any:
@@ -93,11 +114,21 @@ def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
             "The model's call in that step was not seen, so it cannot be run again. Call "
             "flow.pytorch.diagnose(model, batch) with a batch of your own."
         )
+    explanations = _EXPLANATIONS.get(evidence.broken or "")
     for result in evidence.results[:_MOST_PASSES]:
         report = _diagnose_pass(evidence, result, alerts)
-        if report.verdict != "healthy":
-            break
+        if report.verdict in explanations if explanations else report.verdict != "healthy":
+            return report
+    if explanations:
+        unseen = _unseen(evidence, evidence.results[0])
+        raise RuntimeError(" ".join([_NOT_REPEATED.format(evidence.alert), *unseen]))
     return report
+
+
+def _unseen(evidence: Evidence, result: TapedResult) -> list[str]:
+    needs_loss = evidence.culprit is None and evidence.broken != "output"
+    gaps = [_GAP.format(call.source) for call in calls_behind(result) if call.gaps]
+    return [_NO_LOSS] * (needs_loss and result.place is None) + gaps[:1]
 
 
 def _diagnose_pass(evidence: Evidence, result: TapedResult, alerts: Sequence[Alert]) -> Report:
@@ -121,17 +152,23 @@ def _diagnose_pass(evidence: Evidence, result: TapedResult, alerts: Sequence[Ale
             optimizer=_optimizer(evidence) if has_loss else None,
             rules="cuda" if evidence.has_cuda_rules else "native",
         )
+        spoiled = _holding_nan(model) if report.verdict == "not_amp" else []
+    if report.verdict == "not_amp" and (source := unfollowed_fault(calls)):
+        raise RuntimeError(_UNFOLLOWED.format(source))
     report = _with_what_the_run_showed(report, evidence)
-    is_evaluation = evidence.alert is not None and evidence.alert.kind == "output"
-    warnings = [_NO_LOSS] * (not has_loss and evidence.culprit is None and not is_evaluation)
-    warnings += [_GAP.format(call.source) for call in calls if call.has_gap][:1]
+    warnings = [*_unseen(evidence, result), *map(_LEFT_BEHIND.format, spoiled[:1])]
     if report.verdict == "healthy":
-        warnings += [
-            f"This step is healthy by itself, but the run has an alert. {a}" for a in alerts
-        ]
+        warnings += [f"This replay is healthy, but the run has an alert. {a}" for a in alerts]
     if evidence.alert and not all(map(is_finite, filter(is_plain, model.parameters()))):
         warnings.append(_RUINED)
     return dataclasses.replace(report, warnings=(*warnings, *report.warnings))
+
+
+def _holding_nan(model: Any) -> list[str]:
+    """Of the tensors that are plain attributes. No earlier values of those are kept."""
+    tensors = named_state(model)
+    names = sorted(tensors.keys() - named_tensors(model).keys())
+    return [name for name in names if is_plain(tensors[name]) and tensors[name].isnan().any()]
 
 
 def _with_what_the_run_showed(report: Report, evidence: Evidence) -> Report:

@@ -2,11 +2,10 @@
 
 import contextlib
 import copy
-import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from amptutor.pytorch.autocasting import cuda_autocast
@@ -16,8 +15,10 @@ from amptutor.pytorch.watching.naming import Paths, named_tensors
 from amptutor.pytorch.watching.ranges import Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampler
+from amptutor.pytorch.watching.snapshot import RandomStates, swap
 from amptutor.pytorch.watching.step import WatchedStep
 from amptutor.pytorch.watching.tape import TapedCall, TapePlayback, calls_behind
+from amptutor.support.source import Source
 
 
 class Evidence:
@@ -33,8 +34,10 @@ class Evidence:
         self.scale: float | None = None  # the latest, for such a step
         self.alert: Alert | None = None
         self.culprit: Peak | None = None  # where the run has shown what one step cannot
-        self._kept: dict[str, Any] = {}
-        self._modes: list[tuple[Any, bool]] = []
+        self.broken: str | None = None  # what was inf or NaN: "loss", "norm", "weights", "output"
+        self.takes_model_as_it_is = False
+        self._kept: dict[Any, tuple[Any, Any]] = {}  # by tensor: its device and its values
+        self._attributes: dict[Any, dict[str, Any]] = {}  # by module
 
     def keep(self, weights: dict[int, tuple[Any, Any]], buffers: dict[str, Any]) -> None:
         """Copies the model's state to the host. Earlier values replace what the step ruined."""
@@ -43,8 +46,8 @@ class Evidence:
                 value = weights[id(tensor)][1] if id(tensor) in weights else tensor
                 if name in buffers and buffers[name].shape == value.shape and not is_finite(value):
                     value = buffers[name]
-                self._kept[name] = value.detach().to("cpu", copy=True)
-        self._modes = [(module, module.training) for module in self.model.modules()]
+                self._kept[tensor] = tensor.device, value.detach().to("cpu", copy=True)
+        self._attributes = {module: _copied(vars(module)) for module in self.model.modules()}
 
     @contextlib.contextmanager
     def rewound(self, calls: list[TapedCall]) -> Iterator[None]:
@@ -53,27 +56,25 @@ class Evidence:
             undo.enter_context(paused())
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             modules = {m for call in calls if call.is_module for m in call.function.modules()}
-            for module in modules | set(self.model.modules()):
-                undo.callback(_restore_attributes, module, _attributes(module))
+            snapshots = [call.snapshot for call in calls if call.snapshot]
+            modules.update(self.model.modules(), self._attributes)
+            modules.update(name[0] for each in snapshots for name in each.places.names)
+            for module in modules:
+                undo.callback(_set_attributes, module, dict(vars(module)))
+                _set_attributes(module, _copied(self._attributes.get(module, vars(module))))
+            for snapshot in [] if self.takes_model_as_it_is else reversed(snapshots):
+                snapshot.restore(undo)
+            for module in modules:
                 for value in vars(module).values():
                     if isinstance(value, torch.Generator):
                         undo.callback(value.set_state, value.get_state())
                 for buffer in filter(is_plain, module.buffers(recurse=False)):
-                    _swap(undo, buffer, buffer.detach().clone())
-            for name, tensor in named_tensors(self.model).items():
-                if name in self._kept:
-                    _swap(undo, tensor, self._kept[name].to(tensor.device, copy=True))
-            for module, training in self._modes:
-                module.training = training
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
-            first = calls[0]
-            gpus = [first.device] if first.device.type == "cuda" else []
-            undo.enter_context(torch.random.fork_rng(gpus))
-            if first.random_state is not None:
-                torch.set_rng_state(first.random_state[0])
-                for gpu in gpus:
-                    torch.cuda.set_rng_state(first.random_state[1], gpu)
+                    swap(undo, buffer, buffer.detach().clone())
+            for tensor, (device, value) in self._kept.items():
+                swap(undo, tensor, value.to(device, copy=True))
+            undo.callback(RandomStates.now(calls[0].device).restore)
+            if calls[0].random_states is not None:
+                calls[0].random_states.restore()
             yield
 
     def rules(self) -> Any:
@@ -85,6 +86,8 @@ class Evidence:
         if not self.results or _talks_to_other_ranks(self.model):
             return None
         calls, modules = calls_behind(self.results[0]), list[Any]()
+        if unfollowed_fault(calls):
+            return None
         sampler = Sampler(modules, None)
         # An error here, such as a full GPU, is ours, and must not end the user's run.
         with contextlib.suppress(Exception), self.rewound(calls), contextlib.ExitStack() as undo:
@@ -95,6 +98,12 @@ class Evidence:
             with torch.no_grad(), self.rules():
                 TapePlayback().play(calls, as_recorded=True)
         return sampler.ranges.first_fault(Paths(self.model))
+
+
+def unfollowed_fault(calls: list[TapedCall]) -> Source | None:
+    """Where an inf or NaN enters the loss from ops that were not noted."""
+    bad = (call for call in calls for gap in call.gaps if is_plain(gap) and not is_finite(gap))
+    return next((call.source for call in bad), None)
 
 
 def _talks_to_other_ranks(model: Any) -> bool:
@@ -113,26 +122,14 @@ def _follow(undo: contextlib.ExitStack, module: Any, stack: list[Any]) -> None:
         undo.enter_context(module.register_forward_hook(lambda *_: stack.pop() and None))
 
 
-def _swap(undo: contextlib.ExitStack, tensor: Any, value: Any) -> None:
-    """Through `.data`, which autograd does not count as a write: a backward pass may be due."""
-    undo.callback(setattr, tensor, "data", tensor.data)
-    tensor.data = value
-
-
-def _attributes(module: Any) -> tuple[dict[str, Any], list[tuple[Any, Any]]]:
-    attributes = dict(vars(module))
-    containers = [v for v in attributes.values() if isinstance(v, dict | list)]
-    return attributes, [(container, copy.copy(container)) for container in containers]
-
-
-def _restore_attributes(module: Any, saved: tuple[dict[str, Any], list[tuple[Any, Any]]]) -> None:
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
     """A forward pass may count its calls, assign a new buffer or append to a list."""
-    attributes, containers = saved
+    return {
+        name: copy.copy(value) if type(value) in (list, dict, OrderedDict) else value
+        for name, value in attributes.items()
+    }
+
+
+def _set_attributes(module: Any, attributes: dict[str, Any]) -> None:
     vars(module).clear()
     vars(module).update(attributes)
-    for container, content in containers:
-        if type(container) is list:
-            container[:] = content
-        elif type(container).__name__ in ("dict", "OrderedDict"):
-            container.clear()
-            container.update(content)

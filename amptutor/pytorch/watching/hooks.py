@@ -97,8 +97,12 @@ class Hooks:
         self._wrap(scaler, "unscale_", functools.partial(self._scaler_step, is_unscale=True))
         self._wrap(scaler, "step", functools.partial(self._scaler_step, is_unscale=False))
         self._wrap(scaler, "update", self._scaler_update)
-        self._wrap(torch.inference_mode, "__enter__", self._inference_boundary)
-        self._wrap(torch.inference_mode, "__exit__", self._inference_boundary)
+        # Under a dispatch mode, autograd takes other formulas for some ops, with other last bits.
+        self._wrap(torch.autograd, "grad", self._unsampled)
+        # Leaving `inference_mode` puts back whether a dispatch mode was on when it was entered.
+        # If ours had gone meanwhile, every later op would raise. So it is off at both ends.
+        self._wrap(torch.inference_mode, "__enter__", self._unsampled)
+        self._wrap(torch.inference_mode, "__exit__", self._unsampled)
         for register, hook in [
             (register_optimizer_step_pre_hook, self._before_step),
             (register_optimizer_step_post_hook, self._after_step),
@@ -144,7 +148,7 @@ class Hooks:
             modules = self._listener.modules
             if _local.is_paused or (modules and not self._listener.is_sampling):
                 return original(module, *args, **kwargs)
-            if not modules and internals.is_in_transform():
+            if not modules and (internals.is_in_transform() or torch.jit.is_tracing()):
                 return original(module, *args, **kwargs)
             token = None if modules else self._tell("before_call", module, args, kwargs)
             output = FAILED
@@ -210,19 +214,14 @@ class Hooks:
 
         return update
 
-    def _inference_boundary(self, original: Function) -> Function:
-        """Leaving `inference_mode` puts back whether a dispatch mode was on when it was entered.
-
-        If ours had gone meanwhile, every later op would raise. So it is off at both ends.
-        """
-
-        def cross(*args: Any) -> Any:
+    def _unsampled(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._thread != threading.get_ident():
-                return original(*args)
+                return original(*args, **kwargs)
             with self._listener.without_sampler():
-                return original(*args)
+                return original(*args, **kwargs)
 
-        return cross
+        return call
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         # One optimizer's step may call another's, or its base class's. A count would be wrong

@@ -30,6 +30,7 @@ from amptutor.pytorch.watching.tape import (
 
 _FIRST_STEPS = 3  # in which the use of the scaler is checked
 _MOST_PASSES = 1024  # in one step; a loop that updates its weights by hand never ends one
+_MOST_SNAPSHOTS = 4  # of those passes; each keeps the state that the model carried into it
 
 
 def _weights_of(optimizer: Any) -> list[Any]:
@@ -79,6 +80,7 @@ class LoopListener:
             if has_weights or self.tape.follows((args, kwargs)):
                 call = self.tape.begin(module, args, kwargs)
                 call.is_watched |= is_watched
+                call.snapshot = self._subject.snapshot(module) if is_watched else None
         elif not self._passes:
             self._monitor.close_sample(before=self._step.number)
         if not is_training and next(module.parameters(), None) is not None:
@@ -143,6 +145,9 @@ class LoopListener:
                 self._passes.append(each)
         self._unscaled = []
         del self._passes[:-_MOST_PASSES]
+        if len(self._passes) > _MOST_SNAPSHOTS and (old := self._passes[~_MOST_SNAPSHOTS].result):
+            for call in calls_behind(old):
+                call.snapshot = None
 
     def after_backward(self) -> None:
         """With no `unscale_` to wait for, this is the last moment before the loop may clip."""

@@ -11,6 +11,7 @@ import torch
 
 from amptutor.observe.events import StepEvent
 from amptutor.pytorch.autocasting import follows_cuda
+from amptutor.pytorch.diagnosing.state import rounds_to_nearest
 from amptutor.pytorch.watching import mistakes
 from amptutor.pytorch.watching import readback as readbacks
 from amptutor.pytorch.watching.alerts import Alert, HeadroomTrend, Kind, ScaleTrend, called, located
@@ -34,7 +35,7 @@ def _all_finite(numbers: Iterable[float]) -> bool:
 
 class Monitor:
     def __init__(self, model: Any, every: int | None, tell: Callable[..., None]) -> None:
-        """`tell` gets each `StepEvent`, each `Alert`, and each sample's (step, headroom)."""
+        """`tell` gets each `StepEvent`, `Alert` and note, and each sample's (step, headroom)."""
         self.subject, self.sampling, self._tell = Subject(model), Sampling(every), tell
         self.alerts: list[Alert] = []
         self.evidence: Evidence | None = None
@@ -190,6 +191,7 @@ class Monitor:
         text = f"With no gradients, the output of the {name} holds {value} ({call.source})."
         text += f" The first inf or NaN comes from {located(fault)}." if fault else ""
         evidence.alert = Alert(number, fault.module if fault else "", "output", text)
+        evidence.broken = "output"
         self._alert(evidence.alert)
 
     def check_unfinished(self, step: WatchedStep) -> None:
@@ -257,8 +259,19 @@ class Monitor:
             self._half_weights.forget()
         elif self.sampling.step == step.number:
             for module, text in self._half_weights.stuck(self.subject.model, event.lr):
-                if not self._has_alerted("update_lost"):
-                    self._trouble(step, Alert(step.number, module, "update_lost", text))
+                self._report_stuck(step, module, text)
+
+    def _report_stuck(self, step: WatchedStep, module: str, text: str) -> None:
+        """PyTorch's own optimizers round to the nearest. Another may only be saving up."""
+        for optimizer in step.optimizers:
+            if not rounds_to_nearest(optimizer):
+                return self._tell(
+                    "Many half weights do not move in a step. That is fine if "
+                    f"{type(optimizer).__name__} uses master weights, Kahan summation or "
+                    "stochastic rounding, which one step does not show. The diagnosis tests it."
+                )
+        if not self._has_alerted("update_lost"):
+            self._trouble(step, Alert(step.number, module, "update_lost", text))
 
     def _report_not_finite(self, step: WatchedStep, kind: str, place: int, value: float) -> None:
         evidence = self.collect(step, place if kind == "loss" else None, is_kept=True)
@@ -278,7 +291,7 @@ class Monitor:
                 "optimizer's state and epsilon do not fit float16: keep the weights in float32."
             )
         self._guard = WeightGuard()
-        evidence.alert = Alert(step.number, module, "not_finite", text)
+        evidence.alert, evidence.broken = Alert(step.number, module, "not_finite", text), kind
         if self._needs_evidence(step.number):
             self.evidence = evidence
         self._alert(evidence.alert)

@@ -12,6 +12,7 @@ import torch
 
 import amptutor
 from amptutor.pytorch import internals
+from amptutor.pytorch.watching.snapshot import Places, Snapshot
 from amptutor.support.source import Source
 
 _NOT_THE_USERS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, amptutor))
@@ -79,6 +80,12 @@ class Subject:
         self.paths = Paths(self.model)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.has_float16_weights = any(weight.dtype == torch.float16 for weight in self.weights)
+        self._places: dict[Any, Places] = {}
+
+    def snapshot(self, module: Any) -> Snapshot:
+        if module not in self._places:
+            self._places[module] = Places(module)
+        return self._places[module].snapshot()
 
     def claims(self, module: Any) -> bool:
         """Whether an outermost call of this unwrapped module is one into the model."""

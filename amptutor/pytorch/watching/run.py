@@ -39,6 +39,7 @@ class WatchedRun(ThinnedRecording, StepSource):
         self._loop = LoopListener(self._monitor, optimizers)
         self._hooks: Hooks | None = None
         self._notes: list[str] = []
+        self._announce: Callable[[str], None] = _warn
         self._users_error: Exception | None = None
         self._headrooms = HeadroomLog()
         self.register_headroom_hook(self._headrooms.add)
@@ -99,12 +100,14 @@ class WatchedRun(ThinnedRecording, StepSource):
     def _note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.append(text)
-            _warn(text)
+            self._announce(text)
 
-    def _tell(self, news: Alert | StepEvent | tuple[int, dict[str, float]]) -> None:
+    def _tell(self, news: Alert | str | StepEvent | tuple[int, dict[str, float]]) -> None:
         try:
             if isinstance(news, Alert):
-                _warn(str(news))
+                self._announce(str(news))
+            elif isinstance(news, str):
+                self._note(news)
             elif isinstance(news, StepEvent):
                 for step_hook in list(self._step_hooks.values()):
                     step_hook(news)
@@ -129,7 +132,8 @@ class WatchedRun(ThinnedRecording, StepSource):
     def diagnose(self, *, latest: bool = False) -> Report:
         """Diagnoses the first step that went wrong, with the weights that it had.
 
-        If none did, or with `latest`, it takes the latest batch and the model as it is now.
+        If none did, it takes the latest step, with the weights as they are now. With `latest`, it
+        takes the latest batch and the whole model as it is now.
         """
         with self._unseen():
             self._settle()
@@ -141,6 +145,7 @@ class WatchedRun(ThinnedRecording, StepSource):
                         "No step has been seen. Train inside `with flow.pytorch.watch(...)` first."
                     )
                 evidence = self._monitor.collect(step, -1, is_kept=False)
+                evidence.takes_model_as_it_is = latest
         with self._monitor.sampling.suspended(), self._loop.tape.suspended():
             return diagnose(evidence, self._monitor.alerts)
 

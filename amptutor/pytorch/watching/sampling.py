@@ -56,7 +56,8 @@ class Sampler(internals.CompilableDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, _kind(op)
         self.ops_outside += not self.modules
-        if not kind.makes_values or (self.ops_outside > _MOST_OPS_OUTSIDE and not self.modules):
+        is_past_the_loop = self.ops_outside > _MOST_OPS_OUTSIDE and not self.modules
+        if not kind.makes_values or is_past_the_loop or torch.jit.is_tracing():
             return op(*args, **kwargs)
         if kind.name == "_to_copy" and isinstance(args[0], torch.nn.Parameter):
             self.weight_casts += args[0].requires_grad and self.is_in_forward

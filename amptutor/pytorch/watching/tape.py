@@ -6,10 +6,8 @@ notes hold copies of the constants, here x and y, and no activation.
 """
 
 import contextlib
-import copy
 import itertools
 import weakref
-from collections import UserDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,10 +16,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from amptutor.pytorch import internals
-from amptutor.pytorch.diagnosing.preserving import tensors_in
+from amptutor.pytorch.diagnosing.batches import mapped
+from amptutor.pytorch.diagnosing.preserving import storage_of, tensors_in
 from amptutor.pytorch.watching.naming import users_line
 from amptutor.pytorch.watching.readback import is_plain
 from amptutor.pytorch.watching.shield import Shield
+from amptutor.pytorch.watching.snapshot import RandomStates, Snapshot
 from amptutor.support.source import Source
 
 _MOST_CALLS = 20_000  # between two steps: an evaluation that forgot `no_grad` has no end
@@ -41,8 +41,9 @@ class TapedCall:
     number: int = field(default_factory=_numbers.__next__)
     is_watched: bool = False  # whether it is, or comes after, a call into the watched model
     has_raised: bool = False
-    has_gap: bool = False  # whether an argument has a gradient's path that was not noted
-    random_state: tuple[Any, Any] | None = None  # of the CPU and the GPU, before a module's call
+    gaps: list[Any] = field(default_factory=list)  # arguments whose gradient's path was not noted
+    random_states: RandomStates | None = None  # before a call that may be a pass's first
+    snapshot: Snapshot | None = None  # before a call into the watched model
 
     @property
     def is_module(self) -> bool:
@@ -62,9 +63,6 @@ class Constant:
     requires_grad: bool
 
 
-_LEAVES = (torch.Tensor, int, float, str, type(None), TapedResult, Constant)
-
-
 class ForwardPass(NamedTuple):
     """A forward pass, up to its loss."""
 
@@ -75,21 +73,6 @@ class ForwardPass(NamedTuple):
     def is_watched(self) -> bool:
         """Unless it is known to be another model's."""
         return self.result is None or self.result.call.is_watched
-
-
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """PyTorch's own walk of a tree is too slow for every step, so it gets only the rare types."""
-    if type(tree) in (tuple, list):
-        return type(tree)([_mapped(function, part) for part in tree])
-    if type(tree) is dict:
-        return {key: _mapped(function, part) for key, part in tree.items()}
-    if isinstance(tree, _LEAVES):
-        return function(tree)
-    if isinstance(tree, UserDict):  # such as a tokenizer's output
-        copied = copy.copy(tree)
-        copied.data = _mapped(function, tree.data)
-        return copied
-    return internals.tree_map(function, tree)
 
 
 def outputs_in(output: Any) -> list[Any]:
@@ -114,6 +97,8 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._results: dict[int, tuple[weakref.ref[Any], TapedResult]] = {}
+        # The latest write to each storage. It reaches every view, whichever one it was made to.
+        self._writes: weakref.WeakKeyDictionary[Any, TapedCall] = weakref.WeakKeyDictionary()
         self._count = 0
         self.is_on = False
         self.latest: ForwardPass | None = None  # what the loop would differentiate now
@@ -136,6 +121,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
 
     def clear(self) -> None:
         self._results.clear()
+        self._writes.clear()
         self._count, self.latest = 0, None
 
     def result_of(self, tensor: Any) -> TapedResult | None:
@@ -154,29 +140,30 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         """Before the call, which may write into its arguments."""
         needs, devices, gaps = [], [], []
 
-        def note(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return value
+        def note(value: Any, is_in_object: bool) -> Any:
             devices.append(value.device)
             if (result := self.result_of(value)) is not None:
                 needs.append(result.call)
+                if self._writes and is_plain(value) and storage_of(value) in self._writes:
+                    needs.append(self._writes[storage_of(value)])
                 return result
             if isinstance(value, torch.nn.Parameter):
                 return value
-            gaps.append(value.grad_fn is not None)
-            return Constant(
-                (value.detach() if value.requires_grad else value).clone(), value.requires_grad
-            )
+            kept = value.detach() if value.requires_grad else value
+            if not is_in_object:  # An object may hold far more than the batch.
+                kept = kept.clone()
+            if value.grad_fn is not None:
+                gaps.append(kept)
+            return Constant(kept, value.requires_grad)
 
-        arguments = _mapped(note, args), _mapped(note, kwargs)
+        arguments = mapped(note, args), mapped(note, kwargs)
         if isinstance(function, torch.nn.Module) and (_HAS_ACCELERATOR or not devices):
             devices += [weight.device for weight in itertools.islice(function.parameters(), 1)]
         device = next((d for d in devices if d.type != "cpu"), _CPU)
         call = TapedCall(function, arguments, needs, users_line(), device, autocast_dtype(device))
-        call.is_watched, call.has_gap = any(need.is_watched for need in needs), any(gaps)
-        if call.is_module:
-            on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-            call.random_state = torch.get_rng_state(), on_gpu
+        call.is_watched, call.gaps = any(need.is_watched for need in needs), gaps
+        if call.is_module and not needs:
+            call.random_states = RandomStates.now(device)
         return call
 
     def end(self, call: TapedCall, output: Any) -> None:
@@ -203,7 +190,7 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return function(*args, **(kwargs or {}))
         return self._record(function, args, kwargs or {})
 
@@ -221,8 +208,15 @@ class Tape(TorchFunctionMode):  # type: ignore[misc]
         except RuntimeError:
             self.fail(call)
             raise
-        self.shield.run(self.end, call, args[0] if name == "__setitem__" else output)
+        result = args[0] if name == "__setitem__" else output
+        self.shield.run(self.end, call, result)
+        if args and result is args[0]:
+            self.shield.run(self._note_write, call, result)
         return output
+
+    def _note_write(self, call: TapedCall, target: Any) -> None:
+        if is_plain(target):
+            self._writes[storage_of(target)] = call
 
 
 internals.never_compile(Tape.__torch_function__.__code__)
@@ -253,18 +247,16 @@ class TapePlayback:
     def __init__(self, earlier: "TapePlayback | None" = None) -> None:
         self._outputs: dict[TapedCall, list[Any]] = dict(earlier._outputs) if earlier else {}
 
-    def value(self, note: Any) -> Any:
+    def value(self, note: Constant | TapedResult) -> Any:
         if isinstance(note, Constant):
             with internals.unobserved():  # The copy is no op of the user's.
                 copy = note.value.clone()
             return copy.requires_grad_().clone() if note.requires_grad else copy
-        if isinstance(note, TapedResult):
-            tensor = self._outputs[note.call][note.place or 0]
-            return tensor if note.requires_grad or not tensor.requires_grad else tensor.detach()
-        return note
+        tensor = self._outputs[note.call][note.place or 0]
+        return tensor if note.requires_grad or not tensor.requires_grad else tensor.detach()
 
     def arguments(self, call: TapedCall) -> Any:
-        return _mapped(self.value, call.arguments)
+        return mapped(lambda note, _: self.value(note), call.arguments, (Constant, TapedResult))
 
     def take(self, call: TapedCall, output: Any) -> None:
         self._outputs[call] = outputs_in(output)

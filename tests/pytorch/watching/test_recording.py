@@ -1,5 +1,6 @@
 """What is recorded of loops of every shape, and that watching leaves no trace."""
 
+import contextlib
 import copy
 import cProfile
 import gc
@@ -50,6 +51,29 @@ def test_it_records_what_the_loop_sees_and_changes_no_bit(fused, scaled, parts, 
     np.testing.assert_allclose(run.grad_norm[~run.skipped], norms[~run.skipped], rtol=1e-5)
     assert run.lr.tolist() == [0.01] * 12 and run.updates[-1] == (~run.skipped).sum()
     assert run.alerts == [] and run.precision == "float16" + ", scaled" * scaled
+
+
+def test_a_gradient_penalty_keeps_its_bits():
+    def trained(watching):
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), lr=0.01)
+        with watching(model):
+            for _ in range(3):
+                x = torch.randn(64, 8, requires_grad=True)
+                score = model(x).sigmoid().prod(-1).sum()
+                torch.autograd.grad(score, x, create_graph=True)[0].norm().backward()
+                optimizer.step()
+        return bits(model)
+
+    assert trained(watch) == trained(contextlib.nullcontext)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_model_can_be_traced_in_the_block():
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), lr=0.01)
+    with watch(every=1):
+        train(model, optimizer, steps=2, dtype=torch.bfloat16)
+        traced = torch.jit.trace(model.eval(), x := torch.randn(2, 8))
+    assert torch.equal(traced(x), model(x))
 
 
 def test_a_fused_optimizer_that_unscales_by_itself():
@@ -333,7 +357,7 @@ def test_news_that_comes_late_still_gets_the_weights_of_the_bad_step(as_on_a_gpu
         train(model, optimizer, steps=8, spoil=0)
     assert [(alert.step, alert.module) for alert in run.alerts] == [(4, "0")]
     assert model[0].weight.isnan().all()
-    assert torch.equal(run._monitor.evidence._kept["0.weight"], weight)
+    assert torch.equal(run._monitor.evidence._kept[model[0].weight][1], weight)
 
 
 @pytest.mark.parametrize(
