@@ -52,6 +52,7 @@ def run(options: argparse.Namespace) -> int:
             def start() -> None:
                 runs.append(stack.enter_context(watch(every=options.every)))
                 runs[0]._archive = archive
+                runs[0]._announce = _say  # The script may ignore warnings, or make them errors.
 
             with _once_torch_is_imported(start), _ending_on_sigterm():
                 status, ending = _execute(arguments)

@@ -68,6 +68,7 @@ def test_however_the_script_ends(ending, status, words, tmp_path, monkeypatch, c
         output.out.startswith("['--out', '-h', '--', 'x'] __main__") and output.out.count("\n") == 1
     )
     assert words.format(script=tmp_path / "train.py") in output.err
+    assert "amptutor: Step 2: The loss is" in output.err  # although such warnings are ignored
     assert_written(tmp_path / "out")
 
 
@@ -79,7 +80,7 @@ def test_a_process_that_is_terminated_and_sets_its_threads_first(tmp_path):
     command = [sys.executable, "-m", "amptutor", "watch", "train.py"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (128 + signal.SIGTERM, "[] __main__ 1\n"), done.stderr
-    assert "UserWarning: Step 2: The loss is" in done.stderr
+    assert "amptutor: Step 2: The loss is" in done.stderr
     assert "exited with status 143" in assert_written(tmp_path / "amptutor-watch")
 
 
