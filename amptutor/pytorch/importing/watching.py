@@ -1,7 +1,9 @@
 """Watches a model's Python while it is exported, for what `torch.export` does not keep."""
 
 import builtins
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,7 +15,14 @@ from amptutor.pytorch.importing.branches import Branches
 from amptutor.pytorch.importing.custom_functions import FUNCTION_BASE, CustomFunctions
 from amptutor.pytorch.importing.dtype_reads import DtypeOf, DtypeReads, map_arguments, plain
 from amptutor.pytorch.importing.limits import Limit, choosing, finfo
-from amptutor.pytorch.importing.notes import Notes, call_model, call_site, is_torch, model_line
+from amptutor.pytorch.importing.notes import (
+    Notes,
+    call_model,
+    call_site,
+    is_torch,
+    model_frames,
+    model_line,
+)
 from amptutor.support.errors import GraphError
 from amptutor.support.source import locate
 
@@ -26,6 +35,13 @@ _TAKE_TENSORS = _CLAMPS | {
     *("eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "setitem"),
 }
 _FILLS = {"tensor", "as_tensor", "new_tensor", "scalar_tensor", "full", "full_like", "new_full"}
+# Given a dtype, functions whose names end so cast their input to it before they compute.
+_CAST_THEIR_INPUT = ("softmax", "softmin", "sum", "mean", "prod", "norm")
+_TELL_A_SIZE = (torch.Tensor.element_size, torch.Tensor.itemsize, torch.Tensor.nbytes)
+_ASK_AUTOCAST = (
+    *("is_autocast_enabled", "is_autocast_cpu_enabled"),
+    *("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"),
+)
 
 
 class Following(NamedTuple):
@@ -43,14 +59,18 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         self.functions = CustomFunctions(self.notes, following.backwards)
         self._branches = Branches(self.notes)
         self._paths: dict[int, str] = {}
-        self._is_autocast_enabled = torch.is_autocast_enabled
 
     def call(self, module: Any, args: Any, kwargs: Any) -> Any:
         self._paths = {id(part): path for path, part in module.named_modules()}
         apply = classmethod(lambda *args, **kwargs: self.functions.apply(*args, **kwargs))
+        questions: dict[str, Any] = {
+            name: functools.partial(self._ask, getattr(torch, name))
+            for name in _ASK_AUTOCAST
+            if hasattr(torch, name)
+        }
         try:
             with (
-                mock.patch.multiple(torch, is_autocast_enabled=self._ask, finfo=finfo),
+                mock.patch.multiple(torch, finfo=finfo, **questions),
                 mock.patch.multiple(builtins, max=choosing(max), min=choosing(min)),
                 mock.patch.object(FUNCTION_BASE, "apply", apply),
                 mock.patch.object(torch.Tensor, "__bool__", self._branches.as_method()),
@@ -61,13 +81,18 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         finally:
             self.dtypes.is_open = False
 
-    def _ask(self, *args: Any, **kwargs: Any) -> Any:
+    def _ask(self, question: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
-        if caller.f_code.co_name == "maybe_autocast":
+        answer = question(*args, **kwargs)
+        if is_torch(caller):
+            return answer
+        if isinstance(answer, torch.dtype):
+            self.notes.caution(f"acts on a dtype that autocast sets, and was imported for {answer}")
+        elif caller.f_code.co_name == "maybe_autocast":
             return True  # transformers asks only to skip a block that would change nothing.
-        if not is_torch(caller):
+        else:
             self.notes.caution("asks whether autocast is on, and was imported with the answer no")
-        return self._is_autocast_enabled(*args, **kwargs)
+        return answer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -78,6 +103,11 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if getattr(func, "__self__", None) is torch.Tensor.dtype:
             return self.dtypes.read(args[0], func(*args))
+        if func is torch.result_type:
+            return self._result_type(func(*args, **kwargs), *args, *kwargs.values())
+        tells_a_size = func in _TELL_A_SIZE or getattr(func, "__self__", None) in _TELL_A_SIZE
+        if tells_a_size and not is_torch(next(model_frames())) and self.dtypes.may_change(args[0]):
+            self.dtypes.freeze(args[0])
         if getattr(func, "__self__", None) is torch.Tensor.data:  # An export loses track of it.
             data = self._run(torch.Tensor.detach, args[:1], {})
             if name == "__get__":
@@ -102,6 +132,8 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         like = self._dtype_giver(name, args, kwargs)
         if name in _CASTS and args and torch.is_tensor(args[0]):
             return self._cast(func, args, kwargs, like)
+        if like is not None and name.endswith(_CAST_THEIR_INPUT):
+            args, kwargs = self._with_input_cast(args, kwargs, like)
         result = self._with_limits(func, args, kwargs)
         self._branches.observe(name, args, result)
         if like is not None and torch.is_tensor(result):
@@ -110,6 +142,28 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         if like is not None and not any(a is torch.float32 or a is torch.float64 for a in args):
             self.dtypes.freeze(like)
         return result
+
+    def _with_input_cast(self, args: Any, kwargs: Any, like: Any) -> Any:
+        """The arguments of `f(x.type_as(like))`, from those of `f(x, dtype=like.dtype)`."""
+
+        def convert(value: Any) -> Any:
+            if type(value) is DtypeOf:
+                return None
+            return self.dtypes.cast_like(value, like) if torch.is_tensor(value) else value
+
+        return map_arguments((args, kwargs), convert)
+
+    def _result_type(self, dtype: Any, *operands: Any) -> Any:
+        """It is the dtype of the operands' sum, so one element of that stands in for them."""
+        floats = {id(v): v for v in operands if torch.is_tensor(v) and v.is_floating_point()}
+        if not floats:
+            return dtype
+        like, *others = floats.values()
+        if others:
+            with self.notes.noted():
+                first, second = (v.flatten()[:1] if v.dim() else v for v in (like, *others))
+                like = first + second
+        return self.dtypes.read(like, dtype)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         with self.notes.noted():

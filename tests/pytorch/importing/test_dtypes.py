@@ -47,6 +47,8 @@ def followers(hidden, x):
         *((1 - mask.to(dtype)) * limits.min, torch.where(mask, hidden, limits.min)),
         *(torch.full((2,), limits.min, dtype=dtype), torch.tensor(limits.eps), 0 * x + limits.tiny),
         *((1e9 * x).clamp(min=-1, max=limits.max - 1000), added, copied, assigned),
+        *(x.to(torch.result_type(hidden, other)) for other in (hidden, x, mask, 2.0, x[0, 0])),
+        *(x.sum(0, dtype=dtype), mask.sum(dtype=dtype), hidden.norm(dim=0, dtype=x.dtype)),
     ]
 
 
@@ -78,6 +80,34 @@ def test_a_cast_back_overflows_and_a_fix_that_widens_its_model_holds():
     assert "follow the dtype of model.linear/linear_0" in report.culprit.reason
     exec(report.fix.code, {"graph": graph, "flow": flow})
     assert_close(graph(x), model(x), tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h, x: x.softmax(-1, dtype=h.dtype),
+        lambda h, x: torch.log_softmax(x, -1, h.dtype),
+        lambda h, x: nn.functional.softmin(-x, -1, dtype=h.dtype),
+        lambda h, x: torch.sum(input=x, dim=-1, dtype=h.dtype),
+        lambda h, x: x.cumsum(-1, dtype=h.dtype)[:, -1],
+        lambda h, x: x.prod(-1, dtype=h.dtype),
+        lambda h, x: x.to(torch.result_type(h, h)).softmax(-1),
+    ],
+)
+def test_an_op_with_a_dtype_casts_its_input_and_so_overflows(function):
+    model, x = AfterLinear(lambda h, x: function(h, 1e5 * x)), torch.tensor([[-0.1, 1, -0.9, 0]])
+    with torch.autocast("cpu", torch.float16):
+        assert not model(x).isfinite().all()
+    report = flow.diagnose(Inference(flow.from_torch(model, example_args=(x,))), x)
+    assert report.verdict == "forward_overflow"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_asking_for_autocasts_dtype_is_named(device):
+    model, x = AfterLinear(lambda h, x: h + x.to(torch.get_autocast_dtype(device))), torch.eye(4)
+    with pytest.warns(UserWarning, match="acts on a dtype that autocast sets.*\n.*get_autocast"):
+        imported = flow.from_torch(model, example_args=(x,))
+    assert "healthy, with" in str(flow.diagnose(Inference(imported), x))
 
 
 @pytest.mark.parametrize(
@@ -145,6 +175,9 @@ def test_training_half_weights_is_never_plainly_healthy(dtype):
         lambda h, x: h if h.dtype == x.dtype else -h,
         lambda h, x: h if h.dtype in {torch.float16, torch.bfloat16} else -h,
         lambda h, x: h * h.dtype.itemsize,
+        lambda h, x: h * h.element_size(),
+        lambda h, x: h * h.nbytes,
+        lambda h, x: h if torch.result_type(h, 1) == torch.float32 else -h,
         lambda h, x: h * math.sqrt(torch.finfo(h.dtype).eps),
         lambda h, x: h if torch.finfo(h.dtype).eps > 1e-4 else -h,
         lambda h, x: nn.functional.layer_norm(h, (4,), eps=torch.finfo(h.dtype).eps),
