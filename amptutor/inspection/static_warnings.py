@@ -14,7 +14,7 @@ from amptutor.compiler.compilation import Compilation
 from amptutor.compiler.pipeline import resume
 from amptutor.formats.dtypes import DType, HostArray, float16
 from amptutor.formats.rounding import convert
-from amptutor.inspection.imported import errors_in_pytorch, half_weight_warnings
+from amptutor.inspection.imported import errors_in_pytorch, is_imported
 from amptutor.ir.op import Trait
 from amptutor.ir.program import BUFFER, CONSTANT, OUTPUT, Node, Program
 from amptutor.support.errors import GraphError
@@ -93,6 +93,32 @@ def _missing_scaler(compilation: Compilation) -> Iterator[_Keyed]:
             "This graph trains in float16 with no loss scaler, so gradients under 3e-8 become 0. "
             f"{first}Call set_grad_scaler(flow.amp.GradScaler()), or use bfloat16.",
         )
+
+
+def _half_weights(compilation: Compilation) -> Iterator[_Keyed]:
+    groups = (group for optimizer in compilation.setup.optimizers for group in optimizer.groups)
+    rounded = (p for g in groups if g.settings["weight_rounding"] == "nearest" for p in g.params)
+    for dtype in dict.fromkeys(p.dtype for p in rounded if p.dtype.is_half and p.requires_grad):
+        lost = "an update that is small beside its weight is rounded away"
+        if any(map(is_imported, compilation.stages["cast"].nodes)):
+            state = (
+                " PyTorch keeps an optimizer's state in float16 too, where Adam's epsilon is 0 and "
+                "its update can be NaN. Ours is float32."
+            )
+            text = (
+                f"The imported model trains {dtype} weights, so {lost}."
+                f"{state * (dtype is float16)} A diagnosis of a graph does not judge updates, "
+                "but flow.pytorch.diagnose(..., optimizer=optimizer) does. "
+                "To be safe, call model.float() and let AMP make the half copies."
+            )
+        else:
+            text = (
+                f"This graph trains {dtype} weights, so {lost}. That happens often, and a "
+                "diagnosis does not judge updates. Keep float32 master weights with model.float() "
+                "and let AMP make the half copies, or give the optimizer "
+                'weight_rounding="stochastic" or "kahan".'
+            )
+        yield dtype, text
 
 
 def _author(cast: Node) -> str:
@@ -220,7 +246,7 @@ def _idle_regions(compilation: Compilation) -> Iterator[_Keyed]:
 
 def static_warnings(compilation: Compilation) -> tuple[str, ...]:
     found: dict[object, str] = {}
-    checks = _lost_constants, _missing_scaler, half_weight_warnings, _round_trips
+    checks = _lost_constants, _missing_scaler, _half_weights, _round_trips
     for check in (*checks, _idle_markers, _idle_regions):
         for key, text in check(compilation):
             found.setdefault((check, key), text)

@@ -9,7 +9,7 @@ import pytest
 import amptutor as flow
 from amptutor.amp import auto_cast, black_identity, white_identity
 from amptutor.inspection import steps
-from tests.engine import batch, classifier, explain
+from tests.engine import batch, classifier, explain, minimizing
 
 X = np.ones((2, 2), dtype=np.float32)
 OFF, ON = auto_cast(enable=False), auto_cast(enable=True)
@@ -103,3 +103,21 @@ def test_a_call_neither_looks_for_them_nor_prints_them(monkeypatch):
         graph(*batch())
         plan = graph.explain()
     assert "Warning: This graph trains in float16" in repr(plan)
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
+def test_half_weights_are_plainly_healthy_only_if_no_update_rounds_away(rounding):
+    model, x = flow.nn.Linear(2, 2).to(flow.bfloat16), flow.tensor(X, flow.bfloat16)
+    sgd = flow.optim.SGD(model.parameters(), lr=1e-4, weight_rounding=rounding)
+    report = flow.diagnose(flow.nn.TrainGraph(model, flow.nn.functional.mse_loss, sgd), x, x)
+    assert report.verdict == "healthy" and len(report.warnings) == (rounding == "nearest")
+    for words in ("healthy, with 1 warning", "rounded away", "model.float()", "weight_rounding"):
+        assert (words in str(report)) == (rounding == "nearest")
+
+
+def test_frozen_half_weights_lose_no_update():
+    model, x = flow.nn.Linear(2, 2).to(flow.bfloat16), flow.tensor(X, flow.bfloat16)
+    model.requires_grad_(False).gain = flow.nn.Parameter([1.0])
+    sgd = flow.optim.SGD(model.parameters(), lr=0.1)
+    graph = minimizing(lambda x: (model(x).float() * model.gain).sum(), model, sgd)
+    assert not graph.explain(x).warnings
