@@ -22,7 +22,7 @@ _HOST, _CUDA, _PINNED_HOST, _MANAGED = 1, 2, 3, 13
 
 def is_foreign(data: object) -> bool:
     """Whether `data` is another library's tensor, to be read through DLPack."""
-    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | TensorBase)
+    return hasattr(type(data), "__dlpack__") and not isinstance(data, np.ndarray | TensorBase)
 
 
 def pytorch_hint(value: object) -> str:

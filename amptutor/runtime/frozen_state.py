@@ -7,8 +7,8 @@ from random import SystemRandom
 
 from amptutor.compiler.compilation import Compilation
 from amptutor.frontend.dependencies import Dependencies
+from amptutor.frontend.dependencies.journal import LARGEST_WATCHED_ARRAY
 from amptutor.frontend.dependencies.randomness import Draws
-from amptutor.frontend.dependencies.walk import LARGEST_WATCHED_ARRAY
 from amptutor.ir.program import Node
 from amptutor.optim.optimizer import Optimizer
 from amptutor.support.source import locate

@@ -9,6 +9,7 @@ import numpy as np
 from amptutor.backends.base import Backend, DeviceArray
 from amptutor.formats.dtypes import HostArray, TensorType
 from amptutor.frontend import Tensor, conversion
+from amptutor.support.dict_subclasses import AttributeKey, Opaque
 from amptutor.support.pytree import TreeSpec, flatten
 from amptutor.support.source import locate
 
@@ -56,10 +57,17 @@ def with_text_as_lists(key: object, value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OSUM" else value
 
 
+def _for_one_trace(key: object, value: Any) -> Any:
+    """What a dict's subclass holds beside its items need not be fit for a signature."""
+    value = with_text_as_lists(key, value)
+    is_data = isinstance(value, np.ndarray | Tensor) or conversion.is_foreign(value)
+    return Opaque(value) if type(key) is AttributeKey and not is_data else value
+
+
 def read_arguments(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    as_field: Callable[[Any, Any], Any] = with_text_as_lists,
+    as_field: Callable[[Any, Any], Any] = _for_one_trace,
 ) -> tuple[Signature, list[Tensor | HostArray]]:
     data: list[Tensor | HostArray] = []
     positional = tuple([flatten(value, _as_data, data, as_field) for value in args])

@@ -2,6 +2,7 @@
 
 Otherwise every batch would be of a new kind, and be traced anew. `build` gets a placeholder for
 each label. If it touches one, the trace is thrown away and made again with the real value.
+What a dict's subclass holds beside its items, such as a tokenizer's offsets, counts as a label too.
 """
 
 import datetime
@@ -9,22 +10,27 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any, NoReturn
 
 from amptutor.runtime.inputs import Signature, with_text_as_lists
+from amptutor.support.dict_subclasses import AttributeKey
 from amptutor.support.pytree import map_static, static_values
 
 _TEXT = (str, bytes, os.PathLike, datetime.date, uuid.UUID)
+_TESTED_BY_IDENTITY = (type(None), bool, Enum)  # No placeholder can notice `is`.
 
 
 def _is_label(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_is_label, value))
-    return isinstance(value, _TEXT)
+    return isinstance(value, _TEXT) and not isinstance(value, Enum)
 
 
 class _LeftOut:
     """A label in a signature. It is no dataclass, which would be flattened."""
+
+    __slots__ = ("identity",)
 
     def __init__(self, key: object, kind: type) -> None:
         self.identity = key, kind
@@ -45,6 +51,8 @@ def _placeholder(key: object, kind: type, touched: set[object]) -> object:
         raise LookupError(key)
 
     uses = "getattr getitem len iter contains str repr format add radd eq ne lt gt hash bool"
+    if type(key) is AttributeKey:  # It may be more than text.
+        uses += " call float index le ge neg sub rsub mul rmul truediv rtruediv pow rpow"
     methods: dict[str, object] = {f"__{name}__": touch for name in uses.split()}
     return type("Label", (), methods | {"__class__": kind})()  # `isinstance` goes by __class__.
 
@@ -56,7 +64,11 @@ class Labels:
 
     def leave_out_unread(self, key: object, value: Any) -> Any:
         value = with_text_as_lists(key, value)
-        return _LeftOut(key, type(value)) if key not in self._read and _is_label(value) else value
+        if type(key) is AttributeKey:
+            is_label = not isinstance(value, _TESTED_BY_IDENTITY)
+        else:
+            is_label = _is_label(value)
+        return _LeftOut(key, type(value)) if is_label and key not in self._read else value
 
     @contextmanager
     def placeholders(self, signature: Signature) -> Iterator[Signature]:

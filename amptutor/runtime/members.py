@@ -16,6 +16,7 @@ from amptutor.formats.dtypes import HostArray
 from amptutor.frontend import Tensor, state
 from amptutor.frontend.dependencies import Dependencies
 from amptutor.frontend.dependencies.randomness import Draws
+from amptutor.frontend.dependencies.walk import Rebuilt
 from amptutor.frontend.tracing import Bindings, Trace
 from amptutor.ir.program import BUFFER, INPUT, PARAMETER, STATE, Node
 from amptutor.layers.module import Module
@@ -25,7 +26,7 @@ from amptutor.runtime.histories import Histories
 from amptutor.runtime.inputs import Signature, check_signature
 from amptutor.runtime.leftovers import give_values, tracers_in_cache
 from amptutor.support.errors import DeviceError
-from amptutor.support.pytree import static_values
+from amptutor.support.pytree import branches, static_values
 
 
 class Optimization(NamedTuple):
@@ -50,12 +51,16 @@ class Members:
 
     def roots(self, signature: Signature) -> dict[str, object]:
         """Where the Python state that a trace can read begins."""
-        objects = (
-            v for v in static_values(signature.spec) if not isinstance(v, int | float | str | None)
+        values, kinds = list(static_values(signature.spec)), dict[type, None]()
+        for kind, keys in branches(signature.spec):
+            kinds[kind] = None
+            values += keys
+        objects = (v for v in values if type(v) not in (int, float, bool, str, type(None)))
+        return (
+            {"graph": self.graph}
+            | {f"the {type(v).__name__} argument {n}": v for n, v in enumerate(objects)}
+            | {f"the class {n} of the arguments": Rebuilt(kind) for n, kind in enumerate(kinds)}
         )
-        return {"graph": self.graph} | {
-            f"the {type(v).__name__} argument {n}": v for n, v in enumerate(objects)
-        }
 
     def modules(self) -> Iterator[tuple[str, Module]]:
         for name, value in self.attributes.items():

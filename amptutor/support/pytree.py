@@ -2,23 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
+
+from amptutor.support.dict_subclasses import is_dict_subclass, put_together, take_apart
 
 # Hashable, so that it can key a cache: (LEAF,), (STATIC, value, text) or (type, keys, children).
 TreeSpec = tuple[Any, ...]
 LEAF: TreeSpec = ("leaf",)
 _STATIC = "static"
+_TOLD_APART_BY_TEXT = (int, float, Enum)
 
 
-def _fields_of(value: Any) -> Mapping[Any, Any] | None:
+def _fields_of(value: Any, keeps_class: bool) -> tuple[type, Mapping[Any, Any]] | None:
+    """With the class that they are put back into."""
+    if (kind := type(value)) is dict:
+        return dict, value
     if isinstance(value, Mapping):
-        return value
+        return take_apart(value) if keeps_class and is_dict_subclass(kind) else (dict, value)
     if isinstance(value, SimpleNamespace):
-        return vars(value)
+        return kind, vars(value)
     if dataclasses.is_dataclass(value) and not callable(value):
         declared = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return declared | getattr(value, "__dict__", {})
+        return kind, declared | getattr(value, "__dict__", {})
     return None
 
 
@@ -30,7 +37,8 @@ def flatten(
 ) -> TreeSpec:
     """Appends to `leaves` what `as_leaf` makes of each tensor; it gives None for anything else.
 
-    `as_field(key, value)` may replace the values of dicts and dataclasses first.
+    `as_field(key, value)` may replace the values of dicts and dataclasses first. It also gets the
+    attributes of a dict's subclass. Without it, every mapping comes back as a plain dict.
     """
     if (leaf := as_leaf(value)) is not None:
         leaves.append(leaf)
@@ -41,12 +49,14 @@ def flatten(
             None,
             tuple([flatten(item, as_leaf, leaves, as_field) for item in value]),
         )
-    if (fields := _fields_of(value)) is not None:
+    if (record := _fields_of(value, as_field is not None)) is not None:
+        kind, fields = record
         items = map(as_field, fields, fields.values()) if as_field else fields.values()
         children = tuple([flatten(item, as_leaf, leaves, as_field) for item in items])
-        return (dict if fields is value else type(value), tuple(fields), children)
-    # 1, 1.0 and True are equal but trace differently, and NaN is not equal to itself.
-    text = repr(value) if isinstance(value, int | float) else ""
+        return (kind, tuple(fields), children)
+    # 1, 1.0 and True are equal but trace differently, as may an enum's member and its text.
+    # NaN is not equal to itself.
+    text = repr(value) if isinstance(value, _TOLD_APART_BY_TEXT) else ""
     return (_STATIC, None if text == "nan" else value, text)
 
 
@@ -59,6 +69,8 @@ def unflatten(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
     items = [unflatten(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
+    if keys is not None and is_dict_subclass(kind):
+        return put_together(kind, dict(zip(keys, items, strict=True)))
     if keys is not None:  # Not by __init__, which may check or convert what it is given.
         record = kind.__new__(kind)
         for key, item in zip(keys, items, strict=True):
@@ -73,6 +85,14 @@ def static_values(spec: TreeSpec) -> Iterator[Any]:
     elif spec != LEAF:
         for child in spec[2]:
             yield from static_values(child)
+
+
+def branches(spec: TreeSpec) -> Iterator[tuple[type, tuple[Any, ...]]]:
+    """The class and the keys of each container."""
+    if spec != LEAF and spec[0] is not _STATIC:
+        yield spec[0], spec[1] or ()
+        for child in spec[2]:
+            yield from branches(child)
 
 
 def leaf_paths(spec: TreeSpec, path: str) -> Iterator[str]:

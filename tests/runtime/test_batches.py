@@ -1,6 +1,8 @@
 """Batches as data loaders make them, and models that compute their own loss."""
 
+import collections
 import dataclasses
+import enum
 import pathlib
 import types
 import warnings
@@ -11,6 +13,7 @@ import pytest
 import amptutor as flow
 from amptutor import nn
 from tests.engine import FunctionGraph, compilations
+from tests.runtime.guarded import Run, module
 
 X = np.ones(2, np.float32)
 
@@ -71,6 +74,122 @@ def test_a_batch_comes_back_with_its_labels():
     for path in ("a", "b"):
         returned = graph(Batch(X, path))
         assert (returned.x.tolist(), returned.path) == ([2, 2], path)
+
+
+CLASSES = """
+import collections, dataclasses, itertools, typing
+
+gain, numbers = 1.0, itertools.count()
+class Methods:
+    factor = 1.0
+    def scaled(self): return self.x * gain * self.factor
+@dataclasses.dataclass
+class Record(Methods):
+    x: object
+    step: int = 0
+    def __post_init__(self): next(numbers)
+    def __getitem__(self, index): return self.scaled()
+class Named(typing.NamedTuple):
+    x: object
+    factor = 1.0
+    scaled = Methods.scaled
+class Items(Methods, dict):
+    __getattr__ = dict.__getitem__
+run = Methods()
+run.step = 0
+"""
+
+
+@pytest.mark.parametrize("kind", ["Record", "Named", "Items"])
+@pytest.mark.parametrize(
+    "change", ["gain = 2.0", "{}.factor = 2.0", "{}.scaled = lambda self: self.x * 2"]
+)
+def test_the_class_of_a_batch_is_guarded(kind, change):
+    cell = {"__name__": "__main__"}
+    exec(CLASSES, cell)
+    graph, batches = FunctionGraph(lambda batches: batches[0].scaled().sum()), (cell[kind](x=X),)
+    assert graph(batches).item() == 2
+    exec(change.format(kind), cell)
+    assert graph(batches).item() == 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_of_a_batchs_special_methods_only_those_count_that_build_may_call():
+    cell = {"__name__": "__main__"}
+    exec(f"{CLASSES}def build(batch): return batch[0].sum() * run.factor", cell)
+    graph = FunctionGraph(cell["build"])
+    for cell["run"].step in range(7):
+        assert graph(cell["Record"](X)).item() == 2
+    cell["gain"] = 2.0
+    assert graph(cell["Record"](X)).item() == 4
+
+
+@pytest.mark.parametrize("pack", [lambda mode: (mode,), lambda mode: {0: mode}])
+def test_an_enum_of_texts_is_told_from_its_text(pack):
+    fast = enum.StrEnum("Mode", "fast").fast
+    graph = FunctionGraph(lambda x, modes: x.sum() * (1 + (modes[0] is fast)))
+    assert [graph(X, pack(mode)).item() for mode in ("fast", fast)] == [2, 4]
+
+
+class ByGetattr(dict):
+    __slots__ = ()
+    __getattr__ = dict.__getitem__
+
+
+class Mirrored(collections.OrderedDict):
+    def __init__(self, *, x):
+        super().__init__(x=x)
+        self.x = x
+
+
+class OwnNamespace(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+class Encoding(collections.UserDict):
+    def __init__(self, *, x):
+        super().__init__(x=x)
+        self.offsets, self.words, self.number = [[0], [0, 1]], {object()}, float(x[0])
+        self.weights, self.mask = x + 1, None
+
+    def __getattr__(self, name):
+        if name not in self.data:
+            raise AttributeError(name)
+        return self.data[name]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [ByGetattr, Mirrored, OwnNamespace, Encoding])
+def test_a_subclass_of_dict_keeps_its_class(kind):
+    model = module(lambda self, batch: (batch.x + batch["x"]).sum() * isinstance(batch, kind))
+    graph = Run(model)
+    traces = compilations(graph)
+    assert [graph(kind(x=X * n)).item() for n in range(7)] == [*range(0, 28, 4)]
+    assert len(traces) == 1
+    assert flow.diagnose(graph, kind(x=X)).verdict == "healthy"
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_it_holds_beside_its_items_is_followed_once_build_reads_it():
+    graph = FunctionGraph(lambda batch: batch.weights.sum() * (batch.mask is None))
+    assert [graph(Encoding(x=X * n)).item() for n in range(7)] == [*range(2, 16, 2)]
+    assert flow.diagnose(graph, Encoding(x=X)).verdict == "healthy"
+    graph = FunctionGraph(lambda batch: batch.x.sum() * batch.number)
+    assert [graph(Encoding(x=X * n)).item() for n in (1, 2)] == [2, 8]
+    graph = FunctionGraph(lambda batch: batch["x"].sum() + batch["missing"])
+    assert graph(collections.defaultdict(lambda: 1, x=X)).item() == 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_items_that_are_loaded_on_access_are_inputs():
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return X * int(self.data[key])
+
+    graph = FunctionGraph(lambda batch: batch["x"].sum())
+    assert [graph(Lazy(x=str(n))).item() for n in range(7)] == [*range(0, 14, 2)]
 
 
 class OwnLoss(nn.Module):

@@ -125,6 +125,54 @@ def test_looking_leaves_the_model_as_it_was(make, look):
     assert repr(vars(model)) == before
 
 
+TALLIES = """
+import amptutor as flow, numpy as np
+
+class Slotted:
+    __slots__ = ("calls",)
+class Base(flow.nn.Module):
+    calls, log, totals = 0, [], np.zeros(2)
+class Net(Base):
+    steps = 0
+    def __init__(self):
+        super().__init__()
+        self.counts, self.sums, self.seen = np.zeros(2), {"a": np.zeros(2)}, []
+        self.slotted = Slotted()
+        self.slotted.calls = 0
+    def tallies(self):
+        own = self.counts, self.sums, self.seen, self.slotted.calls
+        return repr((Net.steps, Net.calls, Net.log, Net.totals, own))
+"""
+
+
+@pytest.mark.parametrize("look", [nn.Graph.explain, flow.diagnose])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.counts[0] += 1",
+        "self.counts[0] = 1",
+        "self.counts += 1",
+        "self.sums['a'] += 1",
+        "self.seen += [1]",
+        "self.slotted.calls += 1",
+        "Net.steps += 1",
+        "Net.calls += 1",
+        "self.__class__.steps += 1",
+        "self.log.append(1)",
+        "Net.totals[0] += 1",
+        "Base.totals += 1",
+    ],
+)
+def test_looking_takes_back_what_forward_only_counts(line, look):
+    cell = {"__name__": "__main__"}
+    exec(f"{TALLIES}    def forward(self, x):\n        {line}\n        return x", cell)
+    graph = Run(cell["Net"]())
+    before = graph.model.tallies()
+    look(graph, X)
+    assert graph.model.tallies() == before
+    assert three_calls(graph) + three_calls(graph) == [1] * 6 and graph.model.tallies() != before
+
+
 @pytest.mark.parametrize("size", [None, 8])
 def test_a_table_in_a_functions_cache_serves_later_traces_and_eager_code(size):
     table = functools.lru_cache(size)(lambda length: flow.arange(length).float().cos())

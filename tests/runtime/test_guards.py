@@ -9,7 +9,7 @@ import pytest
 
 import amptutor as flow
 from amptutor import nn
-from tests.engine import FunctionGraph, compilations
+from tests.engine import FunctionGraph, compilations, minimizing
 from tests.runtime.guarded import Run, X, module, three_calls
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -106,7 +106,7 @@ def test_a_change_is_followed(notebook, change):
 
 
 SETTINGS = """
-import amptutor as flow, array, collections, contextvars, functools, os, types, weakref
+import amptutor as flow, array, collections, contextvars, enum, functools, os, types, weakref
 
 class Plain:
     gain = 1.0
@@ -124,6 +124,14 @@ reference, view, proxy = weakref.ref(config), table.values(), types.MappingProxy
 helpers, easy, listed = types.ModuleType("helpers"), Attributes(ndim=1), collections.UserList([1])
 numbers, variable = array.array("f", [1]), contextvars.ContextVar("gain", default=1.0)
 helpers.gain = 1.0
+class Mode(str, enum.Enum):
+    FAST = "fast"
+    def factor(self): return gain
+mode, modes, by_class, by_pair = Mode.FAST, [Mode.FAST], {Plain: 0}, {(config, 0): 0}
+sgd = flow.optim.SGD([{"params": [flow.nn.Parameter([1.0])], "name": "a"}], weight_decay=1.0)
+schedule, group = flow.optim.lr_scheduler.StepLR(sgd, 1), sgd.param_groups[0]
+train = flow.data.Dataset([1.0], [0])
+train.gain = 1.0
 """
 
 
@@ -149,6 +157,20 @@ helpers.gain = 1.0
         ("return x * variable.get()", "variable.set(2.0)"),
         ("return x * dispatched(0)", "gain = 2.0"),
         ("return x * float(os.getenv('GAIN'))", "os.environ['GAIN'] = '2'"),
+        ("return x * mode.factor()", "gain = 2.0"),
+        ("return x * modes[0].factor()", "gain = 2.0"),
+        ("return x * Mode.FAST.factor()", "gain = 2.0"),
+        ("return x * sum(kind.gain for kind in by_class)", "Plain.gain = 2.0"),
+        ("return x * sum(key.gain for key, _ in by_pair)", "config.gain = 2.0"),
+        ("return x * sgd.param_groups[0]['weight_decay']", "group['weight_decay'] = 2.0"),
+        ("return x * group.get('weight_decay')", "group['weight_decay'] = 2.0"),
+        ("return x * len(group['name'])", "group['name'] = 'ab'"),
+        ("return x * len(sgd.param_groups)", "sgd.add_param_group({'params': flow.ones(1)})"),
+        ("return x * schedule.step_size", "schedule.step_size = 2"),
+        ("return x * train.gain", "train.gain = 2.0"),
+        ("return x * getattr(train, 'extra', 1)", "train.extra = 2.0"),
+        ("return x * train.x", "train.x[0] = 2"),
+        ("return x * len(train)", "train.x = train.x.repeat(2)"),
         ("if gain == 1:\n  print()\n else:\n  x = x * 2\n return x", "gain = 2.0"),
         ("if gain == 1:\n  print()\n  return x\n return x * 2", "gain = 2.0"),
     ],
@@ -262,6 +284,29 @@ def test_an_object_that_is_passed_as_an_argument():
         batch.x = flow.tensor(value)
         results.append(graph(batch).item())
     assert results == [1, 2, 3]
+
+
+def test_a_forward_that_hides_an_inherited_one(monkeypatch):
+    graph = Run(nn.ReLU())
+    assert graph(X).item() == 1
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x * 2)
+    assert graph(X).item() == 2
+
+
+def test_training_and_a_large_dataset_cost_no_trace_where_build_reads_their_settings():
+    model, traces = nn.Linear(1, 1), []
+    adam = flow.optim.Adam(model.parameters(), weight_decay=0.5)
+    train = flow.data.Dataset(np.zeros(2**22 + 1, "f"), np.zeros(2**22 + 1, "f"))
+
+    def loss_fn(x):
+        traces.append(1)
+        return model(x).sum() * adam.param_groups[0]["weight_decay"] / len(train)
+
+    graph = minimizing(loss_fn, model, adam, unread=train)
+    for step in range(8):
+        adam.param_groups[0]["lr"] = train.epoch = 1 / (1 + step)
+        graph(X)
+    assert len(traces) == 1
 
 
 def test_recompile_takes_up_what_no_guard_sees(tmp_path):

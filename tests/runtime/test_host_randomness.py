@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 NO_SEED, SYSTEM = None, random.SystemRandom()
 GENERATOR, NUMBERS = np.random.default_rng(0), itertools.count()
+NEXT_NUMBER = NUMBERS.__next__
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,7 @@ GENERATOR, NUMBERS = np.random.default_rng(0), itertools.count()
         lambda x: x * np.random.default_rng(NO_SEED).uniform(),
         lambda x: x * SYSTEM.random(),
         lambda x: x * next(NUMBERS),
+        lambda x: x * NEXT_NUMBER(),
         lambda x: x * sum(itertools.islice(NUMBERS, 1)),
     ],
 )
@@ -42,6 +44,18 @@ def test_pytorchs_generator_too():
     torch = pytest.importorskip("torch")
     with pytest.warns(UserWarning, match="PyTorch's generator"):
         FunctionGraph(lambda x: x * torch.rand(1))(X)
+
+
+def test_pytorchs_generator_is_seen_and_restored_where_build_does_not_name_torch():
+    torch = pytest.importorskip("torch")
+    beta, before = torch.distributions.Beta(0.4, 0.4), torch.get_rng_state()
+    graph = FunctionGraph(lambda x: x * beta.sample().item())
+    with pytest.warns(UserWarning, match="PyTorch's generator"):
+        graph.explain(X)
+    assert torch.equal(torch.get_rng_state(), before)
+    with pytest.warns(UserWarning, match="PyTorch's generator") as heard:
+        three_calls(graph)
+    assert len(heard) == 1
 
 
 def test_a_generator_with_a_seed_of_its_own_is_a_constant():

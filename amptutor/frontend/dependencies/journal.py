@@ -1,13 +1,16 @@
 """Shallow copies of what a trace can reach, to find its writes and to take them back."""
 
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 MISSING: Any = object()
+LARGEST_WATCHED_ARRAY = 2**24  # In bytes. Comparing this much takes a few milliseconds.
 
 
 class Write(NamedTuple):
@@ -26,7 +29,8 @@ def _put_item(mapping: MutableMapping[Any, Any], key: object, value: object) -> 
 def _put_attribute(owner: object, name: str, value: object) -> None:
     kind: Any = type if isinstance(owner, type) else object  # Past the owner's own __setattr__.
     if value is MISSING:
-        kind.__delattr__(owner, name)
+        with suppress(AttributeError):  # It may have been noted twice.
+            kind.__delattr__(owner, name)
     else:
         kind.__setattr__(owner, name, value)
 
@@ -42,6 +46,11 @@ def attribute_of(owner: object, name: str) -> Any:
         return vars(owner).get(name, MISSING) if isinstance(owner, type) else getattr(owner, name)
     except (AttributeError, ValueError):
         return MISSING
+
+
+def _can_be_restored(array: np.ndarray[Any, Any]) -> bool:
+    is_small = array.nbytes <= LARGEST_WATCHED_ARRAY
+    return is_small and array.flags.writeable and not array.dtype.hasobject
 
 
 def are_identical(first: list[Any], second: list[Any]) -> bool:
@@ -65,8 +74,14 @@ class Journal:
     def note_attribute(self, owner: object, name: str) -> None:
         self._attributes.append((owner, name, attribute_of(owner, name)))
 
-    def note_elements(self, container: Any) -> None:
-        self._containers.append((container, list(container)))
+    def note_contents(self, value: object) -> None:
+        """What may change in place, if `value` is a container or an array."""
+        if isinstance(value, dict):
+            self.note_mapping(value)
+        elif isinstance(value, list | set | deque):
+            self._containers.append((value, list(value)))
+        elif isinstance(value, np.ndarray) and _can_be_restored(value):
+            self.arrays.append((value, value.tobytes()))
 
     def _candidates(self) -> Iterator[Write]:
         items = [

@@ -37,12 +37,18 @@ def is_generator(value: object) -> bool:
     return isinstance(value, random.SystemRandom) or _access(value) is not None
 
 
+def _global_generators() -> list[object]:
+    """PyTorch's too, if the program has imported it: any of its objects may draw from them."""
+    found = [getattr(draw, "__self__", None) for draw in (random.random, np.random.rand)]
+    found.append(getattr(sys.modules.get("torch"), "default_generator", None))
+    return [*found, *getattr(sys.modules.get("torch.cuda"), "default_generators", ())]
+
+
 class Draws:
     """The states of these generators and of the global ones, from now on."""
 
     def __init__(self, generators: Iterable[object]) -> None:
-        shared = [getattr(draw, "__self__", None) for draw in (random.random, np.random.rand)]
-        found = {id(generator): _access(generator) for generator in (*generators, *shared)}
+        found = {id(each): _access(each) for each in (*generators, *_global_generators())}
         self._states = {key: (each, each.read()) for key, each in found.items() if each}
 
     def used(self) -> dict[int, str]:

@@ -16,12 +16,14 @@ from collections import deque
 from collections.abc import Mapping, MappingView, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from enum import Enum
 from io import IOBase
 from types import (
     BuiltinFunctionType,
     FunctionType,
     MappingProxyType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any, NamedTuple
@@ -29,15 +31,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amptutor.frontend.dependencies.bytecode import NOTHING, Attribute, Keys, Names, names_in
-from amptutor.frontend.dependencies.journal import MISSING, Journal, attribute_of
-from amptutor.frontend.dependencies.members import Use, may_use, slots, use_of
+from amptutor.frontend.dependencies.journal import (
+    LARGEST_WATCHED_ARRAY,
+    MISSING,
+    Journal,
+    attribute_of,
+)
+from amptutor.frontend.dependencies.members import Use, may_use, read_from_ours, slots, use_of
 from amptutor.frontend.dependencies.randomness import is_generator
 from amptutor.frontend.dependencies.watchlist import Watchlist
 from amptutor.frontend.tensor import Tensor
 from amptutor.frontend.tensor_base import is_tensor
 from amptutor.support.source import Source
 
-LARGEST_WATCHED_ARRAY = 2**24  # In bytes. Comparing this much takes a few milliseconds.
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ATOMS = (int, float, complex, str, bytes, np.generic, type(None))
 _SEQUENCES = (tuple, list, set, frozenset, deque)
@@ -46,6 +52,7 @@ _READ_NO_ELEMENT = frozenset(
 )
 _WRAPPERS = (
     MethodType,
+    MethodWrapperType,
     BuiltinFunctionType,
     functools.partial,
     property,
@@ -72,6 +79,12 @@ class Same:
         return id(self.target)
 
 
+class Rebuilt(NamedTuple):
+    """Stands for an argument that is made anew from its fields, so that only its class is left."""
+
+    kind: type
+
+
 class Route(NamedTuple):
     """A value, and how the code comes to it."""
 
@@ -93,6 +106,11 @@ def _is_installed(module_name: str) -> bool:
 
 def _package(thing: object) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def _is_frozen(kind: type) -> bool:
+    parameters = getattr(kind, "__dataclass_params__", None)
+    return issubclass(kind, Enum) or getattr(parameters, "frozen", False)
 
 
 def _looks_up_globals(names: Names) -> bool:
@@ -175,6 +193,7 @@ class Dependencies:
             self._note_text(value)
             if value is None and route.name in self.names.seeds:
                 self.unseeded = self.names.seeds[route.name]
+            self._follow(route, value)
             return
         fact: object
         if not is_tensor(value):
@@ -185,6 +204,12 @@ class Dependencies:
             fact = "a tracer"
         self.facts.append((route.path, fact))
         self._waiting.append(route)
+
+    def _is_plain(self, value: object) -> bool:
+        """A number or text. One of the user's class, as in a (str, Enum), has methods to follow."""
+        return type(value) in _ATOMS or (
+            isinstance(value, _ATOMS) and not self._is_user_code(type(value).__module__)
+        )
 
     def _note_text(self, value: object) -> None:
         if isinstance(value, str) and len(value) <= _LONGEST_NAME:
@@ -238,6 +263,8 @@ class Dependencies:
             self._visit_module(route)
         elif isinstance(value, type):
             self._visit_class(value, "creation")
+        elif isinstance(value, Rebuilt):
+            self._visit_class(value.kind, "batch")
         elif isinstance(value, _WRAPPERS) or type(value).__module__ == "functools":
             if hasattr(value, "cache_clear"):
                 self.caches.append(value)
@@ -259,7 +286,7 @@ class Dependencies:
 
     def _follow(self, route: Route, value: object) -> None:
         """For a link that never changes."""
-        if not isinstance(value, _ATOMS):
+        if not self._is_plain(value):
             self._kept.append(value)
             self._waiting.append(route._replace(value=value))
 
@@ -269,6 +296,8 @@ class Dependencies:
             self.facts.append((route.path, values.shape))
             self.watchlist.add_contents(functools.partial(np.shape, values), values.shape)
         if route.keys is not None and route.keys <= {*_READ_NO_ELEMENT, Attribute("__len__")}:
+            if route.in_model and route.name in self.names.loads:  # as in `self.counts[0] += 1`
+                self.journal.note_contents(values)
             return
         if not isinstance(values, np.ndarray):
             with suppress(BufferError, RuntimeError, TypeError):  # on a GPU, or in bfloat16
@@ -300,10 +329,11 @@ class Dependencies:
     def _visit_container(self, route: Route) -> None:
         container, keys = route.value, self._items_read(route)
         if keys != NOTHING or route.in_model:
-            if isinstance(container, dict):
-                self.journal.note_mapping(container)
-            elif isinstance(container, list | set | deque):
-                self.journal.note_elements(container)
+            self.journal.note_contents(container)
+        is_indexed = route.keys is not None and all(isinstance(key, str) for key in route.keys)
+        if is_indexed and route.in_model and route.name in self.names.loads:
+            for value in container.values() if isinstance(container, dict) else container:
+                self.journal.note_contents(value)  # `self.sums[key] += 1` may write into it.
         if keys == NOTHING:
             return
         if not isinstance(container, dict):
@@ -313,18 +343,25 @@ class Dependencies:
         elif keys is None:
             items = list(container.items())
             self.watchlist.add_collections(container, container.values())
+            self._reach_keys(route)
         else:
             items = [(key, container.get(key, MISSING)) for key in sorted(keys, key=str)]
             for key, _ in items:
                 self.watchlist.add_lookup(container.get, key)
         # Plain values are one fact together, so that a long list costs little.
-        plain = [(repr(key), repr(v) if isinstance(v, _ATOMS) else None) for key, v in items]
+        labeled = [("a tensor" if is_tensor(key) else repr(key), value) for key, value in items]
+        plain = [(label, repr(v) if isinstance(v, _ATOMS) else None) for label, v in labeled]
         self.facts.append((route.path, plain))
-        for key, value in items:
-            if isinstance(value, _ATOMS):
+        for label, value in labeled:
+            if self._is_plain(value):
                 self._note_text(value)
             else:
-                self._reach(route._replace(path=f"{route.path}[{key!r}]", value=value, keys=None))
+                self._reach(route._replace(path=f"{route.path}[{label}]", value=value, keys=None))
+
+    def _reach_keys(self, route: Route) -> None:
+        for key in route.value:
+            if not all(map(self._is_plain, key if type(key) is tuple else (key,))):
+                self._reach(route._replace(path=f"a key of {route.path}", value=key, keys=None))
 
     def _visit_function(self, route: Route) -> None:
         function = route.value
@@ -381,7 +418,7 @@ class Dependencies:
 
     def _visit_attributes(self, route: Route, attributes: dict[str, Any]) -> None:
         if route.in_model:
-            self.journal.note_mapping(attributes)
+            self._note_attributes(attributes)
         # A module has a notebook's worth of variables, so reflection does not count for all.
         is_module = isinstance(route.value, ModuleType)
         self.watchlist.add_collections(attributes)  # A new attribute may hide one of the class.
@@ -390,6 +427,11 @@ class Dependencies:
                 self._reach_item(route, attributes, name)
         for name in self._made_on_first_use(attributes):
             self.journal.note_item(attributes, name)
+
+    def _note_attributes(self, attributes: dict[str, Any]) -> None:
+        self.journal.note_mapping(attributes)
+        for name in self.names.stores & attributes.keys():  # `+=` may change it in place.
+            self.journal.note_contents(attributes[name])
 
     def _made_on_first_use(self, attributes: Mapping[str, Any]) -> set[str]:
         """Names that the code both sets and reads, and that may turn up among `attributes`."""
@@ -404,21 +446,23 @@ class Dependencies:
     def _visit_class(self, kind: type, use: Use) -> None:
         for base in kind.__mro__:
             is_users = self._is_user_code(base.__module__)
-            if (id(base), use) in self._seen or not (is_users or "forward" in vars(base)):
+            if (id(base), use) in self._seen or not (is_users or hasattr(base, "forward")):
                 continue
             self._seen[id(base), use] = base.__name__
             if is_users:
                 self.watchlist.add_collections(vars(base).values())
-                for name in self._made_on_first_use(vars(base)):
+                for name in self.names.stores:
                     self.journal.note_attribute(base, name)
-            else:
+                    self.journal.note_contents(vars(base).get(name))
+            else:  # Also where it is inherited, since a patch would hide that one.
                 self.watchlist.add_lookup(vars(base).get, "forward")
+            owner = Route(base.__name__, base, in_model=hasattr(kind, "forward"))
             for name, value in vars(base).items():
                 if name in ("forward", "backward", "build") or (
                     is_users and may_use(self.names, name, value, use)
                 ):
                     self.journal.note_attribute(base, name)
-                    self._reach_name(Route(base.__name__, base), name, value)
+                    self._reach_name(owner, name, value)
 
     def _visit_object(self, route: Route) -> None:
         value, kind = route.value, type(route.value)
@@ -426,6 +470,7 @@ class Dependencies:
             self._model_packages.add(_package(kind))
             self._visit_holder(route)
         elif _package(kind) == "amptutor":
+            self._visit_ours(route)
             return
         else:
             is_config = hasattr(kind, "__getattr__") or isinstance(value, Mapping | Sequence)
@@ -436,12 +481,26 @@ class Dependencies:
                 self.watchlist.add_lookup(functools.partial(attribute_of, value), name)
                 self.journal.note_attribute(value, name)
                 self._reach_name(route, name, attribute_of(value, name))
+            for name in self.names.stores.intersection(slots(kind)) if route.in_model else ():
+                self.journal.note_attribute(value, name)
         self.facts.append((route.path, Same(kind)))  # `model.__class__ = Fixed` keeps the weights.
         if route.path == "graph":  # Its own guards must not keep it alive.
             self.watchlist.add_lookup(lambda graph: type(graph()), weakref.ref(value))
         else:
             self.watchlist.add_lookup(type, value)
         self._visit_class(kind, self._use_of(route))
+
+    def _visit_ours(self, route: Route) -> None:
+        """Such as an optimizer or a dataset. The engine's own reads have other guards."""
+        kind, attributes = type(route.value), getattr(route.value, "__dict__", None)
+        is_named = not route.name or route.name in self.names.loads
+        if attributes is None or not is_named or _is_frozen(kind):
+            return
+        self.watchlist.add_collections(attributes)
+        for name, keys in read_from_ours(self.names, kind, route.keys, list(attributes)).items():
+            self.journal.note_item(attributes, name)
+            self.watchlist.add_lookup(attributes.get, name)
+            self._reach(Route(f"{route.path}.{name}", attributes[name], name, keys))
 
     def _visit_holder(self, route: Route) -> None:
         """A module or a graph. Our own layers read attributes too, so each of them is guarded."""
@@ -450,7 +509,7 @@ class Dependencies:
         reads_all = any("forward" in vars(base) for base in ours)
         route = route._replace(in_model=hasattr(type(holder), "forward"))
         self.watchlist.add_collections(vars(holder).values())
-        self.journal.note_mapping(vars(holder))
+        self._note_attributes(vars(holder))
         for name, value in holder._guarded_attributes().items():
             # Each buffer is an attribute too, so the table of them says nothing new.
             is_read = name != "_buffers" and (reads_all or names.reads(name) or name == "training")
