@@ -23,7 +23,7 @@ _TESTED_BY_IDENTITY = (type(None), bool, Enum)  # No placeholder can notice `is`
 
 def _is_label(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_label, value))
+        return bool(value) and all(isinstance(item, _TEXT) or _is_label(item) for item in value)
     return isinstance(value, _TEXT) and not isinstance(value, Enum)
 
 

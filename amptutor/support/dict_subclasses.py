@@ -32,6 +32,7 @@ class Opaque:
 
 
 _ITEMS_ARE_ATTRIBUTES = AttributeKey("__dict__")  # as after `self.__dict__ = self`
+_STANDARD = {dict, OrderedDict, *UserDict.__mro__}
 
 
 def is_dict_subclass(kind: type) -> bool:
@@ -49,6 +50,15 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
+def _only_converts(kind: type) -> bool:
+    """Whether all that it adds to a dict is its own way to get or set an item."""
+    own = {name for base in kind.__mro__ if base not in _STANDARD for name in vars(base)}
+    adds_members = any(not name.startswith("_") for name in own - vars(dict).keys())
+    return (
+        bool(own & {"__getitem__", "__setitem__"}) and not adds_members and "__getattr__" not in own
+    )
+
+
 def take_apart(mapping: Any) -> tuple[type, dict[Any, Any]]:
     """The class to put it together as, and its items followed by its attributes."""
     kind: type = type(mapping)
@@ -62,6 +72,8 @@ def take_apart(mapping: Any) -> tuple[type, dict[Any, Any]]:
         fields, stored = dict(mapping.items()), attributes.pop("data", {})
         if not all(key in stored and stored[key] is value for key, value in fields.items()):
             return dict, fields  # It loads or converts each item, which needs real values.
+    if not attributes and not _slots(kind) and _only_converts(kind):
+        return dict, {key: mapping[key] for key in fields}  # That may need real values too.
     for name in _slots(kind):
         with suppress(AttributeError):
             attributes[name] = object.__getattribute__(mapping, name)

@@ -131,6 +131,14 @@ def test_an_enum_of_texts_is_told_from_its_text(pack):
     assert [graph(X, pack(mode)).item() for mode in ("fast", fast)] == [2, 4]
 
 
+def test_an_unread_list_of_such_enums_is_a_label():
+    graph = FunctionGraph(lambda batch: batch["x"].sum())
+    traces = compilations(graph)
+    for source in enum.StrEnum("Source", "web book news"):
+        graph({"x": X, "sources": [source]})
+    assert len(traces) == 1
+
+
 class ByGetattr(dict):
     __slots__ = ()
     __getattr__ = dict.__getitem__
@@ -180,6 +188,21 @@ def test_what_it_holds_beside_its_items_is_followed_once_build_reads_it():
     assert [graph(Encoding(x=X * n)).item() for n in (1, 2)] == [2, 8]
     graph = FunctionGraph(lambda batch: batch["x"].sum() + batch["missing"])
     assert graph(collections.defaultdict(lambda: 1, x=X)).item() == 3
+
+
+@pytest.mark.parametrize("base", [dict, collections.UserDict])
+@pytest.mark.parametrize("method", ["__getitem__", "__setitem__"])
+def test_a_class_that_converts_its_items_does_not_get_tracers(base, method):
+    def build(batch):
+        batch["x"] = batch["x"] * 2
+        return batch["x"].sum()
+
+    methods = {
+        "__getitem__": lambda self, key: np.asarray(base.__getitem__(self, key)),
+        "__setitem__": lambda self, key, value: base.__setitem__(self, key, np.asarray(value)),
+    }
+    kind = type("Arrays", (base,), {method: methods[method]})
+    assert FunctionGraph(build)(kind(x=X)).item() == 4
 
 
 @pytest.mark.filterwarnings("error")
