@@ -63,12 +63,12 @@ def copied_inputs(inputs: Any, *, widened: bool = False) -> Any:
             return own.requires_grad_(value.requires_grad)
         if not hasattr(value, "__dict__"):
             return value
-        if callable(value):  # It may be a batch, or hold the model, which must stay the same.
-            return mapped(lambda tensor, _: copied(tensor), value)
-        try:
-            return copy.deepcopy(value)
-        except (TypeError, RuntimeError):  # It holds a file, say, or a tensor with a history.
-            return value
+        # A callable may hold the model, and a dict with attribute access confuses `deepcopy`.
+        if not (callable(value) or isinstance(value, dict)):
+            # It may hold a file, say, or a tensor with a history.
+            with contextlib.suppress(TypeError, RuntimeError):
+                return copy.deepcopy(value)
+        return mapped(lambda tensor, _: copied(tensor), value)
 
     return internals.tree_map(copied, inputs)
 

@@ -89,25 +89,43 @@ def refused_by_scaler(model: Any) -> list[StateFault]:
     return [StateFault("refused", name, name, float16, 0, masters) for name in names]
 
 
-def _stepped(
-    optimizer: Any, group: Any, parameter: Any, gradient: Any, dtype: Any, steps: int = 1
-) -> Any:
-    """A copy of one parameter and of its state after steps in `dtype`. No hook hears of it."""
+def _copied(value: Any, dtype: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to(dtype if value.dtype in HALVES else value.dtype, copy=True)
 
-    def copied(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.detach().to(dtype if value.dtype in HALVES else value.dtype, copy=True)
 
-    trial, copy = object.__new__(type(optimizer)), copied(parameter)
-    vars(trial).update({name: v for name, v in vars(optimizer).items() if name != "step"})
-    trial.param_groups = [group | {"params": [copy]}]
-    trial.state = collections.defaultdict(dict)
-    trial.state[copy] = internals.tree_map(copied, dict(optimizer.state.get(parameter, {})))
-    for _ in range(steps):
-        copy.grad = gradient.to(dtype, copy=True)
-        inspect.unwrap(type(optimizer).step)(trial)
-    return copy, trial.state[copy]
+def _trial(optimizer: Any, parameter: Any, weight: Any, *, is_fresh: bool) -> Any:
+    """A copy that trains `weight` in the place of `parameter`, as does any optimizer inside it."""
+
+    def inner(value: Any) -> Any:
+        is_optimizer = isinstance(value, torch.optim.Optimizer)
+        return _trial(value, parameter, weight, is_fresh=is_fresh) if is_optimizer else value
+
+    trial, apart = object.__new__(type(optimizer)), ("step", "state", "param_groups")
+    shared = {name: value for name, value in vars(optimizer).items() if name not in apart}
+    vars(trial).update(internals.tree_map(inner, shared))
+    groups = (g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    state = {} if is_fresh else dict(optimizer.state.get(parameter, {}))
+    vars(trial).update(
+        param_groups=[group | {"params": [weight]} for group in groups],
+        state=collections.defaultdict(dict),
+    )
+    trial.state[weight] = internals.tree_map(lambda value: _copied(value, weight.dtype), state)
+    return trial
+
+
+def _step(trial: Any, weight: Any, gradient: Any) -> None:
+    """No hook hears of it."""
+    weight.grad = gradient.to(weight.dtype, copy=True)
+    inspect.unwrap(type(trial).step)(trial)
+
+
+def _stepped(optimizer: Any, parameter: Any, gradient: Any, dtype: Any) -> Any:
+    """A copy of one parameter and of its state after a step in `dtype`."""
+    weight = _copied(parameter, dtype)
+    _step(trial := _trial(optimizer, parameter, weight, is_fresh=False), weight, gradient)
+    return weight, trial.state[weight]
 
 
 def rounds_to_nearest(optimizer: Any) -> bool:
@@ -115,14 +133,17 @@ def rounds_to_nearest(optimizer: Any) -> bool:
     return bool(inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."))
 
 
-def _adds_up_small_updates(optimizer: Any, group: Any, parameter: Any) -> bool:
+def _adds_up_small_updates(optimizer: Any, parameter: Any) -> bool:
     """Kahan summation and stochastic rounding do, although most weights rest in any one step."""
     if rounds_to_nearest(optimizer):
         return False
     ones = parameter.new_ones(32, 32)
 
     def moved(start: float, dtype: Any) -> float:
-        weight, _ = _stepped(optimizer, group, ones * start, ones / 16, dtype, _PROBE_STEPS)
+        weight = _copied(ones * start, dtype)
+        trial = _trial(optimizer, parameter, weight, is_fresh=True)
+        for _ in range(_PROBE_STEPS):
+            _step(trial, weight, ones / 16)
         return float(((ones * start).float() - weight.float()).mean())
 
     # A weight so large that all the steps together cross only a few of its gaps.
@@ -132,8 +153,8 @@ def _adds_up_small_updates(optimizer: Any, group: Any, parameter: Any) -> bool:
 
 def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFault]:
     """Steps each half parameter from its gradient, once as it is and once in float32."""
-    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-    halves = {n: p for n, p in model.named_parameters() if id(p) in groups and p.dtype in HALVES}
+    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    halves = {n: p for n, p in model.named_parameters() if id(p) in trained and p.dtype in HALVES}
     masters, faults, squares = _with_their_buffers(model, halves), [], {}
     for name, parameter in halves.items():
         if parameter.grad is None or storage_of(parameter.grad) is None:
@@ -142,7 +163,7 @@ def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFaul
         if not gradient.isfinite().all():
             return []  # That has its own verdict.
         (own, own_state), (exact, exact_state) = (
-            _stepped(optimizer, groups[id(parameter)], parameter, gradient, each)
+            _stepped(optimizer, parameter, gradient, each)
             for each in (parameter.dtype, torch.float32)
         )
         for slot, value in _floats(own_state):
@@ -157,7 +178,7 @@ def optimizer_update(model: Any, optimizer: Any, scale: float) -> list[StateFaul
 
     lost = lost_updates(squares)
     worst = halves[next(iter(lost))] if lost else None
-    if worst is not None and _adds_up_small_updates(optimizer, groups[id(worst)], worst):
+    if worst is not None and _adds_up_small_updates(optimizer, worst):
         return faults
     for name, share in lost.items():
         faults.append(StateFault("lost", name, name, our_dtype(halves[name].dtype), share, masters))

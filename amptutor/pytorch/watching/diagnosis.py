@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from amptutor import pytorch
 from amptutor.diagnosis.report import Report
+from amptutor.diagnosis.wording import number
 from amptutor.formats.dtypes import DType
 from amptutor.observe.plan import PlannedOp
 from amptutor.pytorch import internals
@@ -155,7 +157,7 @@ def _diagnose_pass(evidence: Evidence, result: TapedResult, alerts: Sequence[Ale
         spoiled = _holding_nan(model) if report.verdict == "not_amp" else []
     if report.verdict == "not_amp" and (source := unfollowed_fault(calls)):
         raise RuntimeError(_UNFOLLOWED.format(source))
-    report = _with_what_the_run_showed(report, evidence)
+    report = _with_what_the_run_showed(_if_diverging(report, evidence), evidence)
     warnings = [*_unseen(evidence, result), *map(_LEFT_BEHIND.format, spoiled[:1])]
     if report.verdict == "healthy":
         warnings += [f"This replay is healthy, but the run has an alert. {a}" for a in alerts]
@@ -169,6 +171,21 @@ def _holding_nan(model: Any) -> list[str]:
     tensors = named_state(model)
     names = sorted(tensors.keys() - named_tensors(model).keys())
     return [name for name in names if is_plain(tensors[name]) and tensors[name].isnan().any()]
+
+
+def _if_diverging(report: Report, evidence: Evidence) -> Report:
+    """Gradients may be finite, and yet too large to square for their norm."""
+    gradients = [tensor for tensor in report.tensors if tensor.phase == "backward"]
+    bound = math.hypot(*(tensor.max_abs * math.sqrt(tensor.size) for tensor in gradients))
+    is_too_large = bound**2 > torch.finfo(torch.float32).max
+    if evidence.broken != "norm" or report.verdict in _LATER or not is_too_large:
+        return report
+    peak = number(max(tensor.max_abs for tensor in gradients))
+    text = (
+        f"In float32 too the gradients reach {peak}, and their norm overflows. The run is "
+        "diverging: lower the learning rate."
+    )
+    return dataclasses.replace(report, verdict="not_amp", culprit=None, evidence=(text,), fix=None)
 
 
 def _with_what_the_run_showed(report: Report, evidence: Evidence) -> Report:

@@ -1,8 +1,8 @@
 """A step that can be run again: its batch, its loss, and the weights that it began with."""
 
 import contextlib
-import copy
-from collections import OrderedDict
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +15,7 @@ from amptutor.pytorch.watching.naming import Paths, named_tensors
 from amptutor.pytorch.watching.ranges import Peak
 from amptutor.pytorch.watching.readback import is_finite, is_plain
 from amptutor.pytorch.watching.sampling import Sampler
-from amptutor.pytorch.watching.snapshot import RandomStates, swap
+from amptutor.pytorch.watching.snapshot import Contents, RandomStates, contents_of, restore, swap
 from amptutor.pytorch.watching.step import WatchedStep
 from amptutor.pytorch.watching.tape import TapedCall, TapePlayback, calls_behind
 from amptutor.support.source import Source
@@ -37,7 +37,7 @@ class Evidence:
         self.broken: str | None = None  # what was inf or NaN: "loss", "norm", "weights", "output"
         self.takes_model_as_it_is = False
         self._kept: dict[Any, tuple[Any, Any]] = {}  # by tensor: its device and its values
-        self._attributes: dict[Any, dict[str, Any]] = {}  # by module
+        self._contents: dict[Any, list[Contents]] = {}  # by module
 
     def keep(self, weights: dict[int, tuple[Any, Any]], buffers: dict[str, Any]) -> None:
         """Copies the model's state to the host. Earlier values replace what the step ruined."""
@@ -47,7 +47,7 @@ class Evidence:
                 if name in buffers and buffers[name].shape == value.shape and not is_finite(value):
                     value = buffers[name]
                 self._kept[tensor] = tensor.device, value.detach().to("cpu", copy=True)
-        self._attributes = {module: _copied(vars(module)) for module in self.model.modules()}
+        self._contents = {module: contents_of(module) for module in self.model.modules()}
 
     @contextlib.contextmanager
     def rewound(self, calls: list[TapedCall]) -> Iterator[None]:
@@ -57,13 +57,14 @@ class Evidence:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             modules = {m for call in calls if call.is_module for m in call.function.modules()}
             snapshots = [call.snapshot for call in calls if call.snapshot]
-            modules.update(self.model.modules(), self._attributes)
+            modules.update(self.model.modules(), self._contents)
             modules.update(name[0] for each in snapshots for name in each.places.names)
-            for module in modules:
-                undo.callback(_set_attributes, module, dict(vars(module)))
-                _set_attributes(module, _copied(self._attributes.get(module, vars(module))))
-            for snapshot in [] if self.takes_model_as_it_is else reversed(snapshots):
-                snapshot.restore(undo)
+            # A forward pass may count its calls, assign a new buffer or append to a list.
+            now = [each for module in modules for each in contents_of(module)]
+            for contents in itertools.chain(now, *self._contents.values()):
+                contents.restore(undo)
+            if not self.takes_model_as_it_is:
+                restore(snapshots, undo)
             for module in modules:
                 for value in vars(module).values():
                     if isinstance(value, torch.Generator):
@@ -101,9 +102,12 @@ class Evidence:
 
 
 def unfollowed_fault(calls: list[TapedCall]) -> Source | None:
-    """Where an inf or NaN enters the loss from ops that were not noted."""
-    bad = (call for call in calls for gap in call.gaps if is_plain(gap) and not is_finite(gap))
-    return next((call.source for call in bad), None)
+    """Where an inf or NaN enters the loss from ops that were not noted. A mask's -inf is none."""
+    for call in calls:
+        floats = (g for g in call.gaps if is_plain(g) and g.is_floating_point() and g.numel())
+        if not all(gap.amax() < math.inf for gap in floats):
+            return call.source
+    return None
 
 
 def _talks_to_other_ranks(model: Any) -> bool:
@@ -120,16 +124,3 @@ def _follow(undo: contextlib.ExitStack, module: Any, stack: list[Any]) -> None:
     if not isinstance(module, torch.jit.ScriptModule):
         undo.enter_context(module.register_forward_pre_hook(lambda m, _: stack.append(m)))
         undo.enter_context(module.register_forward_hook(lambda *_: stack.pop() and None))
-
-
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A forward pass may count its calls, assign a new buffer or append to a list."""
-    return {
-        name: copy.copy(value) if type(value) in (list, dict, OrderedDict) else value
-        for name, value in attributes.items()
-    }
-
-
-def _set_attributes(module: Any, attributes: dict[str, Any]) -> None:
-    vars(module).clear()
-    vars(module).update(attributes)

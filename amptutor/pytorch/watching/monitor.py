@@ -281,7 +281,10 @@ class Monitor:
             text += f" The first inf or NaN comes from {located(fault)}." if fault else ""
         elif kind == "norm":
             module, where = self._bad_gradient(step)
-            text = f"The loss is finite, but {where} is not, and no scaler skipped the update."
+            text = (
+                f"The loss is finite, but {where} has a norm of {value}, and no scaler skipped "
+                "the update."
+            )
         else:
             named = self.subject.model.named_parameters()
             name = next((n for n, w in named if is_plain(w) and not is_finite(w)), "")

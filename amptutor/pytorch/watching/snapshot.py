@@ -6,6 +6,7 @@ layer. A snapshot is taken at every call, so it holds references, and copies no 
 
 import contextlib
 import random
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +16,37 @@ from amptutor.pytorch import internals
 
 _OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 _MOST_ITEMS = 1024  # A longer list or dict is a log or a vocabulary, and is not copied.
-_MUTABLE = {list, dict, torch.Tensor}  # Most values are numbers, and are spared a call.
+_CONTAINERS = (list, dict, OrderedDict)
+_SETTINGS = (bool, int, float, str, type(None))
+_MUTABLE = {*_CONTAINERS, torch.Tensor}  # Most values are numbers, and are spared a call.
 _UNKNOWN = object()
 
 
+class Contents(NamedTuple):
+    """What a list or dict held. It goes back into the same one, which others may share."""
+
+    container: Any
+    items: Any
+
+    def restore(self, undo: contextlib.ExitStack) -> None:
+        undo.callback(Contents(self.container, self.container.copy())._refill)
+        self._refill()
+
+    def _refill(self) -> None:
+        self.container.clear()
+        (self.container.extend if type(self.items) is list else self.container.update)(self.items)
+
+
+def contents_of(module: Any) -> list[Contents]:
+    """Its attributes, and what is in those that are lists and dicts, such as its buffers."""
+    containers = [value for value in vars(module).values() if type(value) in _CONTAINERS]
+    return [Contents(each, each.copy()) for each in (vars(module), *containers)]
+
+
 def _held(value: Any) -> Any:
-    if type(value) in (list, dict):
-        return value.copy() if len(value) <= _MOST_ITEMS else value
-    # An activation that was put aside would keep its whole graph alive.
-    return _UNKNOWN if type(value) is torch.Tensor and value.grad_fn else value
+    if type(value) is torch.Tensor:  # An activation that was put aside would keep its graph alive.
+        return _UNKNOWN if value.requires_grad else value
+    return Contents(value, value.copy()) if len(value) <= _MOST_ITEMS else value
 
 
 def _buffers(module: Any) -> dict[str, Any]:
@@ -56,17 +79,38 @@ class Snapshot(NamedTuple):
     values: list[Any]
     weight_kinds: list[tuple[bool, Any, Any]]
 
-    def restore(self, undo: contextlib.ExitStack) -> None:
-        """The caller puts the attributes back, and `undo` the weights."""
+    def restore_attributes(self, undo: contextlib.ExitStack) -> None:
+        """`undo` must already hold the modules' attributes."""
         for (module, store, name), value in zip(self.places.names, self.values, strict=True):
-            if value is not _UNKNOWN:
-                store(module)[name] = _held(value)
-        for weight, (is_trained, *kind) in zip(self.places.weights, self.weight_kinds, strict=True):
+            if type(value) is Contents:
+                value.restore(undo)
+                store(module)[name] = value.container
+            elif value is not _UNKNOWN:
+                store(module)[name] = value
+
+    def repeat_changes(self, earlier: "Snapshot") -> None:
+        """Sets what the loop set between two calls in one pass, such as the training mode."""
+        if earlier.places is self.places:
+            changes = zip(self.places.names, earlier.values, self.values, strict=True)
+            for (module, store, name), old, new in changes:
+                if type(new) in _SETTINGS and old is not new:
+                    store(module)[name] = new
+
+
+def restore(snapshots: list[Snapshot], undo: contextlib.ExitStack) -> None:
+    """Goes back to the start of a pass. A weight is trained if any of its calls trained it."""
+    trained: dict[Any, bool] = {}
+    for snapshot in reversed(snapshots):
+        snapshot.restore_attributes(undo)
+        pairs = zip(snapshot.places.weights, snapshot.weight_kinds, strict=True)
+        for weight, (is_trained, *kind) in pairs:
+            trained[weight] = is_trained or trained.get(weight, False)
             if [weight.device, weight.dtype] != kind:
                 swap(undo, weight, weight.detach().to(*kind))
-            if weight.requires_grad != is_trained:
-                undo.callback(weight.requires_grad_, weight.requires_grad)
-                weight.requires_grad_(is_trained)
+    for weight, is_trained in trained.items():
+        if weight.requires_grad != is_trained:
+            undo.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(is_trained)
 
 
 def swap(undo: contextlib.ExitStack, tensor: Any, value: Any) -> None:

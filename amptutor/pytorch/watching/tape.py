@@ -265,6 +265,10 @@ class TapePlayback:
         """Otherwise the caller chooses autocast's dtype, for the calls that ran under autocast."""
         for call in calls:
             args, kwargs = self.arguments(call)
+            if call.snapshot:
+                earlier = (c for c in reversed(self._outputs) if c.function is call.function)
+                if previous := next((c.snapshot for c in earlier), None):
+                    call.snapshot.repeat_changes(previous)
             region = contextlib.nullcontext()
             if as_recorded or call.autocast is None:
                 is_on = call.autocast is not None

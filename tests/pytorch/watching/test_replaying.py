@@ -1,6 +1,7 @@
 """A step is run again with all that it began with, or gets no verdict."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -107,10 +108,24 @@ class AttributeDict(dict):
     def __init__(self, x=None):
         self["x"] = x
 
-    x = property(lambda self: self["x"], lambda self, x: self.update(x=x))
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
 
 
-@pytest.mark.parametrize("kind", [Batch, GraphBatch, AttributeDict])
+class Forwarding:
+    def __init__(self, x):
+        self.fields = {"x": x}
+
+    def __getattr__(self, name):
+        if name not in self.fields:
+            raise AttributeError(name)
+        return self.fields[name]
+
+
+def namespace(x):
+    return types.SimpleNamespace(x=x)
+
+
+@pytest.mark.parametrize("kind", [Batch, GraphBatch, AttributeDict, Forwarding, namespace])
 def test_a_batch_that_the_model_assigns_to(kind):
     def forward(self, batch):
         batch.x = self.first(batch.x)
@@ -122,6 +137,36 @@ def test_a_batch_that_the_model_assigns_to(kind):
     report = run.diagnose()
     assert (report.verdict, report.culprit.op) == ("forward_overflow", "matmul")
     assert blamed(run.diagnose(latest=True)) == ("healthy", None)
+
+
+def test_an_argument_that_cleans_up_is_not_copied():
+    class Recorder(Batch):
+        def __del__(self):
+            ends.append(self.x)
+
+    ends, recorder = [], Recorder(torch.ones(8))
+    model = Model(lambda self, pair: self.first(pair[0] * pair[1].x))
+    watched(model, lambda x, _: size(model((x, recorder))))
+    assert ends == []
+
+
+def test_a_list_that_others_share_stays_one_list():
+    skips, calls = [], []
+    down = Model(lambda self, x: self.skips.append(self.first(x)) or x, skips=skips, calls=calls)
+    up = Model(lambda self, x: self.last(x) + self.skips.pop(), skips=skips)
+    down.register_forward_hook(lambda *_: calls.append(None))
+    report = with_a_large_batch(nn.Sequential(down, up)).diagnose()
+    assert (report.verdict, len(calls)) == ("forward_overflow", 8)
+
+
+def test_a_model_that_is_its_own_frozen_teacher():
+    def loss_of(x, is_bad):
+        target = model.eval().requires_grad_(False)(x)
+        return size(model.train().requires_grad_(True)(x * 1e4 if is_bad else x) - target)
+
+    model = Model(lambda self, x: self.first(x) * (100 if self.training else 1))
+    report = watched(model, loss_of).diagnose()
+    assert (report.verdict, report.culprit.op) == ("forward_overflow", "mul")
 
 
 @pytest.mark.parametrize("generator", [random, np.random])
@@ -214,6 +259,43 @@ def test_an_overflow_in_a_penalty_is_not_blamed_on_float32():
     assert run.alerts[0].text == "The loss is inf."
     with pytest.raises(RuntimeError, match=r"penalty on the weights.*test_replaying\.py:\d+"):
         run.diagnose()
+
+
+def test_a_learned_bias_with_a_mask_is_no_such_overflow():
+    model = Model(lambda self, pair: (self.first(pair[0]) + pair[1]).softmax(-1))
+    mask = torch.tensor([0.0] * 7 + [-torch.inf])
+    run = watched(model, lambda x, is_bad: size(model((x * 1e5**is_bad, model.last.bias + mask))))
+    assert run.alerts[0].module == "first"
+
+
+def test_finite_gradients_whose_norm_overflows_are_a_divergence():
+    with troubled(model := Model(plain), optimizer := sgd(model)) as run:
+        with autocast(torch.bfloat16):
+            loss = size(model(torch.randn(16, 8))) * 1e22
+        loss.backward()
+        optimizer.step()
+    report = run.diagnose()
+    assert report.verdict == "not_amp" and "lower the learning rate" in report._repr_html_()
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, base):
+        super().__init__(base.param_groups, base.defaults)
+        self.base = base
+
+    def step(self):
+        self.base.step()
+
+
+def test_an_optimizer_inside_another_is_stepped_only_as_a_copy():
+    model = nn.Linear(64, 8).bfloat16()
+    optimizer = Wrapper(torch.optim.Adam(model.parameters(), lr=1e-5))
+    with troubled(model, optimizer) as run:
+        size(model(torch.randn(4, 64).bfloat16())).backward()
+        optimizer.step()
+    before = bits(model, optimizer.base)
+    assert run.diagnose().verdict == "update_lost"
+    assert bits(model, optimizer.base) == before
 
 
 class OwnSGD(torch.optim.Optimizer):
