@@ -20,6 +20,7 @@ from amptutor.pytorch.diagnosing.op_records import our_dtype
 from amptutor.pytorch.diagnosing.preserving import tensors_in
 from amptutor.pytorch.diagnosing.replayer import TorchReplayer
 from amptutor.pytorch.diagnosing.running import DiagnosisJob, OwnStep
+from amptutor.pytorch.diagnosing.state import inner_optimizer
 from amptutor.support.checks import check_choice, check_number
 
 
@@ -36,9 +37,7 @@ def scaling(loss_scale: Any) -> tuple[float | None, Rule | None]:
 
 
 def _unwrapped(optimizer: Any) -> Any:
-    """Accelerate and Lightning wrap the optimizer."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
+    optimizer = inner_optimizer(optimizer)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, but got {type(optimizer).__name__}."

@@ -89,6 +89,13 @@ def refused_by_scaler(model: Any) -> list[StateFault]:
     return [StateFault("refused", name, name, float16, 0, masters) for name in names]
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate and Lightning hand out wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer
+
+
 def _copied(value: Any, dtype: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value

@@ -119,7 +119,7 @@ def diagnose(evidence: Evidence, alerts: Sequence[Alert]) -> Report:
     explanations = _EXPLANATIONS.get(evidence.broken or "")
     for result in evidence.results[:_MOST_PASSES]:
         report = _diagnose_pass(evidence, result, alerts)
-        if report.verdict in explanations if explanations else report.verdict != "healthy":
+        if report.verdict != "healthy" and (explanations is None or report.verdict in explanations):
             return report
     if explanations:
         unseen = _unseen(evidence, evidence.results[0])
@@ -175,10 +175,11 @@ def _holding_nan(model: Any) -> list[str]:
 
 def _if_diverging(report: Report, evidence: Evidence) -> Report:
     """Gradients may be finite, and yet too large to square for their norm."""
+    if evidence.broken != "norm" or report.verdict in _LATER:
+        return report
     gradients = [tensor for tensor in report.tensors if tensor.phase == "backward"]
     bound = math.hypot(*(tensor.max_abs * math.sqrt(tensor.size) for tensor in gradients))
-    is_too_large = bound**2 > torch.finfo(torch.float32).max
-    if evidence.broken != "norm" or report.verdict in _LATER or not is_too_large:
+    if bound**2 <= torch.finfo(torch.float32).max:
         return report
     peak = number(max(tensor.max_abs for tensor in gradients))
     text = (

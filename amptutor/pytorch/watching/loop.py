@@ -13,6 +13,7 @@ import torch
 
 from amptutor.pytorch import internals
 from amptutor.pytorch.diagnosing.preserving import tensors_in
+from amptutor.pytorch.diagnosing.state import inner_optimizer
 from amptutor.pytorch.watching.hooks import FAILED
 from amptutor.pytorch.watching.monitor import Monitor
 from amptutor.pytorch.watching.naming import unwrapped
@@ -269,10 +270,3 @@ class LoopListener:
         if self._updated:
             self._end_step()
             self._turn_off()
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    """Accelerate and Lightning hand out wrappers."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
-    return optimizer

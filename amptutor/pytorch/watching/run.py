@@ -13,10 +13,11 @@ from amptutor.observe.headroom import HeadroomLog
 from amptutor.observe.sources import Arguments, HeadroomHook, StepSource
 from amptutor.observe.steps import ObservedStep
 from amptutor.pytorch import internals
+from amptutor.pytorch.diagnosing.state import inner_optimizer
 from amptutor.pytorch.watching.alerts import Alert
 from amptutor.pytorch.watching.diagnosis import diagnose
 from amptutor.pytorch.watching.hooks import Hooks, paused
-from amptutor.pytorch.watching.loop import LoopListener, inner_optimizer
+from amptutor.pytorch.watching.loop import LoopListener
 from amptutor.pytorch.watching.monitor import Monitor
 from amptutor.pytorch.watching.naming import users_line
 from amptutor.pytorch.watching.thinning import ThinnedRecording
